@@ -1,0 +1,1 @@
+"""Disabled tests, comparison of runs, the dashboard and the doctor."""

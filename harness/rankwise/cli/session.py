@@ -1,0 +1,59 @@
+"""What the subcommands that start ranks share: the pool, the progress line and the files they write."""
+
+import contextlib
+import json
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from rankwise.ranks.machine import BACKEND_CHOICES, BackendPolicy
+from rankwise.ranks.pool import checked_timeout
+from rankwise.ranks.torchrun import Launch
+from rankwise.records.errors import UsageError
+from rankwise.runner.runner import Runner, open_pool
+
+LAUNCH = Launch.claim()
+_errors = Console(stderr=True, soft_wrap=True)
+
+
+@contextlib.contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    """One changing line on a terminal, or one line per event in a log."""
+    if _errors.is_terminal:
+        with _errors.status("starting") as status:
+            yield lambda text: status.update(Text(text))
+    else:
+        yield lambda text: typer.echo(f"... {text}", err=True)
+
+
+@contextlib.contextmanager
+def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
+    if backend not in BACKEND_CHOICES:
+        raise UsageError(f"--ranks-backend must be one of {', '.join(BACKEND_CHOICES)}, not {backend!r}")
+    seconds = checked_timeout(timeout)
+    # The pool first: the progress line has a thread, which must not be there at the fork.
+    with open_pool(BackendPolicy(backend, share_gpus), LAUNCH) as pool:
+        if LAUNCH and not LAUNCH.leads:
+            raise typer.Exit(pool.follow())
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with progress_line() as progress:
+            yield Runner(pool, seconds, progress)
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Find out before the work, not after it."""
+    for path in filter(None, paths):
+        if path.is_dir() or not path.absolute().parent.is_dir():
+            raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
+
+
+def write_json(path: Path | None, data: dict[str, Any]) -> None:
+    if path:
+        # A second pass turns NaN and Infinity, which JSON lacks, into null.
+        strict = json.loads(json.dumps(data), parse_constant=lambda name: None)
+        path.write_text(json.dumps(strict, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""From a failed verdict to its cause."""

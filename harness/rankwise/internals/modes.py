@@ -1,0 +1,97 @@
+"""Modes that change or watch how an eager model computes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+HALF_TYPES = (torch.bfloat16, torch.float16)
+_WIDER = dict.fromkeys((torch.float32, *HALF_TYPES), torch.float64) | {torch.complex64: torch.complex128}
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+
+class _Float64(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
+            func = torch.Tensor.double
+        if func is torch.Tensor.view:  # With a dtype it reinterprets bits.
+            return func(*args, **(kwargs or {}))
+        return func(*map(_wider_dtype, args), **{name: _wider_dtype(value) for name, value in (kwargs or {}).items()})
+
+
+def _wider_dtype(value: Any) -> Any:
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
+
+
+@contextlib.contextmanager
+def float64_throughout() -> Iterator[None]:
+    """`.double()` on the model is not enough: models cast to float32 inside, and make new tensors."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with _Float64():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def _dropout_position(func: Any) -> int | None:
+    return next((i for i, argument in enumerate(func._schema.arguments) if argument.name == "dropout_p"), None)
+
+
+def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+    if (position := _dropout_position(func)) is not None:
+        return bool(args[position] if position < len(args) else kwargs.get("dropout_p"))
+    return torch.Tag.nondeterministic_seeded in func.tags
+
+
+class Probe(TorchDispatchMode):
+    """Notes whether a model communicates, draws random numbers, or computes in half precision."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.communicates = self.draws = self.half_precision = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if isinstance(func, torch._ops.OpOverload):
+            self.communicates |= "c10d" in func.namespace
+            self.draws |= _draws(func, args, kwargs or {})
+        self.half_precision |= isinstance(result, torch.Tensor) and result.dtype in HALF_TYPES
+        return result
+
+
+class NoRandomness(TorchDispatchMode):
+    """Every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # DTensor runs the operator on its local tensors, which then come here.
+        kwargs = kwargs or {}
+        if not _draws(func, args, kwargs):
+            return func(*args, **kwargs)
+        if (position := _dropout_position(func)) is not None:
+            if position < len(args):
+                return func(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+            return func(*args, **kwargs | {"dropout_p": 0.0})
+        result, operator = func(*args, **kwargs), func.overloadpacket
+        if operator is aten.native_dropout:
+            return args[0] / (1 - args[1]) if args[1] < 1 and args[2] else result[0], result[1].fill_(True)
+        if operator in (aten.bernoulli, aten.bernoulli_):
+            return result.fill_(1)
+        if operator in (aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.exponential_):
+            return result.fill_(0.75)
+        if operator in (aten.uniform_, aten.normal_):
+            low, high = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+            return result.fill_(low + 0.75 * (high - low * (operator is aten.uniform_)))
+        return result

@@ -1,0 +1,100 @@
+"""What a parent may load before it forks, and what a rank must switch off after."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import warnings
+
+# What torch imports lazily during a first compile. Importing a module that some version lacks is no error.
+_LAZY_MODULES = {
+    "compile": """
+        torch._dynamo torch.distributed.fsdp torch.distributed.tensor.parallel torch.distributed.tensor.experimental
+        torch.distributed.algorithms._checkpoint.checkpoint_wrapper torch._functorch.aot_autograd
+        torch._dynamo.backends.debugging torch._dynamo.backends.distributed torch._dynamo.repro.after_dynamo
+        torch._dynamo.repro.after_aot torch._dynamo.dce_extra_outputs torch._inductor.compiler_bisector
+        torch._inductor.sizevars torch._inductor.debug torch._inductor.scheduler torch._inductor.lowering
+        torch._inductor.decomposition torch._inductor.fx_passes.dedupe_symint_uses torch.export._trace
+        torch._functorch._aot_autograd.subclass_codegen torch._higher_order_ops.passes.inline_invoke_subgraph
+        torch._subclasses.schema_check_mode torch.fx.experimental.validator sympy.tensor.tensor
+        sympy.combinatorics.tensor_can
+    """,
+    "inductor": """
+        torch._inductor.compile_fx torch._inductor.graph torch._inductor.fx_passes.joint_graph
+        torch._inductor.fx_passes.post_grad torch._inductor.fx_passes.fuse_attention torch._inductor.fx_passes.pad_mm
+        torch._inductor.fx_passes.quantization torch._inductor.fx_passes.mkldnn_fusion torch._inductor.choices
+        torch._inductor.codegen.cpp_wrapper_cpu_array_ref torch._inductor.codegen.cpp_wrapper_gpu
+        torch._inductor.codegen.cuda_combined_scheduling torch._inductor.codegen.halide torch._inductor.codegen.mps
+        torch._inductor.codegen.pallas torch._inductor.codegen.wrapper_fxir torch.utils.cpp_extension sympy.physics
+    """,
+}
+
+
+@functools.cache
+def warm_up(part: str) -> None:
+    """Load one part of the compile stack, or any module by name. It compiles nothing: that would leave threads.
+
+    Errors are left for the rank to meet, where they reach the user with a traceback.
+    """
+    isolate_compile_caches()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _LAZY_MODULES.get(part, part).split():
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        with contextlib.suppress(Exception):
+            if part == "compile":
+                _fill_dynamo_tables()
+            elif part == "inductor":
+                _probe_toolchain()
+
+
+def _fill_dynamo_tables() -> None:
+    import torch
+    from torch._dynamo import trace_rules
+
+    torch._dynamo.list_backends()
+    trace_rules.get_torch_obj_rule_map()
+    trace_rules.get_tensor_method()
+
+
+def _probe_toolchain() -> None:
+    from torch._inductor.codecache import torch_key
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    torch_key()
+    pick_vec_isa()
+
+
+def isolate_compile_caches() -> None:
+    """Share only built kernels. A graph cache can hand a rank another rank's graph, and hides a patch to torch."""
+    os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
+    threads = int(os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1"))
+    for module, settings in {
+        "torch._inductor.config": {"fx_graph_cache": False, "compile_threads": threads},
+        "torch._functorch.config": {"enable_autograd_cache": False},
+    }.items():
+        for name, value in settings.items() if module in sys.modules else ():
+            setattr(sys.modules[module], name, value)
+
+
+def usable_gpus() -> int:
+    """How many visible GPUs NCCL could use. Counting them does not initialise CUDA."""
+    import torch
+    import torch.distributed as dist
+
+    return torch.cuda.device_count() if dist.is_nccl_available() else 0
+
+
+def cuda_forbids_fork(gpus: int) -> bool:
+    import torch
+
+    if torch.cuda.is_initialized():
+        return True
+    if not gpus:
+        return False
+    # Touching the driver is enough, and only a child can tell whether that has happened.
+    if (pid := os.fork()) == 0:
+        os._exit(int(torch.cuda._is_in_bad_fork()))
+    return os.waitpid(pid, 0)[1] != 0

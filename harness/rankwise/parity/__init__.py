@@ -1,0 +1,1 @@
+"""Inside the ranks: apply a recipe, observe the model, compare, and produce a verdict."""

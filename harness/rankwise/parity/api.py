@@ -1,0 +1,70 @@
+"""`assert_parity`, for use in a `ranks` test."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from rankwise.parity.case import Call, Case
+from rankwise.parity.engine import Check, RankError
+from rankwise.parity.world import shape_of
+from rankwise.records.errors import UsageError
+from rankwise.records.mesh import MeshShape
+from rankwise.records.recipe import Recipe
+from rankwise.records.verdict import Verdict
+
+__all__ = ["ParityError", "Verdict", "assert_parity"]
+
+
+class ParityError(AssertionError):
+    """The model does not match eager, or the check could not prove that it does."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+
+def assert_parity(
+    build: Callable[[], nn.Module],
+    inputs: Callable[[], Iterable[Call]],
+    *,
+    mesh: DeviceMesh | None = None,
+    tp_plan: Mapping[str, Any] | None = None,
+    parallelize: Callable[[nn.Module, DeviceMesh], nn.Module] | None = None,
+    shard_inputs: Callable[[Call, DeviceMesh], Call] | None = None,
+    loss: Callable[[Any], torch.Tensor] | None = None,
+    context: Callable[[], AbstractContextManager[Any]] | None = None,
+    data_parallel: str = "fsdp2",
+    ac: str = "full",
+    compile_scope: str = "block",
+    dynamic: str = "auto",
+    backend: str | Callable[..., Any] | None = None,
+    dtype: str = "float32",
+    eval: bool = False,
+    steps: int = 0,
+    device: str | None = None,
+) -> Verdict:
+    """Check that the sharded, checkpointed and compiled model computes what the plain one does.
+
+    Every rank must call it. It returns the passing verdict, and raises `ParityError` with any other.
+    Without `mesh`, all ranks are data-parallel. The default `backend` is Inductor.
+    """
+    __tracebackhide__ = True
+    if not dist.is_initialized():
+        raise UsageError("assert_parity needs a process group: mark the test with @pytest.mark.ranks")
+    shape = MeshShape.of({"dp": dist.get_world_size()}) if mesh is None else shape_of(mesh)
+    on_gpu = mesh.device_type == "cuda" if mesh is not None else "nccl" in dist.get_backend()
+    home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    case = Case(build, inputs, tp_plan, parallelize, shard_inputs, loss, context)
+    recipe = Recipe(shape, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
+    try:
+        verdict = Check(case, recipe, home).run()
+    except RankError as error:
+        raise ParityError(error.verdict) from error.__cause__
+    if not verdict.passed:
+        raise ParityError(verdict)
+    return verdict

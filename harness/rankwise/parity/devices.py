@@ -1,0 +1,55 @@
+"""The one interface behind which devices differ."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.internals.dynamo import backend_names
+from rankwise.records.errors import UsageError
+from rankwise.records.recipe import Recipe
+
+
+class Device:
+    """The rank's own CPU or GPU."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+
+    @classmethod
+    def settle(cls, recipe: Recipe) -> Recipe:
+        """Fill in this device's defaults, and refuse by name what it cannot run."""
+        if not callable(recipe.backend) and recipe.backend not in (None, *backend_names()):
+            raise UsageError(f"unknown backend {recipe.backend!r}; torch has {', '.join(backend_names())}")
+        return replace(recipe, backend=recipe.backend or "inductor")
+
+    def place(self, model: nn.Module) -> nn.Module:
+        return model.to(self.where)
+
+    def finish_step(self) -> None:
+        """Make the device carry out all that it was given."""
+        if self.where.type == "cuda":
+            torch.cuda.synchronize()
+
+    def portable(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A state dict in the form that torch.distributed.checkpoint can save."""
+        return state
+
+    def executions(self) -> int | None:
+        """How many computations the device has run so far, if it could silently run none."""
+        return None
+
+    def fallbacks(self) -> tuple[str, ...]:
+        """The operators that ran somewhere else."""
+        return ()
+
+    def shares_draws(self) -> bool:
+        """Whether a seed gives the random numbers that the reference gets."""
+        return True
+
+
+def device_class(recipe: Recipe) -> type[Device]:
+    if recipe.device is not None:
+        raise UsageError(f"unknown device {recipe.device!r}")
+    return Device

@@ -1,0 +1,193 @@
+"""Runs in the pytest process or an xdist worker: send each `ranks` test to fresh ranks, and report the result."""
+
+import shlex
+import sys
+import time
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from rankwise.plugin.in_rank import Expectation, RunItem, Warned
+from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec
+from rankwise.plugin.merge import Merger
+from rankwise.plugin.needs import parts_to_warm
+from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
+from rankwise.ranks.ending import Ending
+from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
+from rankwise.ranks.output import LinePrefixer
+from rankwise.ranks.pool import Pool
+from rankwise.ranks.torchrun import Launch
+from rankwise.records.errors import UsageError
+
+
+def install(config: pytest.Config) -> None:
+    keep_cuda_forkable()
+    launch = Launch.claim()
+    distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
+    if launch and distributes:
+        raise pytest.UsageError("-n cannot be used under torchrun: the launcher already places the processes")
+    if distributes and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(XdistLeader(config), "rankwise-xdist")
+    if launch and not launch.leads:
+        from rankwise.plugin.follower import silence
+
+        silence(config)
+    config.pluginmanager.register(Controller(config, launch), "rankwise-controller")
+
+
+def rerun_command(config: pytest.Config, nodeid: str) -> str:
+    backend = config.getoption("ranks_backend")
+    flags = [f"--ranks-backend={backend}"] * (backend != "auto")
+    flags += ["--ranks-share-gpus"] * config.getoption("ranks_share_gpus")
+    # Marker selection in the configuration would otherwise deselect the test.
+    flags += ["-m", config.option.markexpr] if "-m" in config.invocation_params.args else []
+    return shlex.join(["pytest", config.cwd_relative_nodeid(nodeid), *flags])
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, launch: Launch | None) -> None:
+        self.config = config
+        self.launch = launch
+        self.policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
+        self.pool: Pool | None = None
+        self.header: str | None = None
+        self.refusal: str | None = None
+        self.accepted: dict[tuple[str, int], str] = {}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        shared = getattr(self.config, "workerinput", {}).get(SHARED)
+        try:
+            sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
+            if sizes or self.launch:
+                self.pool = Pool(self.policy, self.launch, shared and Path(shared))
+                self.header = f"rankwise: {self.pool.describe(sizes or [1])}"
+        except UsageError as error:
+            if not shared:
+                raise pytest.UsageError(str(error)) from None
+            self.refusal = str(error)
+        if shared:
+            leave_for_leader(Path(shared), self.header, self.refusal)
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return [self.header] if self.header else []
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        if self.pool and not self.refusal and not self.config.option.collectonly:
+            RunItem.collected.update((item.stash.get(COLLECTED_AS, item.nodeid), item) for item in session.items)
+            self.pool.open()
+            RunItem.collected.clear()
+            if self.launch and not self.launch.leads:
+                pytest.exit("the first process has the report", self.pool.follow())
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            if self.pool:
+                self.pool.close()
+            if self.launch and self.launch.leads and not self.config.option.collectonly:
+                sys.stdout.flush()
+                self.launch.announce(int(session.exitstatus))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if MEMBER in self.config.stash or not item.get_closest_marker("ranks") or _is_marked_skip(item):
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports = self._run(item)
+        # Fixtures of earlier tests in this process may have been kept for this item's sake.
+        leftovers = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(nextitem), "teardown")
+        if leftovers.excinfo and reports[-1].passed:
+            reports[-1] = pytest.TestReport.from_item_and_call(item, leftovers)
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
+        started = time.time()
+        live = LinePrefixer() if self.config.getoption("capture") in ("no", "tee-sys") else None
+        try:
+            spec = read_spec(item)
+            if self.refusal or not (spec and self.pool):
+                raise UsageError(self.refusal or "the ranks marker was added after collection")
+            ending = self._start(item, spec, self.pool, live)
+        except UsageError as error:
+            return _refused(item, str(error))
+        finally:
+            if live:
+                live.flush()
+        self._pass_on_warnings(item, ending)
+        merger = Merger(item, ending, rerun_command(self.config, item.stash.get(COLLECTED_AS, item.nodeid)), started)
+        reports = merger.reports(with_output=self.config.getoption("capture") != "no")
+        if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
+            reports[-2].outcome, reports[-2].longrepr = "failed", conflict
+        for report in reports:
+            # Attributes of a report survive the trip from an xdist worker.
+            vars(report)["ranks"] = {
+                "backend": ending.logs[0].seat.backend,
+                "devices": [log.seat.device for log in ending.logs],
+                "failing_rank": merger.failing_rank,
+            }
+        return reports
+
+    def _start(self, item: pytest.Item, spec: RanksSpec, pool: Pool, live: LinePrefixer | None) -> Ending:
+        invocation = self.config.invocation_params
+        task = RunItem(
+            item.stash.get(COLLECTED_AS, item.nodeid),
+            spec.shape,
+            str(item.path),
+            tuple(map(str, invocation.args)),
+            str(invocation.dir),
+            str(self.config.rootpath),
+        )
+        folder = self.config._tmp_path_factory.mktemp("ranks")  # type: ignore[attr-defined]
+        return pool.run(task, spec.shape.world_size, folder, spec.timeout, parts_to_warm(item), live)
+
+    def _pass_on_warnings(self, item: pytest.Item, ending: Ending) -> None:
+        warned = [note.data for log in ending.logs for note in log.notes if isinstance(note, Warned)]
+        for data in {(w["message_str"], w["filename"], w["lineno"]): w for w in warned}.values():
+            from xdist.workermanage import unserialize_warning_message
+
+            try:
+                message = unserialize_warning_message(data)
+            except (ImportError, AttributeError):  # Its class exists only in the rank.
+                message = unserialize_warning_message(data | {"message_module": None, "category_module": None})
+            arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+            item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+    def _accept_expectations(self, ending: Ending) -> str | None:
+        """Rewrite each inline expectation once. Returns a complaint if the ranks want different texts."""
+        wanted: dict[tuple[str, int], dict[int, str]] = {}
+        for log in ending.logs:
+            for note in log.notes:
+                if isinstance(note, Expectation):
+                    wanted.setdefault((note.path, note.line), {})[log.rank] = note.actual
+        for (path, line), texts in wanted.items():
+            import expecttest
+
+            first = next(iter(texts.values()))
+            if len({*texts.values(), self.accepted.get((path, line), first)}) > 1:
+                return f"cannot accept the expectation at {path}:{line}: ranks or tests want different texts: {texts}"
+            if (path, line) not in self.accepted:
+                self.accepted[path, line] = first
+                expecttest.assert_expected_inline(first, first + "?", pos=expecttest.PositionInfo(path, line))
+        return None
+
+
+def _is_marked_skip(item: pytest.Item) -> bool:
+    """An unconditional skip needs no ranks."""
+    return item.get_closest_marker("skip") is not None
+
+
+def _refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    keywords = dict.fromkeys(item.keywords, 1)
+    return [
+        pytest.TestReport(item.nodeid, item.location, keywords, "failed", why, "setup"),
+        pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "teardown"),
+    ]

@@ -1,0 +1,57 @@
+"""The fixtures of a `ranks` test. They run in a rank, and fixtures of every scope may use them."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from rankwise.ranks.member import Member
+    from rankwise.records.mesh import MeshShape
+
+SHAPE = pytest.StashKey["MeshShape"]()
+
+
+def _member(request: pytest.FixtureRequest) -> "Member":
+    from rankwise.plugin.marker import MEMBER
+
+    if MEMBER not in request.config.stash:
+        pytest.fail(f"the fixture {request.fixturename!r} needs @pytest.mark.ranks on the test", pytrace=False)
+    return request.config.stash[MEMBER]
+
+
+@pytest.fixture(scope="session")
+def rank(request: pytest.FixtureRequest) -> int:
+    """This process's rank in the default process group."""
+    return _member(request).seat.rank
+
+
+@pytest.fixture(scope="session")
+def world_size(request: pytest.FixtureRequest) -> int:
+    """The number of ranks that run this test."""
+    return _member(request).seat.world_size
+
+
+@pytest.fixture(scope="session")
+def device(request: pytest.FixtureRequest) -> "torch.device":
+    """This rank's GPU under NCCL, or the CPU under Gloo."""
+    return _member(request).device
+
+
+@pytest.fixture(scope="session")
+def mesh(request: pytest.FixtureRequest) -> "DeviceMesh":
+    """The marker's mesh. `ranks(N)` has the one axis `dp`."""
+    from torch.distributed.device_mesh import init_device_mesh
+
+    device_type = _member(request).device.type
+    names, sizes = zip(*request.config.stash[SHAPE].axes, strict=True)
+    return init_device_mesh(device_type, sizes, mesh_dim_names=names)
+
+
+@pytest.fixture(scope="session")
+def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
+    """One empty folder for all of this test's ranks on a machine. `tmp_path` is each rank's own."""
+    return _member(request).shared_folder

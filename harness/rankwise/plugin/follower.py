@@ -1,0 +1,23 @@
+"""Runs in every process of a torchrun launch but the first, which alone prints and writes reports."""
+
+import os
+
+import pytest
+
+
+def silence(config: pytest.Config) -> None:
+    manager = config.pluginmanager
+    # `basetemp` is emptied on first use, and a cache entry would overwrite the first process's.
+    vars(config.option).update(xmlpath=None, basetemp=None, ranks_results=None)
+    manager.register(_Silencer(), "rankwise-follower")
+
+
+class _Silencer:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        manager = session.config.pluginmanager
+        for plugin in manager.get_plugins():
+            if type(plugin).__name__ in ("LogXML", "LFPlugin", "NFPlugin"):
+                manager.unregister(plugin)
+        if terminal := manager.get_plugin("terminalreporter"):
+            terminal._tw._file = open(os.devnull, "w")  # noqa: SIM115

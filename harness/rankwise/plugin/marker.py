@@ -1,0 +1,63 @@
+"""Read and check `@pytest.mark.ranks`."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import pytest
+
+from rankwise.ranks.member import Member
+from rankwise.ranks.pool import DEFAULT_TIMEOUT, checked_timeout
+from rankwise.records.errors import UsageError
+from rankwise.records.mesh import MeshShape, rank_count
+
+COLD_RANK = "rankwise-cold-rank"
+# Set only in a rank.
+MEMBER = pytest.StashKey[Member]()
+# The node id as collected; xdist's loadgroup changes it later.
+COLLECTED_AS = pytest.StashKey[str]()
+
+
+@dataclass(frozen=True)
+class RanksSpec:
+    shape: MeshShape
+    timeout: float
+
+
+def read_spec(item: pytest.Item) -> RanksSpec | None:
+    mark = item.get_closest_marker("ranks")
+    if mark is None:
+        return None
+    axes = dict(mark.kwargs)
+    default = item.config.getoption("ranks_timeout")
+    timeout = checked_timeout(axes.pop("timeout", DEFAULT_TIMEOUT if default is None else default))
+    if len(mark.args) > 1 or not (mark.args or axes):
+        raise UsageError("give one rank count or a mesh, as in ranks(4) or ranks(dp=2, tp=2)")
+    count = rank_count(mark.args[0], "the number of ranks") if mark.args else None
+    shape = MeshShape.of(axes or {"dp": count})
+    if count not in (None, shape.world_size):
+        raise UsageError(f"{count} ranks disagree with the mesh {shape}, which has {shape.world_size}")
+    return RanksSpec(shape, timeout)
+
+
+class MarkerReader:
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        problems = []
+        for node in report.result or ():
+            if isinstance(node, pytest.Item):
+                node.stash[COLLECTED_AS] = node.nodeid
+                try:
+                    read_spec(node)
+                except UsageError as error:
+                    problems.append(f"{node.nodeid}: bad ranks marker: {error}")
+        if problems:
+            return pytest.CollectReport(report.nodeid, "failed", "\n".join(problems), None, report.sections)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        # Another plugin may have taken over the protocol; one process alone must not pass for several ranks.
+        if item.get_closest_marker("ranks") and MEMBER not in item.config.stash:
+            pytest.fail("this `ranks` test was about to run in the pytest process itself, not on ranks", pytrace=False)
+        return (yield)

@@ -1,0 +1,148 @@
+"""Runs in the controller: make one test's reports out of what its ranks reported, and how they ended."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import pytest
+
+from rankwise.plugin.in_rank import Reported, is_subtest
+from rankwise.ranks.ending import Ending, Fault
+from rankwise.records.mesh import name_ranks
+
+Phase = Literal["setup", "call", "teardown"]
+PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
+
+
+class Merger:
+    def __init__(self, item: pytest.Item, ending: Ending, rerun: str, started: float) -> None:
+        self.item, self.ending, self.rerun, self.started = item, ending, rerun, started
+        config = item.config
+        self.received: list[tuple[int, pytest.TestReport]] = [
+            (log.rank, config.hook.pytest_report_from_serializable(config=config, data=note.data))
+            for log in ending.logs
+            for note in log.notes
+            if isinstance(note, Reported)
+        ]
+        self.phases = {(rank, r.when): r for rank, r in self.received if not is_subtest(r)}
+        self.skips = {
+            rank: report.longrepr[2].removeprefix("Skipped: ")
+            for (rank, _), report in self.phases.items()
+            if report.skipped and not hasattr(report, "wasxfail") and isinstance(report.longrepr, tuple)
+        }
+        self.failing_rank: int | None = None
+
+    def reports(self, with_output: bool) -> list[pytest.TestReport]:
+        """Setup, call (unless setup ended the test) and teardown, with any subtests before the call."""
+        faults = self.ending.faults
+        tearing_down = [f for f in faults if f.payload == "teardown" and not f.consequence]
+        earlier = [f for f in faults if f not in tearing_down]
+        if tearing_down and self._all_reported("call"):
+            earlier = [f for f in earlier if not f.consequence]
+        decisive = self._decide(earlier)
+        reports = [decisive] if decisive.when == "setup" else [self._passed("setup"), *self._subtests(), decisive]
+        reports.append(self._blame(tearing_down[0]) if tearing_down else self._passed("teardown"))
+        if decisive.passed and any(report.failed for report in reports[1:-2]):
+            # unittest's subTest leaves the test itself passed.
+            self._fail(decisive, "a subtest failed")
+        sections = list(self._sections(with_output))
+        for report in reports:
+            report.nodeid = self.item.nodeid
+            report.sections = sections if report is decisive or report is reports[-1] else []
+        return reports
+
+    def _decide(self, faults: list[Fault]) -> pytest.TestReport:
+        causes = [fault for fault in faults if not fault.consequence]
+        unexpected = [fault for fault in causes if not self._was_expected(fault)]
+        if unexpected:
+            return self._blame(unexpected[0])
+        if self.skips:
+            skipped = [report for (rank, _), report in self.phases.items() if rank in self.skips and report.skipped]
+            if len(self.skips) == len(self.ending.logs) and not faults:
+                return skipped[0]
+            self.failing_rank = min(self.skips)
+            reason = self.skips[self.failing_rank]
+            return self._failed("call", f"{name_ranks(self.skips)} skipped ({reason}), but the other ranks went on")
+        if causes:
+            return self.phases[causes[0].rank, causes[0].payload]
+        if faults:
+            return self._blame(faults[0])
+        if not self._all_reported("call"):
+            return self._failed("call", "a rank did not run the test")
+        for (rank, when), report in self.phases.items():
+            if when == "call" and report.failed:
+                self.failing_rank = rank
+                return report
+        return self._passed("call")
+
+    def _all_reported(self, phase: Phase) -> bool:
+        return all((log.rank, phase) in self.phases for log in self.ending.logs)
+
+    def _was_expected(self, fault: Fault) -> bool:
+        report = self.phases.get((fault.rank, fault.payload))
+        return report is not None and report.skipped
+
+    def _blame(self, fault: Fault) -> pytest.TestReport:
+        self.failing_rank = fault.rank
+        who = f"rank {fault.rank}"
+        report = self.phases.get((fault.rank, fault.payload))
+        if report is None:
+            headline = {"raised": f"{who}: ", "crash": f"{who} ", "hang": f"{who} " * fault.consequence}[fault.kind]
+            return self._failed("call", headline + fault.summary, fault.detail, fault)
+        if fault.consequence:
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+        text: Any = report.longrepr
+        if crash := getattr(text, "reprcrash", None):
+            crash.message = f"{who}: {crash.message}"
+            text.addsection(f"{who} failed first", self._context(fault))
+        else:
+            report.longrepr = f"{who}: {text}\n\n{self._context(fault)}"
+        return report
+
+    def _context(self, cause: Fault | None) -> str:
+        skips = [f"rank {rank}: skipped ({reason})" for rank, reason in self.skips.items()]
+        return "\n".join([*skips, *self.ending.aftermath(cause), f"rerun: {self.rerun}"])
+
+    def _failed(self, when: Phase, headline: str, detail: str = "", cause: Fault | None = None) -> pytest.TestReport:
+        return self._fail(self._passed(when), headline, detail, cause)
+
+    def _fail(
+        self, report: pytest.TestReport, headline: str, detail: str = "", cause: Fault | None = None
+    ) -> pytest.TestReport:
+        vars(report).pop("wasxfail", None)
+        report.outcome = "failed"
+        report.longrepr = "\n\n".join(filter(None, [headline, detail, self._context(cause)]))
+        return report
+
+    def _passed(self, when: Phase) -> pytest.TestReport:
+        """The slowest rank's passing report, or a new one."""
+        passed = [report for (_, phase), report in self.phases.items() if phase == when and report.passed]
+        if passed:
+            slowest = max(passed, key=lambda report: report.duration)
+            slowest.user_properties = list(dict.fromkeys(p for report in passed for p in report.user_properties))
+            return slowest
+        now = time.time()
+        start = self.started if when == "call" else now
+        keywords = dict.fromkeys(self.item.keywords, 1)
+        return pytest.TestReport(
+            self.item.nodeid, self.item.location, keywords, "passed", None, when, (), now - start, start, now
+        )
+
+    def _subtests(self) -> Iterator[pytest.TestReport]:
+        """The first rank's subtests, and the other ranks' failed ones."""
+        for rank, report in self.received:
+            if is_subtest(report) and (rank == 0 or report.failed):
+                if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
+                    crash.message = f"rank {rank}: {crash.message}"
+                yield report
+
+    def _sections(self, with_output: bool) -> Iterator[tuple[str, str]]:
+        for log in self.ending.logs:
+            for stream, data in (("stdout", log.stdout), ("stderr", log.stderr)):
+                if data and with_output:
+                    yield f"Captured {stream} rank {log.rank}", data.decode(errors="replace")
+            # A later phase's report repeats the sections of the earlier ones.
+            reports = [self.phases[log.rank, when] for when in PHASES if (log.rank, when) in self.phases]
+            for title, text in reports[-1].sections if reports else ():
+                yield f"{title} (rank {log.rank})", text

@@ -1,0 +1,58 @@
+"""Guess which parts of torch a test will load, so that the parent loads them once. A wrong guess only costs time."""
+
+import inspect
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+import pytest
+
+_COMPILES = {"compile", "_dynamo", "assert_parity", "fully_shard", "parallelize_module", "DTensor", "distribute_tensor"}
+_LIGHT_BACKENDS = {"eager", "aot_eager", "aot_eager_decomp_partition"}
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OWN = str(Path(__file__).parents[1])
+
+
+def parts_to_warm(item: pytest.Item) -> tuple[str, ...]:
+    words: set[str] = set()
+    _read(getattr(item, "function", None), words, set())
+    if cls := getattr(item, "cls", None):
+        for name, method in vars(cls).items():
+            if name in words or name == "setUp":
+                _read(method, words, set())
+    if not words & _COMPILES:
+        return ()
+    parts = ("compile", "rankwise.parity.api") if "assert_parity" in words else ("compile",)
+    if not words & {"compile", "assert_parity"}:
+        return parts
+    parameters = item.name.partition("[")[2]
+    light = words & _LIGHT_BACKENDS or "eager" in parameters
+    return parts if light and "inductor" not in words and "inductor" not in parameters else (*parts, "inductor")
+
+
+def _read(value: object, words: set[str], seen: set[int]) -> None:
+    """Collect the names and strings in a function of the user's, and in the functions that it names."""
+    if not isinstance(value, FunctionType) or id(value) in seen:
+        return
+    seen.add(id(value))
+    function = inspect.unwrap(value)
+    if not isinstance(function, FunctionType) or function.__code__.co_filename.startswith((*_INSTALLED, _OWN)):
+        return
+    own = set(_words(function.__code__))
+    words |= own
+    for target in (function.__globals__.get(word) for word in own):
+        if isinstance(target, ModuleType):
+            for word in own:
+                _read(vars(target).get(word), words, seen)
+        else:
+            _read(target, words, seen)
+
+
+def _words(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, str):
+            yield constant
+        elif isinstance(constant, CodeType):
+            yield from _words(constant)

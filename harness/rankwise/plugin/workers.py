@@ -1,0 +1,53 @@
+"""What xdist's leading process and its workers share: leases, a lifeline, and the line that names the backend."""
+
+import contextlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from rankwise.ranks.leases import hold_lifeline
+from rankwise.ranks.pool import LIFELINE
+
+SHARED = "rankwise_shared"
+_NOTICE = "notice.json"
+
+
+def leave_for_leader(shared: Path, header: str | None, refusal: str | None) -> None:
+    """In a worker: only workers collect, so only they know the backend."""
+    draft = shared / f"{os.getpid()}.draft"
+    draft.write_text(json.dumps([header, refusal]))
+    draft.replace(shared / _NOTICE)
+
+
+class XdistLeader:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        folder = tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        self.shared = Path(folder.name)
+        self.lifeline = contextlib.ExitStack()
+        self.lifeline.enter_context(hold_lifeline(self.shared / LIFELINE))
+        config.add_cleanup(self.lifeline.close)
+        self.announced = False
+
+    def pytest_configure_node(self, node: Any) -> None:
+        if node.gateway.spec.popen:
+            node.workerinput[SHARED] = str(self.shared)
+
+    def pytest_xdist_node_collection_finished(self) -> None:
+        if self.announced or not (self.shared / _NOTICE).exists():
+            return
+        self.announced = True
+        header, refusal = json.loads((self.shared / _NOTICE).read_text())
+        if refusal:
+            raise pytest.UsageError(refusal)
+        if header and (terminal := self.config.pluginmanager.get_plugin("terminalreporter")):
+            terminal.write_line(header)
+
+    def pytest_keyboard_interrupt(self) -> None:
+        # xdist waits several seconds before it interrupts a worker.
+        self.lifeline.close()

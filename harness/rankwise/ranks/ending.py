@@ -1,0 +1,127 @@
+"""How a job ended: what each rank did, and which fault was the cause."""
+
+import re
+import signal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rankwise.ranks.protocol import Activity, Failure, Seat
+from rankwise.ranks.stacks import describe_hang, main_thread_frames
+from rankwise.records.mesh import name_ranks
+
+_PEER_IS_GONE = re.compile(
+    r"gloo/transport/\S+\].*(Connection (closed|reset|refused)|Broken pipe|Socket (closed|unexpectedly closed))"
+    r"|Connection (closed|reset) by peer \[|Gloo connectFullMesh failed"
+    r"|ncclRemoteError|NCCL communicator was aborted|remote process exited",
+    re.DOTALL,
+)
+
+
+@dataclass
+class RankLog:
+    """All that the controller has heard from one rank."""
+
+    seat: Seat
+    notes: list[Any] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    stdout: bytearray = field(default_factory=bytearray)
+    stderr: bytearray = field(default_factory=bytearray)
+    stacks: bytearray = field(default_factory=bytearray)
+    activity: Activity | None = None
+    joined: bool = False
+    withdrew: bool = False
+    finished: bool = False
+    stopped: bool = False
+    exited_at: float | None = None
+    status: int | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.seat.rank
+
+    @property
+    def frames(self) -> tuple[str, ...]:
+        return main_thread_frames(self.stacks.decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Fault:
+    rank: int
+    kind: Literal["raised", "crash", "hang"]
+    summary: str
+    detail: str
+    at: float
+    # True if this rank only noticed that a peer had gone.
+    consequence: bool = False
+    payload: Any = None
+
+
+@dataclass(frozen=True)
+class Ending:
+    logs: tuple[RankLog, ...]
+    # When the timeout struck, and after how many seconds.
+    timeout: tuple[float, float] | None = None
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Causes in order of time, then consequences. Empty only if every rank finished and exited cleanly."""
+        faults = [
+            Fault(log.rank, "raised", f.summary, f.detail, f.at, bool(_PEER_IS_GONE.search(f.summary)), f.payload)
+            for log in self.logs
+            for f in log.failures
+        ]
+        faults += filter(None, map(_crash, self.logs))
+        stopped = [log for log in self.logs if log.stopped]
+        if self.timeout and stopped:
+            at, seconds = self.timeout
+            headline, detail = describe_hang(self._snapshots(stopped), self._gone())
+            faults.append(Fault(stopped[0].rank, "hang", f"timed out after {seconds:g} s: {headline}", detail, at))
+        else:
+            for log in stopped:
+                where = f" in {log.activity.pending[0]}" if log.activity and log.activity.pending else ""
+                faults.append(Fault(log.rank, "hang", f"was stopped{where}", "", log.exited_at or 0, consequence=True))
+        return sorted(faults, key=lambda fault: (fault.consequence, fault.at))
+
+    def aftermath(self, cause: Fault | None) -> list[str]:
+        """One line for each thing that happened besides `cause`, with ranks that agree merged."""
+        ranks_by_line: dict[str, list[int]] = {}
+        faults = self.faults
+        for fault in faults:
+            if fault != cause:
+                line = fault.summary.strip().partition("\n")[0][:200]
+                if fault.consequence:
+                    line = "(consequence) " + (line if fault.kind == "hang" else "lost the connection to a peer")
+                ranks_by_line.setdefault(line, []).append(fault.rank)
+        faulty = {fault.rank for fault in faults}
+        for rank in self._gone():
+            if rank not in faulty:
+                ranks_by_line.setdefault("had finished", []).append(rank)
+        return [f"{name_ranks(ranks)}: {line}" for line, ranks in ranks_by_line.items()]
+
+    def _gone(self) -> list[int]:
+        return [log.rank for log in self.logs if log.finished and not log.stopped]
+
+    @staticmethod
+    def _snapshots(logs: list[RankLog]) -> dict[int, tuple[Activity | None, tuple[str, ...]]]:
+        return {log.rank: (log.activity, log.frames) for log in logs}
+
+
+def _crash(log: RankLog) -> Fault | None:
+    if log.stopped or (log.finished and log.status == 0):
+        return None
+    if log.status is None:
+        summary = "was lost: its parent process died"
+    elif log.status < 0:
+        number = -log.status
+        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+        hint = "; out of memory?" if number == signal.SIGKILL else ""
+        summary = f"died of {name} ({signal.strsignal(number)}{hint})"
+    else:
+        summary = f"exited with status {log.status} before it had finished"
+    last_words = log.stderr[-2000:].decode(errors="replace").strip()
+    detail = [*(["Python stack, innermost last:"] if log.frames else []), *(f"  {line}" for line in log.frames)]
+    if last_words:
+        detail += ["End of its stderr:", last_words]
+    # Gloo and NCCL abort the process when a background thread loses a peer.
+    consequence = log.status == -signal.SIGABRT and bool(_PEER_IS_GONE.search(last_words))
+    return Fault(log.rank, "crash", summary, "\n".join(detail), log.exited_at or 0, consequence)

@@ -1,0 +1,56 @@
+"""What this machine offers, and which backend follows from it."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from rankwise.ranks.protocol import Backend
+from rankwise.records.errors import UsageError
+
+BACKEND_CHOICES = ("auto", "gloo", "nccl")
+
+
+def keep_cuda_forkable() -> None:
+    """Without this, a mere `torch.cuda.is_available()` breaks CUDA in every later fork."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    gpus: int
+    # Why ranks cannot be forked here, if so.
+    fork_hazard: str | None = None
+
+    @classmethod
+    def detect(cls) -> "Machine":
+        from rankwise.internals.startup import cuda_forbids_fork, usable_gpus
+
+        gpus = usable_gpus()
+        hazard = None
+        if sys.platform == "darwin":
+            hazard = "fork is unsafe on macOS"
+        elif cuda_forbids_fork(gpus):
+            hazard = "CUDA is already initialised"
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return cls(cores, gpus, hazard)
+
+
+@dataclass(frozen=True)
+class BackendPolicy:
+    requested: str = "auto"
+    share_gpus: bool = False
+
+    def choose(self, gpus: int, ranks: int) -> tuple[Backend, str]:
+        """The backend for `ranks` ranks on a machine with `gpus` GPUs, and the reason."""
+        found = f"{gpus or 'no'} GPU{'s' if gpus > 1 else ''} visible"
+        if self.requested == "gloo":
+            return "gloo", "as --ranks-backend asks"
+        if gpus >= ranks:
+            return "nccl", f"one GPU per rank, {found}"
+        if gpus and self.share_gpus:
+            return "nccl", f"ranks share GPUs, {found}"
+        if self.requested == "nccl":
+            hint = "; --ranks-share-gpus puts several ranks on one" if gpus else ""
+            raise UsageError(f"--ranks-backend=nccl needs one GPU per rank ({ranks}), but there is {found}{hint}")
+        return "gloo", f"too few GPUs, {found}" if gpus else found

@@ -1,0 +1,185 @@
+"""Runs in a rank: join the process group, run the task, report, and leave."""
+
+import atexit
+import contextlib
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from rankwise.ranks.protocol import Activity, Failure, Finished, Joined, Message, Note, Seat, Withdrew, frame
+
+if TYPE_CHECKING:
+    import torch
+
+INSPECT_SIGNAL = signal.SIGUSR2
+# A finished rank keeps its connections open this long, for peers that are still reading from them.
+LINGER_SECONDS = 1.0
+
+
+class Member:
+    """This process's side of a job. A task receives it, and calls `join` before it communicates."""
+
+    def __init__(self, seat: Seat, messages: int, orders: int) -> None:
+        self.seat = seat
+        self._messages = os.fdopen(messages, "wb")
+        self._orders = orders
+        self._sending = threading.Lock()
+        self._released = threading.Event()
+        self._failed = False
+        self._pid = os.getpid()
+
+    @property
+    def device(self) -> "torch.device":
+        import torch
+
+        return torch.device(self.seat.device)
+
+    @property
+    def shared_folder(self) -> Path:
+        folder = Path(self.seat.folder, "shared")
+        folder.mkdir(exist_ok=True)
+        return folder
+
+    def join(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        from rankwise.internals.startup import isolate_compile_caches
+
+        seat = self.seat
+        # With more threads, a forked process hangs if its parent ever ran a parallel operator.
+        torch.set_num_threads(1)
+        isolate_compile_caches()
+        threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
+        # The controller's timeout must fire first: it is the one that explains the hang.
+        patience = timedelta(seconds=seat.timeout + 300)
+        store: dist.Store
+        if seat.store is None:
+            store = dist.FileStore(str(Path(seat.folder, "store")), seat.world_size)
+            store.set_timeout(patience)
+        else:
+            host, port, prefix = seat.store
+            store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
+        if seat.gpu is not None:
+            torch.cuda.set_device(seat.gpu)
+        dist.init_process_group(
+            seat.backend,
+            store=store,
+            rank=seat.rank,
+            world_size=seat.world_size,
+            timeout=patience,
+            device_id=None if seat.gpu is None else self.device,
+        )
+        self._send(Joined())
+
+    def note(self, payload: Any) -> None:
+        self._send(Note(payload))
+
+    def fail(self, summary: str, detail: str = "", at: float | None = None, payload: Any = None) -> None:
+        """Report a failure. The job's other ranks then have a few seconds left."""
+        self._failed = True
+        self._send(Failure(summary, detail, at or time.time(), payload))
+
+    def withdraw(self) -> None:
+        self._send(Withdrew())
+
+    def finish(self) -> NoReturn:
+        if self.seat.gpu is not None and not self._failed:
+            import torch
+
+            # Kernels and collectives are asynchronous: one that faults or hangs must not pass.
+            torch.cuda.synchronize()
+        atexit._run_exitfuncs()
+        _save_coverage()
+        _flush_output()
+        self._send(Finished())
+        if not self._failed:
+            self._released.wait(LINGER_SECONDS)
+        # Exiting aborts NCCL's communicators; destroying them would wait for peers that may be gone.
+        os._exit(0)
+
+    def _send(self, message: Message) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # A process that the task forked has run on into the harness; it must not report.
+        with self._sending:
+            self._messages.write(frame(message))
+            self._messages.flush()
+
+    def _obey(self) -> None:
+        from rankwise.internals.flight_recorder import read_activity
+
+        while order := os.read(self._orders, 1):
+            if order == b"r":
+                self._released.set()
+            else:
+                self._send(Activity(*read_activity(self.seat.backend)))
+
+
+Task = Callable[[Member], None]
+
+
+def run(seat: Seat, task: bytes, messages: int, stacks: int, orders: int) -> NoReturn:
+    """Be one rank. Standard output and error are already this rank's own pipes."""
+    # The exit handlers so far are the controller's; they would delete its files.
+    atexit._clear()
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
+    sys.stdout, sys.stderr = (
+        open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+        for fd in (1, 2)
+    )
+    # faulthandler needs no GIL, so it also answers for a rank that is stuck in C++.
+    faulthandler.enable(stacks)
+    faulthandler.register(INSPECT_SIGNAL, stacks)
+    Path(seat.folder).mkdir(parents=True, exist_ok=True)
+    _describe_seat(seat)
+    member = Member(seat, messages, orders)
+    try:
+        pickle.loads(task)(member)
+        member.finish()
+    except BaseException as error:
+        member.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
+        member.finish()
+
+
+def _describe_seat(seat: Seat) -> None:
+    os.environ.update(
+        RANK=str(seat.rank),
+        WORLD_SIZE=str(seat.world_size),
+        LOCAL_RANK=str(seat.local_rank if seat.gpu is None else seat.gpu),
+        LOCAL_WORLD_SIZE=str(seat.local_world_size),
+    )
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    if seat.one_machine:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
+    if seat.shares_gpu:
+        # NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
+        os.environ["NCCL_HOSTID"] = f"rankwise-{seat.rank}"
+
+
+def _save_coverage() -> None:
+    if (coverage := sys.modules.get("coverage")) and (measurement := coverage.Coverage.current()):
+        measurement.save()
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
+if __name__ == "__main__":
+    from rankwise.ranks import member as importable
+
+    path, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
+    sys.path[:] = path
+    importable.run(*arguments)

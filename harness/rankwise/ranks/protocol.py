@@ -1,0 +1,131 @@
+"""What the three process roles say to each other: the controller, the parent and a rank."""
+
+import pickle
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Backend = Literal["gloo", "nccl"]
+Stream = Literal["stdout", "stderr", "messages", "stacks"]
+STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
+Order = Literal["inspect", "release", "kill"]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One rank's place in a job."""
+
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    backend: Backend
+    gpu: int | None
+    shares_gpu: bool
+    one_machine: bool
+    folder: str
+    timeout: float
+    # Host, port and key prefix of torchrun's store. Without it, ranks meet in a file in `folder`.
+    store: tuple[str, int, str] | None = None
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+
+@dataclass(frozen=True)
+class Start:
+    """Controller to parent. The task stays pickled, so that nothing of it is imported before the fork."""
+
+    seats: tuple[Seat, ...]
+    task: bytes
+    warm: tuple[str, ...]
+
+
+# Parent to controller.
+
+
+@dataclass(frozen=True)
+class Started:
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rank: int
+    stream: Stream
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A rank is gone, with all that it started. `status` is None if its parent died first."""
+
+    rank: int
+    status: int | None
+    at: float
+
+
+Event = Started | Chunk | Exited
+
+
+# Rank to controller, on the `messages` stream.
+
+
+@dataclass(frozen=True)
+class Joined:
+    pass
+
+
+@dataclass(frozen=True)
+class Note:
+    payload: Any
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    detail: str
+    at: float
+    payload: Any = None
+
+
+@dataclass(frozen=True)
+class Withdrew:
+    """The rank will join no more collectives, though it has not failed."""
+
+
+@dataclass(frozen=True)
+class Activity:
+    """The flight recorder's view: collectives still open, and the last one that completed."""
+
+    pending: tuple[str, ...]
+    last: str | None
+
+
+@dataclass(frozen=True)
+class Finished:
+    pass
+
+
+Message = Joined | Note | Failure | Withdrew | Activity | Finished
+
+_LENGTH = struct.Struct("!Q")
+
+
+def frame(message: Message) -> bytes:
+    body = pickle.dumps(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def unframe(buffer: bytearray) -> Iterator[Message]:
+    """Take the complete messages off the front of `buffer`. A rank that dies mid-message blocks nobody."""
+    while len(buffer) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            return
+        body = buffer[_LENGTH.size : end]
+        del buffer[:end]
+        yield pickle.loads(body)

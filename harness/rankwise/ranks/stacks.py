@@ -1,0 +1,57 @@
+"""Turn the ranks' stack dumps and flight records into an account of a hang."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rankwise.ranks.protocol import Activity
+from rankwise.records.mesh import name_ranks
+
+_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
+_HARNESS = re.compile(r"/(_pytest|pluggy)/|/rankwise/(ranks|plugin)/")
+
+
+def main_thread_frames(dump: str) -> tuple[str, ...]:
+    """The task's frames in a faulthandler dump, innermost last. The main thread is listed last."""
+    frames: list[str] = []
+    for path, line, function in _FRAME.findall(_THREAD.split(dump)[-1]):
+        if not _HARNESS.search(path):
+            frames.append(f'File "{path}", line {line}, in {function}')
+        elif frames:
+            break
+    return tuple(reversed(frames))
+
+
+def waits_for_peers(frames: Sequence[str]) -> bool:
+    return any(re.search(r"torch/distributed/(distributed_c10d|_functional_collectives)\.py", f) for f in frames)
+
+
+def describe_hang(
+    running: Mapping[int, tuple[Activity | None, tuple[str, ...]]], finished: Sequence[int]
+) -> tuple[str, str]:
+    """A one-line account of who waits for what, and the stacks, identical ones merged."""
+    someone_waits = any(activity and activity.pending for activity, _ in running.values())
+    states: dict[tuple[str, str, str], list[int]] = {}
+    stacks: dict[tuple[str, ...], list[int]] = {}
+    for rank, (activity, frames) in running.items():
+        if activity and activity.pending:
+            state = ("is", "are", f" in {', then '.join(activity.pending[:3])}")
+        else:
+            if activity is None:
+                why = "stuck in native code, or stopped"
+            else:
+                why = f"last collective: {activity.last}" if activity.last else "no collective so far"
+            if someone_waits:
+                state = ("", "", f"never arrived ({why})")
+            else:
+                state = ("is", "are", f" still running ({why})")
+        states.setdefault(state, []).append(rank)
+        stacks.setdefault(frames, []).append(rank)
+    parts = [f"{name_ranks(r)} {many if len(r) > 1 else one}{rest}" for (one, many, rest), r in states.items()]
+    if finished:
+        parts.append(f"{name_ranks(finished)} had finished")
+    blocks = [
+        "\n  ".join([f"Stack of {name_ranks(ranks)}, innermost last:", *(frames or ["(no answer)"])])
+        for frames, ranks in stacks.items()
+    ]
+    return "; ".join(parts), "\n".join(blocks)

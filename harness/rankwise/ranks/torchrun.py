@@ -1,0 +1,161 @@
+"""Jobs under torchrun. Its first process leads and reports; each other one starts a rank when told to.
+
+They talk through torchrun's own store, so rankwise opens no port.
+"""
+
+import os
+import pickle
+import time
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rankwise.ranks.host import Host
+from rankwise.ranks.protocol import Backend, Event, Exited, Order, Seat, Start
+from rankwise.records.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+_POLL_SECONDS = 0.02
+_PATIENCE = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place in a torchrun launch."""
+
+    rank: int
+    world_size: int
+    local_world_size: int
+    host: str
+    port: int
+    attempt: str
+    agent_has_store: bool
+
+    @classmethod
+    def claim(cls) -> "Launch | None":
+        """Read torchrun's variables. Programs that this process starts are then no part of the launch."""
+        env = os.environ
+        if env.pop("TORCHELASTIC_RUN_ID", None) is None:
+            return None
+        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
+        agent_has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        attempt = env.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return cls(rank, world_size, int(env["LOCAL_WORLD_SIZE"]), *address, attempt, agent_has_store)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def prefix(self) -> str:
+        return f"rankwise/{self.attempt}"
+
+    @cached_property
+    def store(self) -> "Store":
+        import torch.distributed as dist
+
+        serves = self.leads and not self.agent_has_store
+        store = dist.TCPStore(self.host, self.port, is_master=serves, timeout=_PATIENCE, wait_for_workers=False)
+        return dist.PrefixStore(self.prefix, store)
+
+    def announce(self, status: int) -> None:
+        """In the leader, once the report is written: give every process the exit status."""
+        self.store.set("status", str(status))
+        deadline = time.monotonic() + 60
+        while self.store.add("left", 0) < self.world_size - 1 and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+class _Mailbox:
+    """A one-way queue in the store."""
+
+    def __init__(self, store: "Store", name: str) -> None:
+        self.store, self.name, self.count = store, name, 0
+
+    def put(self, item: object) -> None:
+        self.store.set(f"{self.name}/{self.count}", pickle.dumps(item))  # type: ignore[arg-type]
+        self.count += 1
+
+    def take(self) -> list[Any]:
+        key = f"{self.name}/{self.count}"
+        if not self.store.check([key]):
+            return []
+        self.count += 1
+        item = pickle.loads(self.store.get(key))
+        self.store.delete_key(key)
+        return [item]
+
+
+class Leader:
+    """A host made of this process's parent and every follower's."""
+
+    def __init__(self, launch: Launch, local: Host) -> None:
+        self.launch, self.local = launch, local
+        followers = range(1, launch.world_size)
+        self.commands = {rank: _Mailbox(launch.store, f"to/{rank}") for rank in followers}
+        self.events = {rank: _Mailbox(launch.store, f"from/{rank}") for rank in followers}
+        self.remote: set[int] = set()
+        self.silent: set[int] = set()
+        self.jobs = 0
+
+    def seats(self, size: int, backend: Backend, gpus: int, folder: str, timeout: float) -> list[Seat]:
+        launch = self.launch
+        if size > launch.world_size:
+            raise UsageError(f"this needs {size} ranks, but torchrun launched only {launch.world_size}")
+        if lost := sorted(rank for rank in self.silent if rank < size):
+            raise UsageError(f"torchrun's process for rank {lost[0]} no longer answers")
+        self.jobs += 1
+        store = (launch.host, launch.port, f"{launch.prefix}/job/{self.jobs}")
+        per_node = min(size, launch.local_world_size)
+        one_machine = size <= launch.local_world_size
+        shares = 0 < gpus < per_node
+        local_ranks = [rank % launch.local_world_size for rank in range(size)]
+        devices = [local % gpus if gpus else None for local in local_ranks]
+        return [
+            Seat(rank, size, local, per_node, backend, devices[rank], shares, one_machine, folder, timeout, store)
+            for rank, local in enumerate(local_ranks)
+        ]
+
+    def send(self, command: Start | Order) -> None:
+        if isinstance(command, Start):
+            self.remote = {seat.rank for seat in command.seats[1:]}
+            for seat in command.seats[1:]:
+                self.commands[seat.rank].put(replace(command, seats=(seat,)))
+            self.local.send(replace(command, seats=command.seats[:1]))
+            return
+        for rank in self.remote:
+            self.commands[rank].put(command)
+        self.local.send(command)
+
+    def poll(self, seconds: float) -> list[Event]:
+        events: list[Event] = [event for rank in self.remote for event in self.events[rank].take()]
+        self.remote -= {event.rank for event in events if isinstance(event, Exited)}
+        return events + self.local.poll(0 if events else min(seconds, _POLL_SECONDS))
+
+    def abandon(self) -> list[Event]:
+        for rank in self.remote:
+            self.commands[rank].put("kill")
+        lost: list[Event] = [Exited(rank, None, time.time()) for rank in self.remote]
+        self.silent |= self.remote
+        self.remote = set()
+        return lost + self.local.abandon()
+
+    def close(self) -> None:
+        self.local.close()
+
+
+def follow(launch: Launch, local: Host) -> int:
+    store = launch.store
+    commands, events = _Mailbox(store, f"to/{launch.rank}"), _Mailbox(store, f"from/{launch.rank}")
+    while not store.check(["status"]):
+        for command in commands.take():
+            local.send(command)
+        for event in local.poll(_POLL_SECONDS):
+            events.put(event)
+    status = int(store.get("status"))
+    store.add("left", 1)
+    return status

@@ -1,0 +1,1 @@
+"""Values that are stored or passed between processes. Nothing here imports torch."""

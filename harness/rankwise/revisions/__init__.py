@@ -1,0 +1,1 @@
+"""Run a command against another torch: patch overlays, releases, commits."""

@@ -1,0 +1,107 @@
+"""Run a case on fresh ranks and return its verdict, whatever happens to them."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rankwise.ranks.ending import Ending, Fault
+from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
+from rankwise.ranks.pool import Pool
+from rankwise.ranks.torchrun import Launch
+from rankwise.records.errors import UsageError
+from rankwise.records.recipe import Recipe
+from rankwise.records.verdict import Kind, Verdict
+from rankwise.runner.source import CaseSource
+from rankwise.runner.tasks import Answer, CaseTask, Position, Work, check_parity, settle_recipe
+
+_STAGES = ("reference", "parallel", "compiled")
+
+
+class Failed(Exception):
+    """The work ended in a verdict, not in an answer."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(str(verdict))
+        self.verdict = verdict
+
+
+class Runner:
+    def __init__(self, pool: Pool, timeout: float, progress: Callable[[str], None] = lambda text: None) -> None:
+        self.pool, self.timeout, self.progress = pool, timeout, progress
+
+    def settle(self, source: CaseSource, recipe: Recipe) -> Recipe:
+        """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
+        source.precheck()
+        if recipe.mesh and source.hub_name is None:  # A download should happen once, not on every rank.
+            return recipe
+        self.progress(f"loading {source.name}")
+        try:
+            settled: Recipe = self.ask(source, recipe, settle_recipe, ranks=1)
+        except Failed as failure:
+            raise UsageError(f"loading {source.name}: {failure.verdict.message.splitlines()[0]}") from None
+        return settled
+
+    def check(self, source: CaseSource, recipe: Recipe, work: Work = check_parity, timeout: float = 0) -> Verdict:
+        try:
+            verdict: Verdict = self.ask(source, recipe, work, timeout=timeout)
+        except Failed as failure:
+            return failure.verdict
+        return verdict
+
+    def ask(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
+        """Do `work` on the recipe's ranks, and return the first rank's answer."""
+        warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
+        if recipe.backend in (None, "inductor") and recipe.device is None and not ranks:
+            warm.append("inductor")
+        with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
+            task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
+            ending = self.pool.run(task, size, Path(folder), timeout or self.timeout, warm, on_note=self._show)
+        if faults := ending.faults:
+            raise Failed(_verdict_of(faults, ending, recipe))
+        return next(note.value for note in ending.logs[0].notes if isinstance(note, Answer))
+
+    def _show(self, rank: int, note: object) -> None:
+        if rank == 0 and isinstance(note, Position):
+            self.progress(f"{note.stage}: {note.where}")
+
+
+def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
+    cause = faults[0]
+    if isinstance(cause.payload, UsageError):
+        raise cause.payload
+    others = ending.aftermath(cause)
+    if isinstance(cause.payload, Verdict):
+        alike = [f.rank for f in faults if f.summary.partition("\n")[0] == cause.summary.partition("\n")[0]]
+        detail = "\n".join([cause.payload.detail, *others])
+        return replace(cause.payload, ranks=tuple(sorted(alike)), first_rank=cause.rank, detail=detail)
+    involved = [log for log in ending.logs if log.rank == cause.rank or cause.kind == "hang"]
+    positions = [next((n for n in reversed(log.notes) if isinstance(n, Position)), None) for log in involved]
+    position = min(filter(None, positions), key=lambda p: _STAGES.index(p.stage), default=Position("reference", ""))
+    kinds: dict[str, Kind] = {"raised": "error", "crash": "crash", "hang": "hang"}
+    return Verdict(
+        kinds[cause.kind],
+        position.stage,
+        position.where,
+        ranks=tuple(log.rank for log in involved if not log.finished or cause.kind == "raised"),
+        first_rank=None if cause.kind == "hang" else cause.rank,
+        message=cause.summary if cause.kind == "hang" else f"rank {cause.rank} {cause.summary}",
+        detail="\n".join([cause.detail, *others]),
+        recipe=recipe.as_json() | {"backend": recipe.backend_name or (None if recipe.device else "inductor")},
+        torch=version("torch"),
+        ranks_backend=ending.logs[0].seat.backend,
+    )
+
+
+@contextlib.contextmanager
+def open_pool(policy: BackendPolicy, launch: Launch | None) -> Iterator[Pool]:
+    keep_cuda_forkable()
+    pool = Pool(policy, launch)
+    pool.open()
+    try:
+        yield pool
+    finally:
+        pool.close()

@@ -1,0 +1,98 @@
+"""Where a case comes from: a file, a built-in model or Hugging Face. It is loaded in the ranks, after the fork."""
+
+import importlib
+import shlex
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING
+
+from rankwise.models import BUILT_IN
+from rankwise.records.errors import UsageError
+from rankwise.records.recipe import Recipe
+
+if TYPE_CHECKING:
+    from rankwise.parity.case import Case
+
+CASE_MODULE = "rankwise_case"
+MAX_CASE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CaseSource:
+    """`name` is as the user typed it."""
+
+    name: str
+    layers: int | None = None
+
+    @property
+    def hub_name(self) -> str | None:
+        return self.name.removeprefix("hf:") if self.name.startswith("hf:") else None
+
+    @property
+    def built_in(self) -> str | None:
+        bare = self.name in BUILT_IN and not Path(self.name).is_file()
+        return self.name.removeprefix("builtin:") if bare or self.name.startswith("builtin:") else None
+
+    @property
+    def path(self) -> Path:
+        return Path(__file__).parents[1] / "models" / f"{self.built_in}.py" if self.built_in else Path(self.name)
+
+    def command(self, verb: str, recipe: Recipe) -> str:
+        layers = ["--layers", str(self.layers)] if self.layers else []
+        return f"{shlex.join(['rankwise', verb, self.name, *layers])} {recipe.flags()}".strip()
+
+    def precheck(self) -> None:
+        """Refuse what can be refused without running the case or importing torch."""
+        if self.hub_name is not None:
+            return
+        if self.layers is not None:
+            raise UsageError("--layers applies only to hf: models")
+        if self.built_in not in (None, *BUILT_IN):
+            raise UsageError(f"no built-in model {self.built_in!r}; there are {', '.join(BUILT_IN)}")
+        self._compile()
+
+    def modules_to_warm(self) -> tuple[str, ...]:
+        uses_transformers = self.hub_name is not None or b"transformers" in self.path.read_bytes()
+        return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") * uses_transformers
+
+    def load(self, recipe: Recipe) -> "Case":
+        from rankwise.parity.case import Case
+
+        if self.hub_name is not None:
+            from rankwise.models.hugging_face import hugging_face_case
+
+            return hugging_face_case(self.hub_name, self.layers, recipe.mesh is None or recipe.mesh.size("tp") > 1)
+        names = vars(importlib.import_module(f"rankwise.models.{self.built_in}") if self.built_in else self._execute())
+        for required in ("build", "inputs"):
+            if required not in names:
+                raise UsageError(f"{self.name} defines no {required}()")
+        hooks = ("build", "inputs", "TP_PLAN", "parallelize", "shard_inputs", "loss", "context")
+        return Case(*(names.get(hook) for hook in hooks))  # type: ignore[arg-type]
+
+    def _compile(self) -> CodeType:
+        try:
+            if self.path.stat().st_size > MAX_CASE_BYTES:
+                raise UsageError(f"{self.name} is larger than {MAX_CASE_BYTES >> 20} MiB, the limit for a case file")
+            return compile(self.path.read_bytes(), str(self.path.absolute()), "exec", dont_inherit=True)
+        except OSError as error:
+            raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
+        except SyntaxError as error:
+            raise UsageError(f"{self.name}, line {error.lineno or 1}: syntax error: {error.msg}") from None
+        except ValueError as error:
+            raise UsageError(f"{self.name} is not Python source: {error}") from None
+
+    def _execute(self) -> ModuleType:
+        module = sys.modules[CASE_MODULE] = ModuleType(CASE_MODULE)
+        module.__file__ = str(self.path.absolute())
+        sys.path.insert(0, str(self.path.absolute().parent))
+        code = self._compile()
+        try:
+            exec(code, vars(module))
+        except (Exception, SystemExit) as error:
+            line = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == module.__file__][-1]
+            what = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise UsageError(f"{self.name}, line {line}: {what}") from error
+        return module

@@ -1,0 +1,46 @@
+import contextlib
+import os
+import time
+import uuid
+
+import psutil
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _own_pytest_settings(monkeypatch):
+    """Inner runs must not inherit what steers the outer one."""
+    for name in ("PYTEST_ADDOPTS", "EXPECTTEST_ACCEPT", "DISABLED_TESTS_FILE", "PR_BODY", "COMMIT_MESSAGES", "CI"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "200")
+
+
+class Descendants:
+    """Finds every process that inherited a tag, however it was orphaned."""
+
+    def __init__(self):
+        self.tag = uuid.uuid4().hex
+
+    def alive(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.pid != os.getpid() and process.environ().get("RANKWISE_TEST_TAG") == self.tag:
+                    found.append(process)
+        return found
+
+    def left_after(self, seconds):
+        deadline = time.monotonic() + seconds
+        while (left := self.alive()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return left
+
+
+@pytest.fixture
+def descendants(monkeypatch):
+    tracker = Descendants()
+    monkeypatch.setenv("RANKWISE_TEST_TAG", tracker.tag)
+    yield tracker
+    for process in tracker.alive():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
