@@ -25,6 +25,7 @@ def check(
     steps: options.Steps = 0,
     device: options.DeviceName = None,
     layers: options.Layers = None,
+    calls: options.Calls = None,
     ranks_backend: options.RanksBackend = "auto",
     ranks_share_gpus: options.ShareGpus = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT,
@@ -32,10 +33,10 @@ def check(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="With --steps: draw loss and error.")] = None,
 ) -> None:
     """Check that a model, sharded and compiled, computes what plain eager does."""
-    source = CaseSource(case, layers)
+    source = CaseSource(case, layers, options.parse_calls(calls))
     recipe = options.make_recipe(mesh, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
     source.precheck()
-    check_writable(json, plot)
+    check_writable(json, plot, keep=source.path)
     if plot and not (steps and plot.suffix.lower() in (".png", ".svg", ".pdf")):
         raise UsageError("--plot needs --steps, and a file that ends in .png, .svg or .pdf")
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:

@@ -1,11 +1,12 @@
 """The entry point: subcommands, and the exit status (0 all is well, 1 a fault was found, 2 the call is wrong)."""
 
+import signal
 import sys
 import traceback
 
 import typer
 
-from rankwise.cli import check
+from rankwise.cli import check, ci, explain, revisions, sweep
 from rankwise.cli.session import LAUNCH
 from rankwise.records.errors import UsageError
 
@@ -16,16 +17,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command()(check.check)
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for command in (
+    check.check,
+    explain.explain,
+    sweep.sweep,
+    ci.report,
+    revisions.verify_fix,
+    revisions.bisect,
+    ci.doctor,
+):
+    app.command()(command)
+disabled = typer.Typer(help="Keep the list of disabled tests.", no_args_is_help=True, rich_markup_mode=None)
+disabled.command("import")(ci.import_disabled)
+app.add_typer(disabled, name="disabled")
 
 
 def main() -> None:
     status = 2
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that temporary folders are removed.
     try:
         app(prog_name="rankwise")
     except SystemExit as stop:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import CHOICES, Recipe
 
@@ -36,6 +37,7 @@ DeviceName = Annotated[str | None, recipe_option("device")]
 Eval = Annotated[bool, Option("--eval", help="Evaluation mode, with no backward.")]
 Steps = Annotated[int, Option(metavar="N", help="Train with AdamW for N steps, then evaluate, save and load.")]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep the first N layers of an hf: model.")]
+Calls = Annotated[str | None, Option(metavar="1,2", help="Keep only these calls of inputs().")]
 RanksBackend = Annotated[str, Option(metavar="auto|gloo|nccl", help="auto: NCCL if every rank can have a GPU.")]
 ShareGpus = Annotated[bool, Option("--ranks-share-gpus", help="Use NCCL even if ranks must share a GPU.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long, one run of the ranks is a hang.")]
@@ -46,3 +48,10 @@ DEFAULT_TIMEOUT = 600.0
 def make_recipe(mesh: str | None, *rest: Any) -> Recipe:
     """From the recipe's options, in the order of its fields."""
     return Recipe(None if mesh is None else MeshShape.parse(mesh), *rest)
+
+
+def parse_calls(text: str | None) -> tuple[int, ...]:
+    numbers = [] if text is None else [number.strip() for number in text.split(",")]
+    if not all(number.isdecimal() and len(number) < 9 and int(number) > 0 for number in numbers):
+        raise UsageError(f"--calls takes call numbers from 1, such as 1,3, not {text!r}")
+    return tuple(map(int, numbers))

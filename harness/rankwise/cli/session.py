@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,23 +30,28 @@ def progress_line() -> Iterator[Callable[[str], None]]:
         yield lambda text: typer.echo(f"... {text}", err=True)
 
 
-@contextlib.contextmanager
-def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
+def backend_policy(backend: str, share_gpus: bool) -> BackendPolicy:
     if backend not in BACKEND_CHOICES:
         raise UsageError(f"--ranks-backend must be one of {', '.join(BACKEND_CHOICES)}, not {backend!r}")
+    return BackendPolicy(backend, share_gpus)
+
+
+@contextlib.contextmanager
+def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
     seconds = checked_timeout(timeout)
     # The pool first: the progress line has a thread, which must not be there at the fork.
-    with open_pool(BackendPolicy(backend, share_gpus), LAUNCH) as pool:
+    with open_pool(backend_policy(backend, share_gpus), LAUNCH) as pool:
         if LAUNCH and not LAUNCH.leads:
             raise typer.Exit(pool.follow())
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with progress_line() as progress:
             yield Runner(pool, seconds, progress)
 
 
-def check_writable(*paths: Path | None) -> None:
+def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
     """Find out before the work, not after it."""
     for path in filter(None, paths):
+        if keep and path.resolve() == keep.resolve():
+            raise UsageError(f"cannot write {path}: it is the input")
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
 

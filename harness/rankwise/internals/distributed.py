@@ -47,6 +47,14 @@ def default_group(group: dist.ProcessGroup) -> Iterator[None]:
         dist.distributed_c10d._update_default_pg(before)
 
 
+def forget_sharding_decisions() -> None:
+    """DTensor's caches outlive a model, and hand the next one mesh objects that torch.compile cannot trace to an input."""
+    from torch.distributed.tensor import debug
+
+    if clear := getattr(debug, "_clear_sharding_prop_cache", None):
+        clear()
+
+
 def _fsdp1_units(model: nn.Module) -> list[Any]:
     return [unit for unit in model.modules() if type(unit) is FullyShardedDataParallel]
 

@@ -87,7 +87,7 @@ def graph_breaks() -> dict[str, int]:
 
 
 def failed_guards() -> list[str]:
-    return [str(failure.reason) for failures in guard_failures.values() for failure in failures]
+    return [str(failure) for failures in guard_failures.values() for failure in failures]
 
 
 def make_traceable(module: nn.Module) -> None:

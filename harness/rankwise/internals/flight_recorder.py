@@ -28,3 +28,8 @@ def read_activity(backend: str) -> tuple[tuple[str, ...], str | None]:
     done = [entry for entry in entries if entry["retired"] or entry["state"] == "completed"]
     pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
     return tuple(map(_name, pending)), _name(done[-1]) if done else None
+
+
+def recorded_collectives(backend: str) -> list[tuple[str, str]]:
+    """The operation and the group of every collective that this rank has issued, in order."""
+    return [(entry["profiling_name"], entry["process_group"][1]) for entry in _entries(backend)]

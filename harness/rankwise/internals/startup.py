@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import logging
 import os
 import sys
 import warnings
@@ -77,6 +78,13 @@ def isolate_compile_caches() -> None:
     }.items():
         for name, value in settings.items() if module in sys.modules else ():
             setattr(sys.modules[module], name, value)
+
+
+def hide_structured_trace() -> None:
+    """pytest attaches its handlers to torch's TORCH_TRACE logger, and torch then renders every graph for nobody."""
+    logger = logging.root.manager.loggerDict.pop("torch.__trace", None)
+    if isinstance(logger, logging.Logger):
+        logger.handlers = [handler for handler in logger.handlers if "pytest" not in type(handler).__module__]
 
 
 def usable_gpus() -> int:

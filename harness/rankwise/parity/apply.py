@@ -27,7 +27,7 @@ _WORTH_SAVING = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default)
 
 def apply_recipe(model: nn.Module, case: Case, recipe: Recipe, world: World, watch: Watch) -> nn.Module:
     """`watch.backend` is the compiler to use, or None for eager."""
-    model = _tensor_parallel(model, case, world)
+    model = case.after_sharding(_tensor_parallel(model, case, world))
     watch.see_sharding(model)
     has_blocks = any(blocks(model))
     scope = recipe.compile_scope if has_blocks or recipe.compile_scope == "inner" else "block"
@@ -62,7 +62,7 @@ def blocks(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.ModuleL
     for name, child in model.named_modules(remove_duplicate=False):
         if not name or "." in name:
             continue
-        if isinstance(model, nn.ModuleList) and type(child).forward is not nn.Module.forward:
+        if isinstance(model, nn.ModuleList) and getattr(child.forward, "__func__", None) is not nn.Module.forward:
             yield prefix + name, model, name
         else:
             yield from blocks(child, f"{prefix}{name}.")

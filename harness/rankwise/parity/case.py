@@ -54,6 +54,8 @@ class Case:
     shard_inputs: Callable[[Call, DeviceMesh], Call] | None = None
     loss: Callable[[Any], torch.Tensor] | None = None
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    # Not the user's: `explain` attaches its observers with it.
+    after_sharding: Callable[[nn.Module], nn.Module] = lambda model: model
 
     def __post_init__(self) -> None:
         if isinstance(self.build, nn.Module):

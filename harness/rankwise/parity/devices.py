@@ -27,8 +27,13 @@ class Device:
     def place(self, model: nn.Module) -> nn.Module:
         return model.to(self.where)
 
+    def seed(self, seed: int) -> None:
+        """Seed a generator that `torch.manual_seed` does not reach."""
+
     def finish_step(self) -> None:
-        """Make the device carry out all that it was given."""
+        """Make the device start on all that it was given."""
+
+    def synchronize(self) -> None:
         if self.where.type == "cuda":
             torch.cuda.synchronize()
 
@@ -50,6 +55,10 @@ class Device:
 
 
 def device_class(recipe: Recipe) -> type[Device]:
+    if recipe.device == "xla" or recipe.backend == "openxla":
+        from rankwise.parity.xla import Xla
+
+        return Xla
     if recipe.device is not None:
-        raise UsageError(f"unknown device {recipe.device!r}")
+        raise UsageError(f"unknown device {recipe.device!r}: it is xla, or left out for the ranks' own CPU or GPU")
     return Device

@@ -69,7 +69,7 @@ class Check:
         self.progress = progress or (lambda stage, where: None)
         self.stage: Stage = "reference"
         self.where = ""
-        self.step: int | None = None
+        self.turn: Turn | None = None
         self.watch: Watch | None = None
         self.tallies: dict[Stage, _Tally] = {}
         self.notes: list[str] = []
@@ -98,7 +98,7 @@ class Check:
                 if fault := self._compiled(limit_hits):
                     return fault
                 gaps = gaps or self._gaps()
-        return replace(self._verdict("pass"), stage=None, where="", step=None) if gaps is None else gaps
+        return replace(self._verdict("pass"), stage=None, where="", step=None, call=None) if gaps is None else gaps
 
     def _reference(self) -> Verdict | None:
         setup = self.setup
@@ -145,7 +145,7 @@ class Check:
     def _turns(self, run: StageRun) -> Verdict | None:
         training = Training(run) if self.recipe.steps else None
         for turn in self.setup.turns:
-            self._enter(self.stage, self._describe(turn), turn.step)
+            self._enter(self.stage, self._describe(turn), turn)
             comparison = run.judge(turn, lambda doing: self.progress(self.stage, f"{self.where}: {doing}"))
             if turn.step:
                 losses = self.setup.world.everyone(run.subject.objective)
@@ -162,8 +162,8 @@ class Check:
             return self._fault(training.save_and_load())
         return None
 
-    def _enter(self, stage: Stage, where: str, step: int | None = None) -> None:
-        self.stage, self.where, self.step = stage, where, step
+    def _enter(self, stage: Stage, where: str, turn: Turn | None = None) -> None:
+        self.stage, self.where, self.turn = stage, where, turn
         self.progress(stage, where)
 
     def _describe(self, turn: Turn) -> str:
@@ -201,17 +201,15 @@ class Check:
     def _gaps(self) -> Verdict | None:
         """Gather every rank's proof of the stage that just ended."""
         assert self.watch
-        target = self.setup.target
-        proof = replace(
-            self.watch.proof(), device_executions=self.watch.device_executions, fallbacks=target.fallbacks()
+        everyone: list[tuple[Proof, list[Gap]]] = self.setup.world.everyone(
+            (self.watch.proof(), self.watch.final_gaps())
         )
-        everyone: list[tuple[Proof, list[Gap]]] = self.setup.world.everyone((proof, self.watch.final_gaps()))
         self.proof = max((proof for proof, _ in everyone), key=lambda p: (p.dynamic_shapes == "proven", p.graphs))
         firsts = {rank: gaps[0] for rank, (_, gaps) in enumerate(everyone) if gaps}
         if not firsts:
             return None
         gap = min(firsts.values(), key=lambda gap: gap.turn.number if gap.turn else len(self.setup.turns))
-        self.where, self.step = (self._describe(gap.turn), gap.turn.step) if gap.turn else ("", None)
+        self.where, self.turn = self._describe(gap.turn) if gap.turn else "", gap.turn
         ranks = tuple(rank for rank, theirs in firsts.items() if (theirs.kind, theirs.turn) == (gap.kind, gap.turn))
         return self._verdict(gap.kind, message=gap.message, ranks=ranks)
 
@@ -229,7 +227,8 @@ class Check:
             kind,
             self.stage,
             self.where,
-            self.step,
+            self.turn.step if self.turn else None,
+            self.turn.call + 1 if self.turn else None,
             too_noisy=tuple(dict.fromkeys(name for tally in tallies for name in tally.noisy)),
             notes=tuple(dict.fromkeys([*(_notes(self.setup, proof) if known else ()), *self.notes])),
             proof=proof,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from rankwise.internals.distributed import local_weights
+from rankwise.internals.distributed import forget_sharding_decisions, local_weights
 from rankwise.parity.compare import Comparison, compare
 from rankwise.parity.jitter import jittered
 from rankwise.parity.observation import Key, Observation, Turn
@@ -91,6 +91,8 @@ class StageRun:
         setup, world = self.setup, self.setup.world
         call = setup.call(turn, world.data_rank)
         twin = [world.collect(self.twin.run(call, turn, world.data_rank))] if self.twin else []
+        if self.twin:
+            forget_sharding_decisions()
         self.observed = self.subject.run(call, turn, world.data_rank)
         views = world.collect(self.observed)
         eager = self.eager.by_rank(self.eager.run(turn))

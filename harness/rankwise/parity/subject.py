@@ -81,6 +81,8 @@ class Subject:
             if self.watch:
                 self.watch.begin()
             seed_all(turn.seed(data_rank))
+            self.device.seed(turn.seed(data_rank))
+            executions = self.device.executions()
             output = self.model(*args, **kwargs)
             outputs = {Key("output", path.lstrip(".")): _observable(leaf) for path, leaf in leaves(output)}
             if self.loss:
@@ -94,6 +96,8 @@ class Subject:
         self.device.finish_step()
         if not (objective.requires_grad and turn.training):
             distributed.reshard(self.model)
+        if self.watch and executions is not None:
+            self.watch.see_device(turn, (self.device.executions() or 0) - executions, self.device.fallbacks())
         self.objective = objective.item()
         return outputs
 

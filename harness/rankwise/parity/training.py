@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
+from rankwise.internals.distributed import plain_name
 from rankwise.parity.compare import Comparison, compare
 from rankwise.parity.observation import Key, Observation
 from rankwise.parity.rule import FULL, HALF
@@ -57,7 +58,9 @@ class Training:
         world, subject = self.world, self.run.subject
         folder = Path(world.from_judge(tempfile.mkdtemp(prefix="rankwise-") if world.is_judge else ""))
         try:
-            dcp.save(subject.device.portable(get_model_state_dict(subject.model)), checkpoint_id=folder)
+            # Under FSDP1 the names keep the compile wrapper's part, which the recipe put there, not the user.
+            state = {plain_name(name): value for name, value in get_model_state_dict(subject.model).items()}
+            dcp.save(subject.device.portable(state), checkpoint_id=folder)
             _bring_files_to_judge(folder, world)
             loaded = self._load_into_plain_model(folder) if world.is_judge else {}
             # The judge's weights are every rank's, as each step has shown. Buffers may be any one rank's.

@@ -1,5 +1,6 @@
 """Gather the proof that a recipe was really in effect on this rank."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class Gap:
 class Watch:
     def __init__(self, recipe: Recipe, compiles: bool, limit_hits: Sequence[str] = ()) -> None:
         self.recipe = recipe
-        self.backend = None
+        self.backend: str | dynamo.Backend | None = None
         if compiles and recipe.backend:
             self.backend = dynamo.watched_backend(recipe.backend, self._compiled, self._executed)
         self.limit_hits = limit_hits
@@ -37,6 +38,7 @@ class Watch:
         self.graphs: set[dynamo.Graph] = set()
         self.gaps: list[Gap] = []
         self.tp_parameters = self.device_executions = 0
+        self.fallbacks: tuple[str, ...] = ()
         self.parameter_identities: dict[str, int] = {}
         self.exercised = self.recomputed = self.could_recompute = False
         self.inner_blocks: dict[str, nn.Module] = {}
@@ -53,7 +55,7 @@ class Watch:
         self._arguments: list[Any] = []
         self._sizes: list[int] = []
         self._marked: set[int] = set()
-        self._guards_before = len(dynamo.failed_guards())
+        self._guards_before = Counter(dynamo.failed_guards())
 
     def see_sharding(self, model: nn.Module) -> None:
         on_tp = [
@@ -93,6 +95,13 @@ class Watch:
         module: nn.Module = unit
         return module
 
+    def see_device(self, turn: Turn, executions: int, fallbacks: tuple[str, ...]) -> None:
+        """After a call on a device that could leave all the work to the CPU."""
+        self.device_executions += executions
+        self.fallbacks = fallbacks
+        if not executions:
+            self.gaps.append(Gap("uncompiled", f"{self.recipe.device} executed nothing", turn))
+
     def _see_arguments(self, name: str, arguments: Any) -> None:
         for path, value in leaves(arguments):
             if isinstance(value, torch.Tensor):
@@ -130,7 +139,7 @@ class Watch:
         elif self.recipe.dynamic != "off" and self.history.must_reuse(signature, bool(self._compilations)):
             self.exercised = True
             if self._compilations:
-                guards = dynamo.failed_guards()[self._guards_before :] or ["unknown"]
+                guards = list(Counter(dynamo.failed_guards()) - self._guards_before) or ["unknown"]
                 failed = "; ".join(dict.fromkeys(guard.splitlines()[0] for guard in guards if guard))
                 self.gaps.append(Gap("recompile", f"a dynamic size compiled again; failed guard: {failed}", turn))
             elif not any(graph.symbols for graph in self._executions):
@@ -153,6 +162,8 @@ class Watch:
             dynamic_shapes=("proven" if self.exercised else "not exercised") if dynamic else "off",
             tp_parameters=self.tp_parameters,
             recomputed=self.recomputed,
+            device_executions=self.device_executions,
+            fallbacks=self.fallbacks,
         )
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
+from rankwise.records.errors import UsageError
 
 __all__ = ["device", "mesh", "rank", "shared_tmp_path", "world_size"]
 
@@ -17,15 +18,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--ranks-share-gpus", action="store_true", help="use NCCL even if ranks must share a GPU")
     group.addoption("--ranks-timeout", type=float, metavar="SECONDS", help="for markers without a timeout (300)")
+    group.addoption("--ranks-disabled", metavar="FILE", help="skip the tests in this list (or DISABLED_TESTS_FILE)")
+    group.addoption("--ranks-rerun-disabled", action="store_true", help="run only the disabled tests, repeatedly")
+    group.addoption("--ranks-reruns", type=int, default=10, metavar="N", help="how often to run each of those (10)")
+    group.addoption("--ranks-results", metavar="FILE", help="append one JSON line for each test as it ends")
+    group.addoption("--ranks-resume", action="store_true", help="run only the tests that have no result in that file")
+    group.addoption("--ranks-shard", metavar="I/N", help="run the I-th of N parts of the tests, counting from 1")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    from rankwise.plugin import controller, marker
+    from rankwise.plugin import controller, disabled, marker, results
 
     config.addinivalue_line(
         "markers", "ranks(N, timeout=SECONDS) or ranks(dp=2, tp=2): run the test on that many fresh processes"
     )
     config.pluginmanager.register(marker.MarkerReader(), "rankwise-marker")
     # A rank that started as a new interpreter runs pytest only to collect its test.
-    if not config.pluginmanager.has_plugin(marker.COLD_RANK):
-        controller.install(config)
+    if config.pluginmanager.has_plugin(marker.COLD_RANK):
+        return
+    try:
+        # Later plugins are asked first, and reruns of disabled tests must come before the controller.
+        for part in (controller, results, disabled):
+            part.install(config)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None

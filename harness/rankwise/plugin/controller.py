@@ -1,5 +1,6 @@
 """Runs in the pytest process or an xdist worker: send each `ranks` test to fresh ranks, and report the result."""
 
+import os
 import shlex
 import sys
 import time
@@ -36,13 +37,16 @@ def install(config: pytest.Config) -> None:
     config.pluginmanager.register(Controller(config, launch), "rankwise-controller")
 
 
-def rerun_command(config: pytest.Config, nodeid: str) -> str:
+def rerun_command(item: pytest.Item) -> str:
+    config = item.config
+    name = item.stash.get(COLLECTED_AS, item.nodeid).partition("::")[2]
+    target = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{name}"
     backend = config.getoption("ranks_backend")
     flags = [f"--ranks-backend={backend}"] * (backend != "auto")
     flags += ["--ranks-share-gpus"] * config.getoption("ranks_share_gpus")
     # Marker selection in the configuration would otherwise deselect the test.
     flags += ["-m", config.option.markexpr] if "-m" in config.invocation_params.args else []
-    return shlex.join(["pytest", config.cwd_relative_nodeid(nodeid), *flags])
+    return shlex.join(["pytest", target, *flags])
 
 
 class Controller:
@@ -123,13 +127,15 @@ class Controller:
             if live:
                 live.flush()
         self._pass_on_warnings(item, ending)
-        merger = Merger(item, ending, rerun_command(self.config, item.stash.get(COLLECTED_AS, item.nodeid)), started)
+        merger = Merger(item, ending, rerun_command(item), started)
         reports = merger.reports(with_output=self.config.getoption("capture") != "no")
         if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
             reports[-2].outcome, reports[-2].longrepr = "failed", conflict
         for report in reports:
             # Attributes of a report survive the trip from an xdist worker.
-            vars(report)["ranks"] = {
+            vars(report)["rankwise"] = {
+                "rerun": merger.rerun,
+                "torch_paths": sorted({log.torch_path for log in ending.logs if log.torch_path}),
                 "backend": ending.logs[0].seat.backend,
                 "devices": [log.seat.device for log in ending.logs],
                 "failing_rank": merger.failing_rank,

@@ -8,7 +8,7 @@ import pytest
 def silence(config: pytest.Config) -> None:
     manager = config.pluginmanager
     # `basetemp` is emptied on first use, and a cache entry would overwrite the first process's.
-    vars(config.option).update(xmlpath=None, basetemp=None, ranks_results=None)
+    vars(config.option).update(xmlpath=None, basetemp=None, ranks_results=None, ranks_resume=False)
     manager.register(_Silencer(), "rankwise-follower")
 
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 import pytest
 
+from rankwise.internals.startup import hide_structured_trace
 from rankwise.plugin.fixtures import SHAPE
 from rankwise.plugin.marker import COLD_RANK, COLLECTED_AS, MEMBER
 from rankwise.ranks.member import Member
@@ -70,6 +71,7 @@ class RunItem:
         config.stash[MEMBER], config.stash[SHAPE] = member, self.shape
         _take_over(config, member)
         member.join()
+        hide_structured_trace()
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         member.finish()
 

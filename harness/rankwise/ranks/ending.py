@@ -28,7 +28,8 @@ class RankLog:
     stderr: bytearray = field(default_factory=bytearray)
     stacks: bytearray = field(default_factory=bytearray)
     activity: Activity | None = None
-    joined: bool = False
+    # Where the rank imported torch from, once it has joined the group.
+    torch_path: str | None = None
     withdrew: bool = False
     finished: bool = False
     stopped: bool = False

@@ -79,7 +79,7 @@ class Member:
             timeout=patience,
             device_id=None if seat.gpu is None else self.device,
         )
-        self._send(Joined())
+        self._send(Joined(os.path.dirname(torch.__file__)))
 
     def note(self, payload: Any) -> None:
         self._send(Note(payload))

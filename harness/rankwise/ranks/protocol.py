@@ -76,7 +76,7 @@ Event = Started | Chunk | Exited
 
 @dataclass(frozen=True)
 class Joined:
-    pass
+    torch_path: str
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Supervisor:
     def watch(self) -> tuple[float, float] | None:
         """Wait for the ranks to end by themselves. Returns the time and length of a timeout."""
         logs = self.logs.values()
-        if not self.wait(START_SECONDS, lambda: self.troubled or all(log.joined for log in logs)):
+        if not self.wait(START_SECONDS, lambda: self.troubled or all(log.torch_path for log in logs)):
             return time.time(), START_SECONDS
         seconds = self.job.seats[0].timeout
         deadline = time.monotonic() + seconds
@@ -133,8 +133,8 @@ class Supervisor:
 
     def read(self, log: RankLog, message: Message) -> None:
         match message:
-            case Joined():
-                log.joined = True
+            case Joined(torch_path):
+                log.torch_path = torch_path
             case Note(payload):
                 log.notes.append(payload)
                 if self.on_note:

@@ -61,6 +61,17 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class Location:
+    module: str
+    what: str
+    source: str | None
+
+    def __str__(self) -> str:
+        module = f"module {self.module}" if self.module else "the model's own forward"
+        return f"first wrong: the {self.what} of {module}" + (f", {self.source}" if self.source else "")
+
+
+@dataclass(frozen=True)
 class Verdict:
     """The result of a check. `str()` gives the account that the terminal shows."""
 
@@ -69,6 +80,7 @@ class Verdict:
     # Which call or step, on what input.
     where: str = ""
     step: int | None = None
+    call: int | None = None
     ranks: tuple[int, ...] = ()
     first_rank: int | None = None
     # The error's type and text, the failed guard, the graph break, or who waits for whom.

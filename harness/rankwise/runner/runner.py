@@ -32,6 +32,9 @@ class Failed(Exception):
 class Runner:
     def __init__(self, pool: Pool, timeout: float, progress: Callable[[str], None] = lambda text: None) -> None:
         self.pool, self.timeout, self.progress = pool, timeout, progress
+        # All that the ranks of the last run noted, even if it failed.
+        self.notes: list[Any] = []
+        self.devices: list[str] = []
 
     def settle(self, source: CaseSource, recipe: Recipe) -> Recipe:
         """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
@@ -45,9 +48,13 @@ class Runner:
             raise UsageError(f"loading {source.name}: {failure.verdict.message.splitlines()[0]}") from None
         return settled
 
-    def check(self, source: CaseSource, recipe: Recipe, work: Work = check_parity, timeout: float = 0) -> Verdict:
+    def check(
+        self,
+        source: CaseSource,
+        recipe: Recipe,
+    ) -> Verdict:
         try:
-            verdict: Verdict = self.ask(source, recipe, work, timeout=timeout)
+            verdict: Verdict = self.ask(source, recipe, check_parity)
         except Failed as failure:
             return failure.verdict
         return verdict
@@ -60,6 +67,8 @@ class Runner:
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
             ending = self.pool.run(task, size, Path(folder), timeout or self.timeout, warm, on_note=self._show)
+        self.notes = [note for log in ending.logs for note in log.notes]
+        self.devices = [log.seat.device for log in ending.logs]
         if faults := ending.faults:
             raise Failed(_verdict_of(faults, ending, recipe))
         return next(note.value for note in ending.logs[0].notes if isinstance(note, Answer))

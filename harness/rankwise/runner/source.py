@@ -4,10 +4,10 @@ import importlib
 import shlex
 import sys
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rankwise.models import BUILT_IN
 from rankwise.records.errors import UsageError
@@ -26,6 +26,8 @@ class CaseSource:
 
     name: str
     layers: int | None = None
+    # The numbers, from 1, of the calls to keep. Empty keeps all.
+    calls: tuple[int, ...] = ()
 
     @property
     def hub_name(self) -> str | None:
@@ -42,7 +44,8 @@ class CaseSource:
 
     def command(self, verb: str, recipe: Recipe) -> str:
         layers = ["--layers", str(self.layers)] if self.layers else []
-        return f"{shlex.join(['rankwise', verb, self.name, *layers])} {recipe.flags()}".strip()
+        calls = ["--calls", ",".join(map(str, self.calls))] if self.calls else []
+        return f"{shlex.join(['rankwise', verb, self.name, *layers, *calls])} {recipe.flags()}".strip()
 
     def precheck(self) -> None:
         """Refuse what can be refused without running the case or importing torch."""
@@ -59,6 +62,17 @@ class CaseSource:
         return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") * uses_transformers
 
     def load(self, recipe: Recipe) -> "Case":
+        case = self._load_whole(recipe)
+
+        def chosen_calls() -> list[Any]:
+            calls = list(case.inputs())
+            if max(self.calls) > len(calls):
+                raise UsageError(f"--calls names call {max(self.calls)}, but inputs() has {len(calls)}")
+            return [calls[number - 1] for number in self.calls]
+
+        return replace(case, inputs=chosen_calls) if self.calls else case
+
+    def _load_whole(self, recipe: Recipe) -> "Case":
         from rankwise.parity.case import Case
 
         if self.hub_name is not None:

@@ -1,0 +1,91 @@
+"""What changed between two sets of results."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rankwise.records.results import Result
+
+# Each test's results on each torch version, oldest first.
+History = dict[str, dict[str, list[Result]]]
+
+
+def history_of(results: Iterable[Result]) -> History:
+    history: History = {}
+    for result in sorted(results, key=lambda result: result.at):
+        history.setdefault(result.test, {}).setdefault(setup_of(result), []).append(result)
+    return history
+
+
+def setup_of(result: Result) -> str:
+    return f"{result.torch} {result.backend or ''}".strip()
+
+
+@dataclass
+class Changes:
+    latest: list[Result] = field(default_factory=list)
+    newly_failing: list[Result] = field(default_factory=list)
+    still_failing: list[Result] = field(default_factory=list)
+    fixed: list[Result] = field(default_factory=list)
+    flaky: list[Result] = field(default_factory=list)
+    newly_skipped: list[Result] = field(default_factory=list)
+    newly_disabled: list[Result] = field(default_factory=list)
+    vanished: list[Result] = field(default_factory=list)
+
+    @property
+    def alarming(self) -> bool:
+        return bool(self.newly_failing or self.newly_skipped or self.vanished)
+
+    def lists(self) -> dict[str, list[Result]]:
+        """All but the failures, which are shown by cause."""
+        return {
+            "vanished": self.vanished,
+            "turned into skips": self.newly_skipped,
+            "newly disabled": self.newly_disabled,
+            "flaky": self.flaky,
+            "fixed": self.fixed,
+        }
+
+
+def compare_runs(current: Iterable[Result], baseline: Iterable[Result]) -> Changes:
+    now, before, changes = history_of(current), history_of(baseline), Changes()
+    versions = {results[-1].torch for setups in now.values() for results in setups.values()}
+    for test, setups in now.items():
+        earlier = before.get(test, {})
+        for setup, results in setups.items():
+            # After an upgrade there is no result on the same torch, so the newest on any stands in.
+            past = earlier.get(setup) or max(earlier.values(), key=lambda results: results[-1].at, default=None)
+            _classify(results, past[-1] if past else None, changes)
+    for test, setups in before.items():
+        ran_on = {results[-1].torch for results in now.get(test, {}).values()}
+        missing = [r[-1] for r in setups.values() if not ran_on or r[-1].torch in versions - ran_on]
+        # A file that failed to collect is no test; once it is mended, its tests appear in its place.
+        changes.vanished += [result for result in missing[:1] if "::" in test or not result.failed]
+    return changes
+
+
+def _classify(results: list[Result], past: Result | None, changes: Changes) -> None:
+    last = results[-1]
+    changes.latest.append(last)
+    flaky = any(result.failed for result in results) and any(result.outcome == "passed" for result in results)
+    if flaky:
+        changes.flaky.append(last)
+    if last.failed:
+        known = past is not None and past.failed and past.signature == last.signature
+        (changes.still_failing if known else changes.newly_failing).append(last)
+    elif past is None:
+        return
+    elif last.outcome == "passed":
+        if not flaky and (past.failed or past.outcome == "xfailed" or past.disabled):
+            changes.fixed.append(last)
+    elif last.disabled:
+        if past.outcome != "skipped":
+            changes.newly_disabled.append(last)
+    elif past.outcome not in (last.outcome, "skipped") and not (past.failed and last.outcome == "xfailed"):
+        changes.newly_skipped.append(last)
+
+
+def by_cause(failures: Iterable[Result]) -> list[tuple[str, list[Result]]]:
+    groups: dict[str, list[Result]] = {}
+    for result in failures:
+        groups.setdefault(result.signature or "(no message)", []).append(result)
+    return sorted(groups.items(), key=lambda group: -len(group[1]))

@@ -1,0 +1,153 @@
+"""PyTorch's convention for disabled tests: the issues, the list, and what switches a test back on."""
+
+import difflib
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankwise.records.errors import UsageError
+from rankwise.records.files import read_text, replace_text
+
+_SYSTEMS = {"linux": ("linux",), "darwin": ("mac", "macos"), "win32": ("win", "windows")}
+# Each of these is on when PYTORCH_TEST_WITH_<value> is 1.
+_MODES = {"asan": "ASAN", "dynamo": "DYNAMO", "dynamo_wrapped": "DYNAMO", "inductor": "INDUCTOR", "slow": "SLOW"}
+_BUILDS = ("rocm", "xpu")
+PLATFORMS = sorted([*(name for names in _SYSTEMS.values() for name in names), *_MODES, *_BUILDS])
+
+# Markdown turns `__main__` into `main` or `**main**`.
+_NAME = r"(?P<test>\w+(?:\[.*\])?)(?:\s*\(\s*(?P<module>[\w*.]+?)(?:\s*\.\s*(?P<cls>\w+))?\s*\))?"
+_TITLE = re.compile(rf"^[\s#*]*DISABLED\s+{_NAME}\s*(?:#\s*(?P<number>\d+))?[ \t*]*(?:·.*)?$", re.I | re.M)
+_PLATFORM_LINE = re.compile(r"^[ \t*_>-]*platforms?[ \t*_]*:(.*)$", re.I | re.M)
+_FIXES = re.compile(r"\b(?:fix(?:e[sd])?|(?:close|resolve)[sd]?):?\s+(?:#|https?://\S+?/issues/)(\d+)", re.I)
+
+
+@dataclass(frozen=True)
+class Entry:
+    test: str
+    cls: str
+    number: str
+    url: str
+    platforms: tuple[str, ...]
+
+    @property
+    def key(self) -> str:
+        return f"{self.test} (__main__{'.' * bool(self.cls)}{self.cls})"
+
+    def covers(self, name: str, cls: str) -> bool:
+        """A name without parameters covers all of them, and the class matches by prefix."""
+        own = self.test.casefold()
+        return own in (name.casefold(), name.partition("[")[0].casefold()) and cls.casefold().startswith(
+            self.cls.casefold()
+        )
+
+    def applies(self, here: set[str]) -> bool:
+        return not self.platforms or bool(here.intersection(self.platforms))
+
+    def misspellings(self) -> Iterator[str]:
+        for name in self.platforms:
+            if name not in PLATFORMS:
+                guess = difflib.get_close_matches(name, PLATFORMS, 1)
+                hint = f"did you mean {guess[0]}?" if guess else f"known: {', '.join(PLATFORMS)}"
+                yield f"{self.key}: unknown platform {name!r} disables nothing; {hint}"
+
+
+def platforms_here(environment: Mapping[str, str], torch_version: str) -> set[str]:
+    modes = {name for name, flag in _MODES.items() if environment.get(f"PYTORCH_TEST_WITH_{flag}") == "1"}
+    builds = {n for n in _BUILDS if n in torch_version or environment.get(f"PYTORCH_TEST_WITH_{n.upper()}") == "1"}
+    return {*_SYSTEMS.get(sys.platform, ()), *modes, *builds}
+
+
+def reenabled_issues(environment: Mapping[str, str]) -> set[str]:
+    texts = "\n".join(environment.get(name, "") for name in ("PR_BODY", "COMMIT_MESSAGES"))
+    return {*_FIXES.findall(texts), *re.findall(r"\d+", environment.get("REENABLED_ISSUES", ""))}
+
+
+def _entry(name: re.Match[str], number: object, url: object, platforms: list[str]) -> Entry:
+    link = str(url or "").strip()
+    in_link = re.search(r"/issues/(\d+)", link)
+    module = (name["module"] or "").strip("_*").casefold()
+    cls = name["cls"] or ("" if module in ("", "main") else name["module"])
+    cleaned = (platform.strip(" \t\xa0*_`.").lower() for platform in platforms)
+    known_as = str(number or (in_link[1] if in_link else "")).strip()
+    return Entry(name["test"], cls, known_as, link, tuple(dict.fromkeys(filter(None, cleaned))))
+
+
+def _json(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
+
+
+def _rows(path: Path) -> dict[str, Any]:
+    rows = _json(read_text(path).strip() or "{}", path)
+    if not isinstance(rows, dict):
+        raise UsageError(f"{path} is not a disabled list: it must be a JSON object")
+    return rows
+
+
+def _read_row(key: str, row: Any, path: Path) -> Entry | None:
+    """None for a key that is no test's name; upstream's list has some."""
+    if not (isinstance(row, list) and len(row) in (2, 3) and isinstance(row[-1], list)):
+        raise UsageError(f"{path}: {key!r} must be [number, url, [platforms]] or [url, [platforms]]")
+    name = re.fullmatch(_NAME, key.strip())
+    return name and _entry(name, row[0] if len(row) == 3 else None, row[-2], list(map(str, row[-1])))
+
+
+def read_list(path: Path) -> tuple[list[Entry], list[str]]:
+    """The entries, and a complaint about each one that cannot work as written."""
+    read = {key: _read_row(key, row, path) for key, row in _rows(path).items()}
+    entries = [entry for entry in read.values() if entry]
+    complaints = [f"{key!r} is not a test's name" for key, entry in read.items() if not entry]
+    return entries, complaints + [complaint for entry in entries for complaint in entry.misspellings()]
+
+
+def update_list(path: Path, entries: list[Entry]) -> None:
+    """Add or replace these entries. Every other row stays as it is."""
+    rows = _rows(path) if path.exists() else {}
+    keys = {entry.key.casefold(): key for key, row in rows.items() if (entry := _read_row(key, row, path))}
+    for entry in entries:
+        rows[keys.get(entry.key.casefold(), entry.key)] = [entry.number, entry.url, list(entry.platforms)]
+    replace_text(path, json.dumps(rows, indent=2) + "\n")
+
+
+def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
+    """From `gh issue list --json`, or from one issue as pasted. Also gives the titles that disable nothing."""
+    text = read_text(path).strip()
+    if not re.match(r"\{|\[\s*[{\]]", text):
+        return [_pasted_issue(text, path, repository)], []
+    issues = _json(text, path)
+    merged: dict[str, Entry] = {}
+    ignored = []
+    for issue in issues if isinstance(issues, list) else [issues]:
+        if not isinstance(issue, dict) or not {"title", "body"} <= issue.keys():
+            raise UsageError(f"{path}: each issue needs its title and body; use --json number,title,body,url")
+        if not (title := _TITLE.match(str(issue["title"]).strip())):
+            ignored.append(str(issue["title"]))
+            continue
+        entry = _entry(title, issue.get("number"), issue.get("url"), _platforms(str(issue["body"] or "")))
+        if other := merged.get(entry.key):  # Two issues for one test: it is off wherever either says so.
+            both = other.platforms and entry.platforms and tuple(dict.fromkeys(other.platforms + entry.platforms))
+            entry = Entry(other.test, other.cls, other.number, other.url, both)
+        merged[entry.key] = entry
+    return list(merged.values()), ignored
+
+
+def _pasted_issue(text: str, path: Path, repository: str) -> Entry:
+    titles = list(_TITLE.finditer("\n".join(line.strip()[:1000] for line in text.splitlines() if line.strip())))
+    if not titles:
+        raise UsageError(f"{path} has no title like `DISABLED test_x (__main__.Class)`")
+    if len({(title["test"].casefold(), (title["cls"] or "").casefold()) for title in titles}) > 1:
+        raise UsageError(f"{path} has the titles of several DISABLED issues; paste one, or use gh's JSON")
+    number = next(filter(None, (title["number"] for title in titles)), "")
+    url = f"https://github.com/{repository}/issues/{number}" if number else ""
+    return _entry(titles[0], number, url, _platforms(text))
+
+
+def _platforms(body: str) -> list[str]:
+    line = _PLATFORM_LINE.search(body.replace("\xa0", " "))
+    return re.split(r"[,;\s]+", line[1]) if line else []

@@ -1,0 +1,101 @@
+"""`rankwise report`, `rankwise disabled import` and `rankwise doctor`."""
+
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from rankwise.ci.comparison import by_cause, compare_runs
+from rankwise.ci.disabled import read_issues, update_list
+from rankwise.cli import options
+from rankwise.cli.session import backend_policy, check_writable
+from rankwise.records.errors import UsageError
+from rankwise.records.results import OUTCOMES, read_results
+
+_SHOWN = 20
+
+
+def report(
+    results: Annotated[list[Path], Argument(metavar="RESULTS...", help="Shards of a run, or several runs.")],
+    against: Annotated[list[Path] | None, Option(metavar="RESULTS", help="Earlier results. Repeatable.")] = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained page.")] = None,
+) -> None:
+    """Say what changed since earlier results, with failures grouped by cause."""
+    for path in (*results, *(against or ())):
+        check_writable(html, keep=path)
+    current, baseline = ([r for path in paths for r in read_results(path)] for paths in (results, against or ()))
+    if not current and not baseline:
+        raise UsageError(f"{results[0]} holds no results")
+    changes = compare_runs(current, baseline)
+    totals = Counter(result.outcome for result in changes.latest)
+    lines = [", ".join(f"{totals[outcome]} {outcome}" for outcome in OUTCOMES if totals[outcome]) or "no results"]
+    for title, failures in (("newly failing", changes.newly_failing), ("still failing", changes.still_failing)):
+        causes = [
+            f"{len(group)} × {cause}   ({', '.join(result.test for result in group[:3])}{', ...' * (len(group) > 3)})"
+            for cause, group in by_cause(failures)
+        ]
+        lines += _listing(f"{title} ({len(failures)})", causes)
+    for title, listed in changes.lists().items():
+        lines += _listing(f"{title} ({len(listed)})", [result.test for result in listed])
+    typer.echo("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines))
+    if html:
+        from rankwise.ci.dashboard import render_dashboard
+
+        html.write_text(render_dashboard(current, baseline, changes), encoding="utf-8", errors="replace")
+    raise typer.Exit(int(changes.alarming))
+
+
+def _listing(title: str, rows: list[str]) -> list[str]:
+    more = [f"and {len(rows) - _SHOWN} more"] * (len(rows) > _SHOWN)
+    return [f"{title}:", *(f"  {row}" for row in rows[:_SHOWN] + more)] if rows else []
+
+
+def import_disabled(
+    issues: Annotated[Path, Argument(metavar="ISSUES", help="gh's JSON, or one issue's text from a browser.")],
+    list_file: Annotated[Path, Option("--list", metavar="FILE", help="The list to update or create.")],
+    tests: Annotated[Path | None, Option(metavar="PATH", help="Where the tests are. Default: this project.")] = None,
+    repo: Annotated[str, Option(metavar="OWNER/NAME", help="For the link of a pasted issue.")] = "pytorch/pytorch",
+) -> None:
+    """Add the tests that DISABLED issues name to a list for `pytest --ranks-disabled`."""
+    check_writable(list_file, keep=issues)
+    entries, ignored = read_issues(issues, repo)
+    update_list(list_file, entries)
+    for entry in entries:
+        typer.echo(f"disabled {entry.key} on {', '.join(entry.platforms) or 'all platforms'} {entry.url}".strip())
+    warnings = [f"ignored, since its title disables no test: {title!r}" for title in ignored]
+    warnings += [complaint for entry in entries for complaint in entry.misspellings()]
+    warnings += [
+        f"{entry.key}: no issue number, so no `Fixes #N` can enable it" for entry in entries if not entry.number
+    ]
+    for warning in warnings + (_unmatched(list_file, tests) if entries else []):
+        typer.echo(f"warning: {warning}", err=True)
+
+
+def _unmatched(list_file: Path, tests: Path | None) -> list[str]:
+    signs = ("pyproject.toml", "pytest.ini", "conftest.py", "tests", "test_*.py")
+    if not tests and not any(any(Path().glob(sign)) for sign in signs):
+        return ["the names were not checked, since there are no tests here; use --tests PATH"]
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", f"--ranks-disabled={list_file.absolute()}"]
+    collected = subprocess.run([*command, *([str(tests)] if tests else [])], capture_output=True, errors="replace")
+    if collected.returncode not in (0, 5):
+        return [f"the names were not checked, since collecting the tests failed (status {collected.returncode})"]
+    return [
+        line.rpartition("list: ")[2] for line in collected.stdout.splitlines() if "matches no collected test" in line
+    ]
+
+
+def doctor(ranks_backend: options.RanksBackend = "auto", ranks_share_gpus: options.ShareGpus = False) -> None:
+    """Check that this machine has what a compile test needs."""
+    from rankwise.ci.doctor import examine
+
+    healthy = True
+    for diagnosis in examine(backend_policy(ranks_backend, ranks_share_gpus)):
+        typer.echo(f"{'FAIL' if diagnosis.fix else 'ok':<5}{diagnosis.subject}: {diagnosis.found}")
+        if diagnosis.fix:
+            typer.echo(f"     fix: {diagnosis.fix}")
+            healthy = False
+    raise typer.Exit(0 if healthy else 2)

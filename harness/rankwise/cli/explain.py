@@ -1,0 +1,85 @@
+"""`rankwise explain`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rankwise.cli import options
+from rankwise.cli.session import check_writable, open_runner, write_json
+from rankwise.diagnose.explain import Explainer
+from rankwise.diagnose.explanation import Explanation
+from rankwise.diagnose.trials import OutOfBudget, Setting, Trials
+from rankwise.records.errors import UsageError
+from rankwise.runner.source import CaseSource
+
+
+def explain(
+    case: options.CaseName,
+    mesh: options.Mesh = None,
+    data_parallel: options.DataParallel = "fsdp2",
+    ac: options.Checkpointing = "full",
+    compile_scope: options.CompileScope = "block",
+    dynamic: options.Dynamic = "auto",
+    backend: options.Backend = None,
+    dtype: options.Dtype = "float32",
+    eval: options.Eval = False,
+    steps: options.Steps = 0,
+    device: options.DeviceName = None,
+    layers: options.Layers = None,
+    calls: options.Calls = None,
+    ranks_backend: options.RanksBackend = "auto",
+    ranks_share_gpus: options.ShareGpus = False,
+    timeout: options.Timeout = options.DEFAULT_TIMEOUT,
+    json: options.Json = None,
+    budget: Annotated[float, typer.Option(metavar="SECONDS", help="Then stop, and say what is known.")] = 1800,
+    repro: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a script that needs only torch.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a bug report in Markdown.")] = None,
+) -> None:
+    """Find the ingredient, the backend, the compiler part and the module behind a failed check."""
+    source = CaseSource(case, layers, options.parse_calls(calls))
+    recipe = options.make_recipe(mesh, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
+    source.precheck()
+    check_writable(json, repro, report, keep=source.path)
+    if not budget > 0:
+        raise UsageError(f"--budget must be above 0 seconds, not {budget:g}")
+    with _own_caches(), open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
+        trials = Trials(runner, budget)
+        setting = Setting(source, runner.settle(source, recipe))
+        try:
+            found = Explanation(setting, trials.first(setting), setting)
+        except OutOfBudget:
+            raise UsageError(f"the budget of {budget:g} s ran out during the first run; raise --budget") from None
+        if not found.verdict.passed:
+            _investigate(trials, found, repro)
+        found.trials = trials.count
+    write_json(json, found.as_json())
+    if report:
+        report.write_text(found.as_markdown(), encoding="utf-8")
+    typer.echo(str(found))
+    raise typer.Exit(0 if found.verdict.passed else 1)
+
+
+def _investigate(trials: Trials, found: Explanation, repro: Path | None) -> None:
+    explainer = Explainer(trials, found)
+    try:
+        explainer.run()
+        if repro and explainer.reproduce():
+            repro.write_text(found.reproducer or "", encoding="utf-8")
+            found.reproducer_note = f"{repro} (it ran without rankwise, and showed the fault)"
+    except OutOfBudget:
+        found.stopped = "the budget ran out"
+    except KeyboardInterrupt:
+        found.stopped = "interrupted"
+
+
+@contextlib.contextmanager
+def _own_caches() -> Iterator[None]:
+    """Trials build kernels from a compiler with parts switched off. None of that belongs in the user's caches."""
+    with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
+        yield

@@ -1,0 +1,119 @@
+"""`rankwise sweep`."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from rankwise.cli import options
+from rankwise.cli.options import recipe_option
+from rankwise.cli.session import open_runner
+from rankwise.records.errors import UsageError
+from rankwise.records.mesh import MeshShape
+from rankwise.records.recipe import Recipe
+from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
+from rankwise.runner.source import CaseSource
+from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell
+
+Many = list[str] | None
+
+
+def sweep(
+    cases: Annotated[list[str], Argument(metavar="CASE...", help="Case files, hf:NAME, or builtin:NAME.")],
+    mesh: Annotated[Many, recipe_option("mesh")] = None,
+    data_parallel: Annotated[Many, recipe_option("data_parallel")] = None,
+    ac: Annotated[Many, recipe_option("ac")] = None,
+    compile_scope: Annotated[Many, recipe_option("compile_scope")] = None,
+    dynamic: Annotated[Many, recipe_option("dynamic")] = None,
+    backend: Annotated[Many, recipe_option("backend")] = None,
+    dtype: Annotated[Many, recipe_option("dtype")] = None,
+    device: Annotated[Many, recipe_option("device")] = None,
+    train: Annotated[bool, Option("--train", help="Training mode: the default, unless --eval is given.")] = False,
+    eval: Annotated[bool, Option("--eval", help="Evaluation mode. With --train, both.")] = False,
+    steps: Annotated[list[int] | None, Option(metavar="N", help="Optimizer steps, in the training cells.")] = None,
+    layers: options.Layers = None,
+    filter: Annotated[Many, Option(metavar="REGEX", help="Keep the cells whose name matches.")] = None,
+    exclude: Annotated[Many, Option(metavar="REGEX", help="Drop the cells whose name matches.")] = None,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run this machine's part of the cells.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list the cells.")] = False,
+    results: Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line per cell.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Run only the cells that have no result.")] = False,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Resume, and run failed cells again.")] = False,
+    repeat: Annotated[int, Option(metavar="N", min=0, help="Time each passing cell in N runs.")] = 0,
+    iterations_per_run: Annotated[int, Option(metavar="M", min=1, help="Steps in each timed run.")] = 10,
+    ranks_backend: options.RanksBackend = "auto",
+    ranks_share_gpus: options.ShareGpus = False,
+    timeout: options.Timeout = options.DEFAULT_TIMEOUT,
+) -> None:
+    """Check many cases under many recipes. Each recipe flag may be repeated."""
+    sources = [CaseSource(name, layers if name.startswith("hf:") else None) for name in cases]
+    for source in sources:
+        source.precheck()
+    given: dict[str, list[Any] | None] = {
+        "backend": backend,
+        "eval": [False] * train + [True] * eval,
+        "mesh": [MeshShape.parse(text) for text in mesh or ()],
+        **{"data_parallel": data_parallel, "ac": ac, "compile_scope": compile_scope, "dynamic": dynamic},
+        **{"dtype": dtype, "steps": steps, "device": device},
+    }
+    axes = {name: values or [getattr(Recipe(), name)] for name, values in given.items()}
+    for name, values in axes.items():
+        for value in values:
+            Recipe(**{name: value})  # A misspelt value is refused before any cell runs.
+    cells = _select(make_cells(sources, axes), filter, exclude, shard)
+    if (resume or retry_failed) and not results:
+        raise UsageError("--resume and --retry-failed need --results FILE")
+    if dry_run:
+        typer.echo("\n".join(cell.name for cell in cells))
+        return
+
+    log = ResultLog(results, resume or retry_failed) if results else None
+    earlier = log.earlier if log else {}
+    outcomes = []
+    with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
+        refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
+        show, runner.progress = runner.progress, lambda text: None
+        for number, cell in enumerate(cells, 1):
+            result = earlier.get(cell.name)
+            if result is None or (retry_failed and result.failed):
+                show(f"cell {number} of {len(cells)}: {cell.name}")
+                result = run_cell(
+                    runner, cell, Timing(repeat, iterations_per_run) if repeat else None, log.run if log else ""
+                )
+                if log:
+                    log.append(result)
+            outcomes.append(result.outcome)
+            print(_line(result) + "   (earlier result)" * (result is earlier.get(cell.name)), flush=True)
+    typer.echo(f"{outcomes.count('passed')} of {len(outcomes)} cells passed")
+    raise typer.Exit(1 if "failed" in outcomes else 2 if "error" in outcomes else 0)
+
+
+def _select(cells: list[Cell], keep: Many, drop: Many, shard: str | None) -> list[Cell]:
+    def matches(patterns: Many, cell: Cell) -> bool:
+        return any(re.search(pattern, cell.name) for pattern in patterns or ())
+
+    try:
+        cells = [cell for cell in cells if (not keep or matches(keep, cell)) and not matches(drop, cell)]
+    except re.error as error:
+        raise UsageError(f"bad regular expression {error.pattern!r}: {error.msg}") from None
+    if not cells:
+        raise UsageError("--filter and --exclude leave no cell")
+    return [cell for cell in cells if shard is None or Shard.parse(shard).holds(cell.name)]
+
+
+def _line(result: Result) -> str:
+    details = result.details or {"verdict": "refused"}
+    line = f"{details['verdict']:<10} {result.test}"
+    if result.failed:
+        return f"{line}   {result.signature if result.details else result.message}"
+    if timing := details.get("timing"):
+        compiled, eager = (
+            f"{1e3 * timing[f'{name}_step_seconds']:.2f} ms (spread {1e3 * timing[f'{name}_step_spread']:.2f})"
+            for name in ("compiled", "eager")
+        )
+        line += f"\n{'':<11}compile {timing['compile_seconds']:.1f} s, step {compiled}, eager {eager},"
+        line += f" speed-up {timing['speedup']:.2f}×, peak {timing['peak_memory_bytes'] / 2**20:.0f} MiB"
+    return line

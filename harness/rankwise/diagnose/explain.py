@@ -1,0 +1,167 @@
+"""The steps from a failed verdict to its cause."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from rankwise.diagnose.explanation import Explanation
+from rankwise.diagnose.reproducer import shows_fault, write_script
+from rankwise.diagnose.search import find_culprit
+from rankwise.diagnose.trials import Setting, Trials, same_failure
+from rankwise.diagnose.work import Locate, defined_hooks
+from rankwise.internals.compiler_parts import Part
+from rankwise.records.mesh import MeshShape
+from rankwise.records.signature import verdict_signature
+from rankwise.records.verdict import Verdict
+from rankwise.runner.runner import Failed
+
+LADDER = ("eager", "aot_eager", "aot_eager_decomp_partition", "inductor")
+# The most specific kind first: a pattern is one rule of a pass.
+_KINDS = {
+    "aot_eager_decomp_partition": ("decomposition",),
+    "inductor": ("pattern", "pass", "decomposition", "lowering"),
+}
+
+
+class Explainer:
+    def __init__(self, trials: Trials, found: Explanation) -> None:
+        self.trials, self.found, self.verdict = trials, found, found.verdict
+        self.smallest_verdict = found.verdict
+
+    def run(self) -> None:
+        if self.verdict.verdict == "hang":
+            return  # Each further trial would cost a whole timeout, and the flight recorder has told the story.
+        if self.verdict.stage == "compiled":
+            self.climb_ladder()
+        self.shrink()
+        if self.verdict.stage == "compiled":
+            self.search_parts()
+        if self.verdict.verdict == "mismatch":
+            self.locate()
+        self.try_neighbours()
+
+    def climb_ladder(self) -> None:
+        """On the user's own recipe: a smaller one may fail on other rungs."""
+        found = self.found
+        own = str(self.verdict.recipe["backend"])
+        for backend in dict.fromkeys((*LADDER, own)):
+            setting = found.original if backend == own else found.original.having(backend=backend)
+            if (verdict := self.trials.check(setting, f"backend {backend}")) is None:
+                continue
+            differently = not (verdict.passed or same_failure(self.verdict, verdict))
+            found.ladder[backend] = verdict.verdict + f" (another failure: {_gist(verdict)})" * differently
+            if not verdict.passed and not found.first_bad_backend:
+                found.first_bad_backend = backend
+            if same_failure(self.verdict, verdict) and found.smallest is found.original:
+                # The lowest rung with this failure makes the later trials cheap.
+                found.smallest, self.smallest_verdict = replace(setting), verdict
+
+    def shrink(self) -> None:
+        found = self.found
+        for name, without in self._ingredients():
+            smaller = without(found.smallest)
+            if smaller == found.smallest:
+                continue
+            verdict = self.trials.check(smaller, f"without {name}")
+            if verdict and same_failure(self.verdict, verdict):
+                found.smallest, self.smallest_verdict = smaller, verdict
+                found.dropped.append(name)
+            elif "other" not in name and "more than" not in name:
+                found.needed.append(name)
+
+    def _ingredients(self) -> Iterator[tuple[str, Callable[[Setting], Setting]]]:
+        def calls(*numbers: int) -> Callable[[Setting], Setting]:
+            return lambda setting: replace(setting, source=replace(setting.source, calls=numbers))
+
+        yield "optimizer steps", lambda setting: setting.having(steps=0)
+        yield "replication", functools.partial(_resized, "replicate", 1)
+        yield "data parallelism", functools.partial(_resized, "dp", 1)
+        yield "tensor parallelism", functools.partial(_resized, "tp", 1)
+        for axis in ("dp", "tp"):
+            yield f"more than two {axis} ranks", functools.partial(_resized, axis, 2)
+        yield "checkpointing", lambda setting: setting.having(ac="none")
+        if self.verdict.stage == "compiled":
+            yield "dynamic shapes", lambda setting: setting.having(dynamic="off")
+        yield "low precision", lambda setting: setting.having(dtype="float32")
+        failing, given = self.smallest_verdict.call, self.found.smallest.source.calls
+        if failing and not self.found.smallest.recipe.steps and self.smallest_verdict.proof.calls > 1:
+            numbers = (given or tuple(range(1, failing + 1)))[:failing]
+            yield "the other calls", calls(numbers[-1])
+            if len(numbers) > 1 and self.found.smallest.source.calls == given:
+                yield "the other calls after it", calls(*numbers)
+
+    def search_parts(self) -> None:
+        found, setting = self.found, self.found.smallest
+        backend = str(self.smallest_verdict.recipe["backend"])
+
+        def cures(parts: tuple[Part, ...]) -> bool | None:
+            why = f"{parts[0]} off" if len(parts) == 1 else f"{len(parts)} candidates off ({parts[0].kind})"
+            verdict = self.trials.check(setting, why, parts)
+            return False if same_failure(self.verdict, verdict) else (verdict is not None and verdict.passed) or None
+
+        for kind in _KINDS.get(backend, ()):
+            culprit = find_culprit([part for part in self.trials.parts.get(setting, ()) if part.kind == kind], cures)
+            if culprit:
+                # The workaround has to hold for the user's own recipe, not only for the smallest one.
+                verdict = self.trials.check(found.original, f"your recipe with {culprit} off", (culprit,))
+                if verdict and verdict.passed:
+                    found.culprit = culprit
+                    break
+        found.searched = True
+
+    def locate(self) -> None:
+        found, verdict = self.found, self.smallest_verdict
+        try:
+            work = Locate(str(verdict.stage), (verdict.call or 1) - 1)
+            found.location = self.trials.ask(found.smallest, work, "observing each module")
+            found.where = str(found.location or "observing the modules makes the fault vanish")
+        except Failed as failure:
+            found.where = f"observing the modules fails in another way ({_gist(failure.verdict)})"
+        if not found.location:
+            found.where += f"; unobserved, the first wrong tensor is {verdict.findings[0].label}"
+
+    def try_neighbours(self) -> None:
+        original = self.found.original
+        changes: list[dict[str, str]] = [{"ac": "none"}]
+        if self.verdict.stage == "compiled":
+            changes += [{"dynamic": "off"}, *({"compile_scope": scope} for scope in ("inner", "model", "block"))]
+        if original.recipe.sharding:
+            changes.append({"data_parallel": "fsdp1" if original.recipe.sharding == "fsdp2" else "fsdp2"})
+        # A fault that survives without an ingredient is not cured by changing that ingredient.
+        spared = {"ac": "checkpointing", "dynamic": "dynamic shapes", "data_parallel": "data parallelism"}
+        for change in changes:
+            ((name, value),) = change.items()
+            neighbour = original.having(**change)
+            if neighbour != original and spared.get(name) not in self.found.dropped and not self.found.culprit:
+                verdict = self.trials.check(neighbour, f"your recipe with {name} {value}")
+                if verdict and verdict.passed:
+                    self.found.neighbours.append(neighbour.command)
+        passing = [backend for backend, result in self.found.ladder.items() if result == "pass"]
+        self.found.neighbours += [original.having(backend=backend).command for backend in passing[-1:]]
+
+    def reproduce(self) -> bool:
+        """Make a standalone script, and keep it only if running it shows the fault."""
+        found, setting = self.found, self.found.smallest
+        if setting.source.hub_name is not None or setting.recipe.device or setting.recipe.steps:
+            found.reproducer_note = "not written: a script with torch alone cannot use hf:, --device or --steps"
+            return False
+        hooks = self.trials.ask(setting.having(mesh=MeshShape.of({"dp": 1})), defined_hooks, "reading the case")
+        script = write_script(setting, self.smallest_verdict, hooks)
+        self.trials.show("running the reproducer")
+        if shows_fault(script, self.smallest_verdict, min(self.trials.seconds_left(), self.trials.runner.timeout)):
+            found.reproducer = script
+        else:
+            found.reproducer_note = "not written: run on its own, the script did not show this fault"
+        return found.reproducer is not None
+
+
+def _resized(axis: str, limit: int, setting: Setting) -> Setting:
+    shape = setting.recipe.shape
+    if shape.size(axis) <= limit:
+        return setting
+    sizes = {name: size for name, size in (dict(shape.axes) | {axis: limit}).items() if size > 1}
+    return setting.having(mesh=MeshShape.of(sizes or {"dp": 1}))
+
+
+def _gist(verdict: Verdict) -> str:
+    return verdict.findings[0].label if verdict.findings else verdict_signature(verdict)[:80]

@@ -1,0 +1,94 @@
+"""What `explain` has found so far, and its three renderings."""
+
+import platform
+import re
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rankwise.diagnose.trials import Setting
+from rankwise.internals.compiler_parts import Part, lines_that_switch_off
+from rankwise.records.known_bugs import describe_matches, matching_bugs
+from rankwise.records.verdict import Location, Verdict
+
+
+@dataclass
+class Explanation:
+    """It fills up step by step, so that an interrupted run still has something to say."""
+
+    original: Setting
+    verdict: Verdict
+    smallest: Setting
+    needed: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    ladder: dict[str, str] = field(default_factory=dict)
+    first_bad_backend: str | None = None
+    culprit: Part | None = None
+    searched: bool = False
+    location: Location | None = None
+    where: str | None = None
+    neighbours: list[str] = field(default_factory=list)
+    reproducer: str | None = None
+    reproducer_note: str | None = None
+    stopped: str | None = None
+    trials: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        return self.verdict.as_json() | {
+            "first_bad_backend": self.first_bad_backend,
+            "culprit": self.culprit and str(self.culprit),
+            "workaround": self.culprit and lines_that_switch_off(self.culprit),
+            "smallest_command": None if self.verdict.passed else self.smallest.command,
+            "ladder": self.ladder,
+            "location": self.location and asdict(self.location),
+            "passing_neighbours": self.neighbours,
+            "known_bugs": [bug.name for bug in matching_bugs(self.verdict)],
+            "trials": self.trials,
+            "stopped": self.stopped,
+        }
+
+    def sections(self) -> list[tuple[str, str]]:
+        verdict = self.verdict
+        if verdict.passed:
+            return []
+        ingredients = [f"needs: {', '.join(self.needed)}"] * bool(self.needed)
+        ingredients += [f"does not need: {', '.join(self.dropped)}"] * bool(self.dropped)
+        rungs = [
+            f"{backend:<28}{result}{'   <- first bad backend' * (backend == self.first_bad_backend)}"
+            for backend, result in self.ladder.items()
+        ]
+        culprit = "none confirmed" if self.searched else ""
+        if self.culprit:
+            culprit = f"{self.culprit}\nThe check passes with it alone switched off, by these lines:\n\n"
+            culprit += lines_that_switch_off(self.culprit).rstrip()
+        sections = {
+            "first to fail": f"rank {verdict.first_rank}" if verdict.first_rank is not None else "",
+            "ranks": verdict.detail.strip() if verdict.verdict in ("hang", "crash") else "",
+            "smallest failing command": "\n".join([self.smallest.command, *ingredients]),
+            "backends": "\n".join(rungs),
+            "culprit": culprit,
+            "where": self.where or "",
+            "known": "\n".join(describe_matches(verdict)),
+            "passes today": "\n".join(self.neighbours),
+            "reproducer": self.reproducer_note or "",
+            "stopped early": self.stopped or "",
+        }
+        return [(title, text) for title, text in sections.items() if text]
+
+    def __str__(self) -> str:
+        blocks = [f"{title}:\n  " + text.replace("\n", "\n  ") for title, text in self.sections()]
+        return "\n".join([str(self.verdict), *blocks])
+
+    def as_markdown(self) -> str:
+        verdict = self.verdict
+        versions = f"torch {verdict.torch}\nPython {platform.python_version()} on {platform.platform()}"
+        parts = [("What happens", f"$ {self.original.command}\n{verdict}"), *self.sections()]
+        parts += [("Traceback", verdict.detail)] * (verdict.verdict == "error")
+        parts += [("Script", self.reproducer)] if self.reproducer else []
+        parts.append(("Versions", f"{versions}\nprocess group: {verdict.ranks_backend}"))
+        title = f"# {verdict.verdict}" + (f" in the {verdict.stage} stage" if verdict.stage else "")
+        return "\n\n".join([title, *(f"## {name.capitalize()}\n\n{_fenced(text)}" for name, text in parts)]) + "\n"
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text.strip()}\n{fence}"

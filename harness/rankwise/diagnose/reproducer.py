@@ -1,0 +1,81 @@
+"""Write a script that shows the fault with torch alone, and run it before it is offered."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import tokenize
+from pathlib import Path
+
+import jinja2
+
+from rankwise.diagnose.trials import Setting
+from rankwise.records.signature import signature
+from rankwise.records.verdict import Verdict
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("rankwise.diagnose", "."),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
+# In the trial run, importing rankwise fails as it would where it is not installed.
+_BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
+
+
+def write_script(setting: Setting, verdict: Verdict, hooks: set[str]) -> str:
+    """`hooks` are the optional names that the case defines."""
+    recipe = setting.recipe
+    with tokenize.open(setting.source.path) as file:
+        case = file.read()
+    figures = [finding for finding in verdict.findings if finding.error and finding.allowed]
+    # Half-way, on a logarithmic scale, between rounding and the fault.
+    threshold = max(((f.error or 0) * (f.allowed or 0)) ** 0.5 for f in figures[:1]) if figures else 0.02
+    return _templates.get_template("reproducer.py.jinja").render(
+        case=case.strip().replace("__name__ ==", "False and __name__ =="),
+        recipe=recipe,
+        shape=recipe.shape,
+        verdict=verdict,
+        backend=repr(verdict.recipe["backend"]),
+        compiles=verdict.stage == "compiled",
+        parallel=verdict.stage != "reference",
+        hooks=hooks,
+        calls=[number - 1 for number in setting.source.calls],
+        threshold=f"{threshold:.1e}",
+        on_gpus=verdict.ranks_backend == "nccl",
+    )
+
+
+def shows_fault(script: str, verdict: Verdict, seconds: float) -> bool:
+    with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
+        Path(folder, "rankwise.py").write_text(_BLOCKER)
+        Path(folder, "repro.py").write_text(script, encoding="utf-8")
+        process = subprocess.Popen(
+            [sys.executable, "repro.py"],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        try:
+            output, _ = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return False
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    if verdict.verdict == "error":
+        shown = any(signature(line) == signature(verdict.message) for line in output.splitlines())
+    elif verdict.findings:
+        first = verdict.findings[0]
+        shown = f"FAULT: {first.kind} {first.name if first.kind in ('grad', 'buffer') else ''}" in output
+    else:
+        clues = {"crash": "ProcessExitedException", "hang": "Timed out"}
+        shown = clues.get(verdict.verdict, f"FAULT: {verdict.verdict}") in output
+    return process.returncode != 0 and shown

@@ -1,0 +1,77 @@
+"""torch_xla as a device: lazy tensors in the parallel stage, and the openxla bridge in the compiled one."""
+
+import importlib.util
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankwise.parity.devices import Device
+from rankwise.records.errors import UsageError
+from rankwise.records.mesh import MeshShape
+from rankwise.records.recipe import Recipe
+
+
+class Xla(Device):
+    """The references stay on the CPU."""
+
+    def __init__(self, where: torch.device) -> None:
+        if os.environ.setdefault("PJRT_DEVICE", "CPU") != "TPU":
+            os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or torch_xla asks a cloud's metadata server.
+        try:
+            import torch_xla
+            from torch_xla.debug import metrics
+        except ImportError as error:
+            raise UsageError(f"torch_xla fails to import; it needs the torch of its own version: {error}") from None
+        self._xla, self._metrics = torch_xla, metrics
+        # This has to come before the first backward on the CPU, when autograd counts its devices.
+        super().__init__(torch_xla.device())
+
+    @classmethod
+    def settle(cls, recipe: Recipe) -> Recipe:
+        refused = {
+            f"--mesh {recipe.mesh}": recipe.shape.world_size > 1 and "it runs on one rank",
+            f"--backend {recipe.backend_name}": recipe.backend not in (None, "openxla") and "its backend is openxla",
+            "--dynamic on": recipe.dynamic == "on" and "it compiles each shape",
+            "--ac selective": recipe.ac == "selective" and "its compiler decides what to keep",
+        }
+        for option, reason in refused.items():
+            if reason:
+                raise UsageError(f"XLA cannot run {option}: {reason}")
+        if importlib.util.find_spec("torch_xla") is None:
+            raise UsageError("torch_xla is not installed; install rankwise's `xla` extra")
+        return replace(recipe, device="xla", mesh=MeshShape.of({"dp": 1}), dynamic="off")
+
+    def place(self, model: nn.Module) -> nn.Module:
+        """Moving to XLA makes new parameters, which would undo ties."""
+        names = dict(model.named_parameters(remove_duplicate=False))
+        first = {parameter: name for name, parameter in model.named_parameters()}
+        model.to(self.where)
+        for name, parameter in names.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(first[parameter]))
+        return model
+
+    def seed(self, seed: int) -> None:
+        self._xla.manual_seed(seed)
+
+    def finish_step(self) -> None:
+        self._xla.sync()
+
+    def synchronize(self) -> None:
+        self._xla.sync(wait=True)
+
+    def portable(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in state.items()}
+
+    def executions(self) -> int:
+        self.synchronize()
+        return int((self._metrics.metric_data("ExecuteTime") or (0,))[0])
+
+    def fallbacks(self) -> tuple[str, ...]:
+        return tuple(sorted(name for name in self._metrics.counter_names() if name.startswith("aten::")))
+
+    def shares_draws(self) -> bool:
+        return False

@@ -1,0 +1,102 @@
+"""`--ranks-disabled` and `--ranks-rerun-disabled`."""
+
+import os
+from collections import Counter
+from importlib.metadata import version
+from typing import Any
+
+import pytest
+
+from rankwise.ci.disabled import Entry, platforms_here, read_list, reenabled_issues
+from rankwise.plugin.marker import MEMBER
+from rankwise.plugin.results import deselect
+from rankwise.records.errors import UsageError
+
+PREFIX = "rankwise: disabled list: "
+_SHOWN = 20
+
+
+def install(config: pytest.Config) -> None:
+    path = config.getoption("ranks_disabled") or os.environ.get("DISABLED_TESTS_FILE")
+    reruns = config.getoption("ranks_reruns") if config.getoption("ranks_rerun_disabled") else None
+    if reruns is not None and (not path or reruns < 1):
+        raise UsageError("--ranks-rerun-disabled needs --ranks-disabled FILE, and --ranks-reruns of at least 1")
+    if path:
+        entries, complaints = read_list(config.invocation_params.dir / path)
+        config.pluginmanager.register(Disabler(entries, complaints, reruns), "rankwise-disabled")
+
+
+class Disabler:
+    def __init__(self, entries: list[Entry], complaints: list[str], reruns: int | None) -> None:
+        self.complaints, self.reruns = complaints, reruns
+        self.by_name: dict[str, list[Entry]] = {}
+        for entry in entries:
+            self.by_name.setdefault(entry.test.partition("[")[0].casefold(), []).append(entry)
+        self.unmatched = {entry.key for entry in entries}
+        self.here = platforms_here(os.environ, version("torch"))
+        self.reenabled = reenabled_issues(os.environ)
+        self.disabled: set[pytest.Item] = set()
+        self.repeating = False
+        self.tallies: dict[str, Counter[str]] = {}
+        self.current: dict[str, set[str]] = {}
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        cls = getattr(getattr(item, "cls", None), "__name__", "")
+        for entry in self.by_name.get(item.name.partition("[")[0].casefold(), ()):
+            if not entry.covers(item.name, cls):
+                continue
+            self.unmatched.discard(entry.key)
+            if not entry.applies(self.here):
+                continue
+            self.disabled.add(item)
+            if (
+                not self.reruns
+                and entry.number not in self.reenabled
+                and "*" not in os.environ.get("REENABLED_ISSUES", "")
+            ):
+                item.add_marker(pytest.mark.skip(reason=f"disabled: {entry.url or entry.key}"), append=False)
+
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        getattr(config, "workeroutput", {})["rankwise_unmatched"] = sorted(self.unmatched)
+        if self.reruns:
+            deselect(config, items, self.disabled.__contains__)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self.unmatched &= set(getattr(node, "workeroutput", {}).get("rankwise_unmatched", self.unmatched))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if not self.reruns or self.repeating or MEMBER in item.config.stash:
+            return None
+        self.repeating = True
+        try:
+            for _ in range(self.reruns):
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
+        finally:
+            self.repeating = False
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        seen = self.current.setdefault(report.nodeid, set())
+        seen.add("failed" if report.skipped and hasattr(report, "wasxfail") else report.outcome)
+        if report.when not in ("setup", "call"):
+            outcome = next(name for name in ("failed", "skipped", "passed") if name in seen)
+            self.tallies.setdefault(report.nodeid, Counter())[outcome] += 1
+            seen.clear()
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.reruns and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines = [*self.complaints, *(f"{key} matches no collected test" for key in sorted(self.unmatched))]
+        shown = len(lines) if terminalreporter.config.option.collectonly else _SHOWN
+        for line in lines[:shown] + [f"and {len(lines) - shown} more"] * (len(lines) > shown):
+            terminalreporter.write_line(PREFIX + line, yellow=True)
+        for test, tally in self.tallies.items() if self.reruns else ():
+            if tally["failed"]:
+                state = "flaky" if tally["passed"] else "still failing"
+            else:
+                state = "skipped" if tally["skipped"] else "ready to enable"
+            terminalreporter.write_line(f"{state}: {test} ({tally['passed']} of {tally.total()} passed)")

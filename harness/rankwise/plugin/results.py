@@ -1,0 +1,148 @@
+"""`--ranks-results`, `--ranks-resume` and `--ranks-shard`."""
+
+import os
+import sys
+from collections.abc import Callable, Generator
+from importlib.metadata import version
+from typing import Any
+
+import pytest
+
+from rankwise.plugin.controller import rerun_command
+from rankwise.ranks.machine import BackendPolicy, Machine
+from rankwise.records.errors import UsageError
+from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
+from rankwise.records.signature import signature
+
+_DONE = "rankwise_done"
+
+
+def install(config: pytest.Config) -> None:
+    path, resume, shard = (config.getoption(f"ranks_{name}") for name in ("results", "resume", "shard"))
+    if resume and not path:
+        raise UsageError("--ranks-resume needs --ranks-results FILE")
+    # A worker takes the leader's list, since the file grows while workers collect.
+    done = set(getattr(config, "workerinput", {}).get(_DONE, ()))
+    if path and not hasattr(config, "workerinput") and not config.option.collectonly:
+        recorder = Recorder(config, ResultLog(config.invocation_params.dir / path, resume))
+        config.pluginmanager.register(recorder, "rankwise-results")
+        done = set(recorder.log.earlier)
+    if path or shard:
+        config.pluginmanager.register(Selector(shard and Shard.parse(shard), done), "rankwise-selector")
+
+
+def deselect(config: pytest.Config, items: list[pytest.Item], keep: Callable[[pytest.Item], bool]) -> None:
+    kept: dict[bool, list[pytest.Item]] = {True: [], False: []}
+    for item in items:
+        kept[keep(item)].append(item)
+    if kept[False]:
+        config.hook.pytest_deselected(items=kept[False])
+        items[:] = kept[True]
+
+
+class Selector:
+    """Runs wherever tests are collected and run."""
+
+    def __init__(self, shard: Shard | None, done: set[str]) -> None:
+        self.shard, self.done = shard, done
+        self.emptied = False
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        selected = bool(items)
+        deselect(config, items, lambda i: i.nodeid not in self.done and (not self.shard or self.shard.holds(i.nodeid)))
+        self.emptied = selected and not items
+        getattr(config, "workeroutput", {})["rankwise_emptied"] = self.emptied
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self.emptied |= getattr(node, "workeroutput", {}).get("rankwise_emptied", False)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        torch = getattr(sys.modules.get("torch"), "__file__", None)
+        vars(report)["rankwise"] = {
+            "rerun": rerun_command(item),
+            "torch_paths": [os.path.dirname(torch)] if torch else [],
+        }
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self.emptied and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
+
+
+class Recorder:
+    """Runs in the one process that hears every report."""
+
+    def __init__(self, config: pytest.Config, log: ResultLog) -> None:
+        self.log = log
+        self.torch = version("torch")
+        self.open: dict[str, list[pytest.TestReport]] = {}
+        self.broken_files: set[str] = set()
+        # A file that failed to collect is tried again, and fails again if it is still broken.
+        log.earlier = {test: result for test, result in log.earlier.items() if "::" in test}
+        policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
+        gpus = Machine.detect().gpus if any(result.backend for result in log.earlier.values()) else 0
+        per_node = int(os.environ.get("LOCAL_WORLD_SIZE", sys.maxsize))
+        refuse_other_setups(log.earlier.values(), self.torch, lambda size: policy.choose(gpus, min(size, per_node))[0])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput[_DONE] = sorted(self.log.earlier)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed and report.nodeid not in self.broken_files:
+            self.broken_files.add(report.nodeid)
+            lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
+            cause = signature(lines[-1] if lines else report.longreprtext)
+            test = report.nodeid.partition("::")[0]
+            self.log.append(
+                Result(test, "error", self.torch, self.log.run, signature=cause, message=report.longreprtext)
+            )
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.open.setdefault(report.nodeid, []).append(report)
+        if report.when not in ("setup", "call"):  # Teardown, or xdist's word that the worker died.
+            self.log.append(self._result(self.open.pop(report.nodeid)))
+
+    def _result(self, reports: list[pytest.TestReport]) -> Result:
+        whole = [report for report in reports if type(report) is pytest.TestReport]
+        telling = next((r for r in reports if r.failed), None) or next((r for r in whole if r.skipped), reports[-1])
+        outcome: str = telling.outcome
+        if telling.failed and telling.when in ("setup", "teardown"):
+            outcome = "error"
+        elif telling.skipped and hasattr(telling, "wasxfail"):
+            outcome = "xfailed"
+        message = _message(telling)
+        return Result(
+            telling.nodeid,
+            outcome,
+            self.torch,
+            self.log.run,
+            seconds=round(sum(report.duration for report in whole), 3),
+            signature=signature(message) if outcome in ("failed", "error", "xfailed") else None,
+            message=message,
+            disabled=outcome == "skipped" and message.startswith("disabled"),
+            **getattr(reports[-1], "rankwise", {}),
+        )
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        if self.log.earlier:
+            terminalreporter.write_line(f"rankwise: resumed; {len(self.log.earlier)} tests already had a result")
+        for result in self.log.earlier.values():
+            if result.failed:
+                terminalreporter.write_line(f"FAILED earlier {result.test} - {result.signature}", red=True)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus in (0, 5) and any(result.failed for result in self.log.earlier.values()):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _message(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext)

@@ -1,0 +1,98 @@
+"""The matrix of models and recipes, as data."""
+
+import itertools
+from typing import NamedTuple
+
+AXES = {
+    "model": ("mlp", "llama", "bert", "moco"),
+    "parallelism": ("tp", "fsdp1", "fsdp2", "ddp", "fsdp_tp", "hsdp_tp"),
+    "ac": ("none", "full", "selective"),
+    "scope": ("block", "inner", "model"),
+    "backend": ("eager", "aot_eager", "aot_eager_decomp_partition", "inductor"),
+    "shapes": ("static", "auto", "on", "ragged"),
+    "dtype": ("float32", "bfloat16"),
+}
+# The mesh and the data parallelism. DDP with TP is absent: torch's tensor parallelism composes with FSDP.
+PARALLELISM = {
+    "tp": ({"tp": 2}, "fsdp2"),
+    "fsdp1": ({"dp": 2}, "fsdp1"),
+    "fsdp2": ({"dp": 2}, "fsdp2"),
+    "ddp": ({"dp": 2}, "ddp"),
+    "fsdp_tp": ({"dp": 2, "tp": 2}, "fsdp2"),
+    "hsdp_tp": ({"replicate": 2, "dp": 2, "tp": 2}, "fsdp2"),
+}
+# torch.compile's `dynamic`, and each call's batch and length. Under "ragged", each dp rank adds to the length.
+SHAPES = {
+    "static": ("off", [(3, 6), (3, 6)]),
+    "auto": ("auto", [(3, 6), (3, 10), (3, 14)]),
+    "on": ("on", [(3, 6), (5, 14)]),
+    "ragged": ("auto", [(3, 6), (3, 18), (3, 22)]),
+}
+LEFT_OUT = [
+    ({"model": "moco", "parallelism": "tp"}, "its all-gather on the default group takes every rank for a dp rank"),
+    ({"model": "moco", "parallelism": "fsdp_tp"}, "as above"),
+    ({"model": "moco", "parallelism": "hsdp_tp"}, "as above"),
+    ({"model": "moco", "shapes": "ragged"}, "all_gather needs the same size on every rank"),
+    ({"parallelism": "tp", "shapes": "ragged"}, "there is one dp rank"),
+]
+
+
+class Cell(NamedTuple):
+    model: str
+    parallelism: str
+    ac: str
+    scope: str
+    backend: str
+    shapes: str
+    dtype: str
+
+    @property
+    def left_out(self):
+        return any(values.items() <= self._asdict().items() for values, _ in LEFT_OUT)
+
+
+# Every pair of values that is not left out occurs in some row; test_matrix.py checks that.
+PAIRWISE = [
+    Cell(*row.split())
+    for row in """
+    mlp    tp       none       block  aot_eager_decomp_partition  on      float32
+    mlp    tp       selective  model  aot_eager                   static  bfloat16
+    mlp    fsdp1    none       model  eager                       ragged  bfloat16
+    mlp    fsdp2    full       block  inductor                    ragged  float32
+    mlp    ddp      none       inner  inductor                    auto    float32
+    mlp    fsdp_tp  none       block  inductor                    auto    bfloat16
+    mlp    fsdp_tp  selective  inner  aot_eager                   static  bfloat16
+    mlp    hsdp_tp  full       inner  aot_eager                   auto    float32
+    mlp    hsdp_tp  selective  block  aot_eager_decomp_partition  ragged  bfloat16
+    llama  tp       full       model  inductor                    static  bfloat16
+    llama  fsdp1    none       block  aot_eager                   auto    bfloat16
+    llama  fsdp2    none       inner  eager                       on      float32
+    llama  ddp      selective  block  eager                       static  float32
+    llama  fsdp_tp  full       inner  aot_eager_decomp_partition  ragged  float32
+    llama  hsdp_tp  full       model  eager                       on      float32
+    bert   tp       selective  inner  eager                       auto    float32
+    bert   fsdp1    full       block  aot_eager_decomp_partition  static  bfloat16
+    bert   fsdp2    none       inner  aot_eager_decomp_partition  static  float32
+    bert   ddp      selective  model  aot_eager                   ragged  bfloat16
+    bert   fsdp_tp  none       model  eager                       on      bfloat16
+    bert   hsdp_tp  none       block  inductor                    static  float32
+    moco   fsdp1    full       inner  aot_eager                   on      float32
+    moco   fsdp1    selective  model  inductor                    on      float32
+    moco   fsdp2    none       model  aot_eager                   static  bfloat16
+    moco   fsdp2    selective  model  aot_eager_decomp_partition  auto    bfloat16
+    moco   ddp      none       model  aot_eager_decomp_partition  static  float32
+    moco   ddp      full       block  eager                       on      float32
+    """.strip().splitlines()
+]
+
+
+def wide():
+    """Every model under every parallelism with every kind of shapes. The other axes take turns."""
+    turns = (itertools.cycle(AXES[axis]) for axis in ("ac", "scope", "backend", "dtype"))
+    acs, scopes, backends, dtypes = turns
+    for model, parallelism in itertools.product(AXES["model"], AXES["parallelism"]):
+        next(scopes), next(backends), next(dtypes)  # Or they would keep step with the shapes, and with each other.
+        for shapes in AXES["shapes"]:
+            cell = Cell(model, parallelism, next(acs), next(scopes), next(backends), shapes, next(dtypes))
+            if not cell.left_out and cell not in PAIRWISE:
+                yield cell

@@ -1,0 +1,23 @@
+"""Run a function on two Gloo ranks, with torch alone. Each file beside this one shows a bug of known_bugs.toml."""
+
+import os
+import sys
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+
+def run_rank(rank, folder, function):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", TORCHINDUCTOR_CACHE_DIR=folder)
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.manual_seed(0)
+    function(init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def on_two_ranks(function):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(run_rank, (folder, function), nprocs=2)

@@ -1,0 +1,62 @@
+"""Each model under each recipe, forward and backward, against the unsharded reference."""
+
+import itertools
+
+import pytest
+import torch
+
+from known import known_bug
+from matrix import AXES, PAIRWISE, PARALLELISM, SHAPES, Cell, wide
+from rankwise import assert_parity
+from rankwise.models import bert, llama, mlp, moco
+
+MODELS = {
+    "mlp": (mlp, lambda batch, length: torch.randn(batch * length, mlp.WIDTH, requires_grad=True)),
+    "llama": (llama, lambda batch, length: torch.randint(llama.VOCABULARY, (batch, length))),
+    "bert": (bert, bert.batch),
+    "moco": (moco, lambda batch, length: tuple(torch.randn(2, length, moco.FEATURES))),
+}
+
+
+def bugs_in(cell):
+    has_tp, traces_backward, dynamic = "tp" in cell.parallelism, cell.backend != "eager", cell.shapes != "static"
+    hits = {
+        "tp-symbolic-sequence": has_tp and traces_backward and dynamic and cell.model in ("llama", "bert"),
+    }
+    return [known_bug(name) for name, hit in hits.items() if hit]
+
+
+def as_test(cell, *marks):
+    ranks = pytest.mark.ranks(**PARALLELISM[cell.parallelism][0], timeout=900)
+    return pytest.param(cell, id="-".join(cell), marks=[ranks, *bugs_in(cell), *marks])
+
+
+@pytest.mark.parametrize("cell", [*map(as_test, PAIRWISE), *(as_test(cell, pytest.mark.periodic) for cell in wide())])
+def test_recipe(mesh, rank, cell):
+    model, make_call = MODELS[cell.model]
+    axes, data_parallel = PARALLELISM[cell.parallelism]
+    dynamic, sizes = SHAPES[cell.shapes]
+    extra = rank // axes.get("tp", 1) if cell.shapes == "ragged" else 0
+    verdict = assert_parity(
+        model.build,
+        lambda: [make_call(batch, length + extra) for batch, length in sizes],
+        mesh=mesh,
+        tp_plan=model.TP_PLAN if "tp" in axes else None,
+        parallelize=getattr(model, "parallelize", None) if "tp" in axes else None,
+        loss=getattr(model, "loss", None),
+        data_parallel=data_parallel,
+        ac=cell.ac,
+        compile_scope=cell.scope,
+        dynamic=dynamic,
+        backend=cell.backend,
+        dtype=cell.dtype,
+    )
+    assert verdict.proof.dynamic_shapes == ("off" if dynamic == "off" else "proven")
+
+
+def test_the_default_rows_cover_every_pair():
+    def pairs(cells):
+        return {pair for cell in cells for pair in itertools.combinations(enumerate(cell), 2)}
+
+    possible = (Cell(*values) for values in itertools.product(*AXES.values()))
+    assert pairs(PAIRWISE) == pairs(cell for cell in possible if not cell.left_out)

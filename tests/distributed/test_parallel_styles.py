@@ -1,0 +1,145 @@
+"""Tensor-parallel styles beyond column and row, uneven shards, marked sizes and randomness."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, loss_parallel
+from torch.nn.functional import cross_entropy
+
+from known import known_bug
+from rankwise import assert_parity
+from rankwise.models import llama, mlp
+
+BACKENDS = pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.periodic)])
+
+
+def tokens():
+    return [torch.randint(llama.VOCABULARY, (3, 6))]
+
+
+class EmbeddingIntoBlocks(mlp.TwoMLPs):
+    def __init__(self, between):
+        super().__init__()
+        self.embed, self.between = nn.Embedding(llama.VOCABULARY, mlp.WIDTH), between
+
+    def forward(self, ids):
+        return super().forward(self.between(self.embed(ids)))
+
+
+@pytest.mark.ranks(dp=2, tp=2)
+@pytest.mark.parametrize(
+    ("style", "between"),
+    [
+        pytest.param(RowwiseParallel(input_layouts=Replicate()), nn.Tanh(), id="vocabulary"),
+        pytest.param(ColwiseParallel(output_layouts=Replicate()), nn.Tanh(), id="width"),
+        pytest.param(
+            RowwiseParallel(input_layouts=Replicate()),
+            nn.Identity(),
+            id="straight-into-block",
+            marks=known_bug("pending-collective-input"),
+        ),
+    ],
+)
+def test_sharded_embedding(mesh, style, between):
+    plan = mlp.TP_PLAN | {"embed": style}
+    recipe = {"ac": "none", "dynamic": "off", "backend": "aot_eager"}
+    assert_parity(lambda: EmbeddingIntoBlocks(between), tokens, mesh=mesh, tp_plan=plan, **recipe)
+
+
+class Residual(mlp.Block):
+    def __init__(self):
+        super().__init__(hidden=16)
+        self.norm = nn.LayerNorm(mlp.WIDTH)
+
+    def forward(self, x):
+        return x + super().forward(self.norm(x))
+
+
+@pytest.mark.ranks(dp=2, tp=2)
+@BACKENDS
+@pytest.mark.parametrize(
+    ("dynamic", "lengths"),
+    [
+        pytest.param("off", [6], id="static"),
+        pytest.param("off", [7], id="uneven"),
+        pytest.param("auto", [6, 12, 8], id="dynamic"),
+    ],
+)
+def test_sequence_parallel(mesh, backend, dynamic, lengths):
+    plan = {
+        "norm": SequenceParallel(),
+        "up": ColwiseParallel(input_layouts=Shard(1)),
+        "down": RowwiseParallel(output_layouts=Shard(1), use_local_output=False),
+    }
+    assert_parity(
+        Residual,
+        lambda: [torch.randn(3, length, mlp.WIDTH, requires_grad=True) for length in lengths],
+        mesh=mesh,
+        tp_plan=plan,
+        shard_inputs=lambda x, mesh: distribute_tensor(x, mesh["tp"], [Shard(1)]),
+        dynamic=dynamic,
+        backend=backend,
+    )
+
+
+@pytest.mark.ranks(dp=2, tp=2)
+@BACKENDS
+def test_loss_parallel(mesh, backend):
+    def next_token_loss(logits):
+        assert not isinstance(logits, DTensor) or logits.placements == (Shard(2),)
+        targets = torch.arange(18, device=logits.device) * 5 % llama.VOCABULARY
+        return cross_entropy(logits.flatten(0, 1), targets)
+
+    assert_parity(
+        lambda: llama.Decoder(layers=1),
+        tokens,
+        mesh=mesh,
+        tp_plan=llama.TP_PLAN | {"head": ColwiseParallel(use_local_output=False)},
+        parallelize=llama.parallelize,
+        loss=next_token_loss,
+        context=loss_parallel,
+        ac="none",
+        dynamic="off",
+        backend=backend,
+    )
+
+
+@pytest.mark.ranks(dp=3)
+@pytest.mark.parametrize("fsdp", ["fsdp1", "fsdp2"])
+def test_uneven_data_parallel_shards(mesh, fsdp):
+    assert_parity(lambda: mlp.TwoMLPs(7), mlp.inputs, mesh=mesh, data_parallel=fsdp, dynamic="on", backend="aot_eager")
+
+
+@pytest.mark.ranks(tp=2)
+@BACKENDS
+def test_uneven_tensor_parallel_shards(mesh, backend):
+    # The activation stays a DTensor: from a local tensor alone, the uneven global size cannot be known.
+    plan = mlp.TP_PLAN | {"blocks.*.up": ColwiseParallel(use_local_output=False)}
+    assert_parity(lambda: mlp.TwoMLPs(7), lambda: mlp.inputs()[:1], mesh=mesh, tp_plan=plan, backend=backend)
+
+
+@pytest.mark.ranks(dp=2, tp=2)
+@BACKENDS
+def test_mark_dynamic_compiles_once(mesh, backend):
+    def marked():
+        # FSDP2 hands a block new tensors, without the mark, in place of inputs that need a gradient.
+        calls = [x.detach() for x in mlp.inputs()[:2]]
+        for x in calls:
+            torch._dynamo.mark_dynamic(x, 0)
+        return calls
+
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    proof = assert_parity(lambda: mlp.Block(16), marked, mesh=mesh, tp_plan=plan, backend=backend).proof
+    assert (proof.graphs, proof.dynamic_shapes) == (1, "proven")
+
+
+@pytest.mark.ranks(dp=2)
+@pytest.mark.parametrize("scope", ["block", "inner"])
+@BACKENDS
+def test_recomputation_repeats_the_dropout_mask(mesh, scope, backend):
+    def build():
+        return nn.Sequential(nn.Linear(mlp.WIDTH, 16), nn.Dropout(0.4), nn.Linear(16, 4))
+
+    verdict = assert_parity(build, mlp.inputs, mesh=mesh, compile_scope=scope, dynamic="on", backend=backend)
+    assert "randomness: on, with the same seed in every stage" in verdict.notes
