@@ -7,6 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from known import known_bug
+
 pytestmark = pytest.mark.ranks(tp=2)
 
 PLACEMENTS = {"shard0": Shard(0), "shard1": Shard(1), "replicate": Replicate(), "partial": Partial()}
@@ -77,8 +79,13 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.parametrize("boundary", ["local", "dtensor"])
+@pytest.mark.parametrize(
+    ("boundary", "name"),
+    [
+        pytest.param(*row, marks=known_bug("symbolic-flatten", when=row == ("local", "flatten")))
+        for row in itertools.product(["local", "dtensor"], OPERATIONS)
+    ],
+)
 def test_operation_on_a_sharded_tensor(mesh, name, boundary):
     operation = OPERATIONS[name]
 

@@ -104,8 +104,8 @@ class Explainer:
             if culprit:
                 # The workaround has to hold for the user's own recipe, not only for the smallest one.
                 verdict = self.trials.check(found.original, f"your recipe with {culprit} off", (culprit,))
-                if verdict and verdict.passed:
-                    found.culprit = culprit
+                if verdict and not same_failure(self.verdict, verdict):
+                    found.culprit, found.left_over = culprit, None if verdict.passed else verdict.headline
                     break
         found.searched = True
 
@@ -123,7 +123,8 @@ class Explainer:
     def try_neighbours(self) -> None:
         original = self.found.original
         changes: list[dict[str, str]] = [{"ac": "none"}]
-        if self.verdict.stage == "compiled":
+        # A wrong compiler part is wrong in every scope.
+        if self.verdict.stage == "compiled" and not self.found.culprit:
             changes += [{"dynamic": "off"}, *({"compile_scope": scope} for scope in ("inner", "model", "block"))]
         if original.recipe.sharding:
             changes.append({"data_parallel": "fsdp1" if original.recipe.sharding == "fsdp2" else "fsdp2"})
@@ -132,7 +133,7 @@ class Explainer:
         for change in changes:
             ((name, value),) = change.items()
             neighbour = original.having(**change)
-            if neighbour != original and spared.get(name) not in self.found.dropped and not self.found.culprit:
+            if neighbour != original and spared.get(name) not in self.found.dropped:
                 verdict = self.trials.check(neighbour, f"your recipe with {name} {value}")
                 if verdict and verdict.passed:
                     self.found.neighbours.append(neighbour.command)

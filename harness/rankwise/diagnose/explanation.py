@@ -23,6 +23,8 @@ class Explanation:
     ladder: dict[str, str] = field(default_factory=dict)
     first_bad_backend: str | None = None
     culprit: Part | None = None
+    # How the user's own recipe still fails with the culprit switched off.
+    left_over: str | None = None
     searched: bool = False
     location: Location | None = None
     where: str | None = None
@@ -58,8 +60,10 @@ class Explanation:
         ]
         culprit = "none confirmed" if self.searched else ""
         if self.culprit:
-            culprit = f"{self.culprit}\nThe check passes with it alone switched off, by these lines:\n\n"
+            culprit = f"{self.culprit}\nThe smallest command passes with it alone switched off, by these lines:\n\n"
             culprit += lines_that_switch_off(self.culprit).rstrip()
+            if self.left_over:
+                culprit += f"\n\nYour own recipe then meets another failure: {self.left_over}"
         sections = {
             "first to fail": f"rank {verdict.first_rank}" if verdict.first_rank is not None else "",
             "ranks": verdict.detail.strip() if verdict.verdict in ("hang", "crash") else "",

@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
     from rankwise.ranks.member import Member
-    from rankwise.records.mesh import MeshShape
 
 SHAPE = pytest.StashKey["MeshShape"]()
 

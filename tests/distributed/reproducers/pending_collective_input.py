@@ -2,6 +2,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+
 from two_ranks import on_two_ranks
 
 

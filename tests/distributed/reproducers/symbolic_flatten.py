@@ -1,5 +1,6 @@
 import torch
 from torch.distributed.tensor import DTensor, Shard
+
 from two_ranks import on_two_ranks
 
 

@@ -1,6 +1,7 @@
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
 from two_ranks import on_two_ranks
 
 

@@ -1,0 +1,36 @@
+# Each target makes the environment that it needs. TORCH picks the version: make check TORCH=2.16.0
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv-$(TORCH)
+BIN := $(VENV)/bin
+
+.PHONY: check test lint periodic test-xla
+check: $(VENV)/ready
+	$(BIN)/pytest -k test_2d_fsdp_tp_ac_compile $(ARGS)
+
+test: $(VENV)/ready
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+periodic: $(VENV)/ready
+	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
+
+test-xla: .venv-xla/ready
+	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/pytest tests/xla -m xla $(ARGS)
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv-xla/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install --quiet uv
+	.venv-xla/bin/uv pip install --quiet --python .venv-xla/bin/python torch==2.9.0 --editable '.[xla]'
+	touch $@

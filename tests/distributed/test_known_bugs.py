@@ -1,0 +1,29 @@
+"""Each known bug has a script that needs only torch, and that fails on exactly the versions the bug names."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rankwise.records.known_bugs import known_bugs
+
+
+def reproducer(name):
+    return Path(__file__).with_name("reproducers") / f"{name.replace('-', '_')}.py"
+
+
+def test_no_reproducer_is_missing_or_uses_rankwise():
+    for name in known_bugs():
+        assert "rankwise" not in reproducer(name).read_text()
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize("name", known_bugs())
+def test_reproducer(name):
+    bug = known_bugs()[name]
+    run = subprocess.run([sys.executable, reproducer(name)], capture_output=True, text=True, timeout=600)
+    shows_bug = run.returncode != 0 and bool(re.search(bug.signature, run.stderr))
+    assert shows_bug == bug.affects(torch.__version__), run.stderr[-3000:]

@@ -1,0 +1,30 @@
+"""Run the `rankwise` command as a user does."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CASES = Path(__file__).with_name("cases")
+EXPECTED = tomllib.loads((CASES / "expected.toml").read_text())
+RANKWISE = [sys.executable, "-m", "rankwise"]
+
+
+def rankwise(*arguments, **options):
+    return subprocess.run([*RANKWISE, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+
+
+def with_json(folder, command, *arguments, **options):
+    """The finished process, and the JSON that it wrote."""
+    file = folder / "result.json"
+    done = rankwise(command, "--json", file, *arguments, **options)
+    assert done.returncode in (0, 1), done.stderr
+    return done, json.loads(file.read_text())
+
+
+def assert_refused(done, text):
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("...")]
+    assert (done.returncode, len(complaints)) == (2, 1), done.stderr
+    assert text in complaints[0]

@@ -1,0 +1,138 @@
+import json
+from html.parser import HTMLParser
+from importlib.metadata import version
+
+import pytest
+
+from commands import assert_refused, rankwise
+from rankwise.records.results import read_results
+
+WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
+# Format version 1, as stored. Every later release must read it.
+STORED = (
+    '{"schema": 1, "test": "t.py::a", "outcome": "failed", "torch": "2.13.0", "run": "r", "seconds": 1.5,'
+    ' "at": "2026-12-25T14:00:00.000+00:00", "signature": "KeyError", "message": "rank 1: KeyError",'
+    ' "failing_rank": 1, "backend": "gloo", "devices": ["cpu", "cpu"], "torch_paths": [], "disabled": false,'
+    ' "rerun": "pytest t.py::a", "details": null}\n'
+)
+
+
+def test_format_version_1_opens_whole(tmp_path):
+    (tmp_path / "stored").write_text(STORED)
+    (result,) = read_results(tmp_path / "stored")
+    assert {"schema": 1} | {name: getattr(result, name) for name in result.__slots__} == json.loads(STORED)
+
+
+@WITH_AND_WITHOUT_XDIST
+def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendants, workers):
+    pytester.makepyfile("""
+        import os, signal, time, pytest
+
+        @pytest.fixture(autouse=True)
+        def count(request):
+            with open("ran", "a") as ran:
+                ran.write(request.node.name + " ")
+
+        @pytest.mark.ranks(2)
+        def test_on_ranks(rank): assert rank == 0
+
+        @pytest.mark.xfail
+        def test_expected(): raise KeyError
+
+        def test_killer():
+            if not os.path.exists("killed"):
+                open("killed", "w").close()
+                while open("out.jsonl").read().count("\\n") < 2:
+                    time.sleep(0.05)
+                if "PYTEST_XDIST_WORKER" in os.environ:
+                    os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def test_last(): pytest.skip("why")
+    """)
+    file, arguments = pytester.path / "out.jsonl", ["--ranks-results=out.jsonl", "--ranks-backend=gloo", *workers]
+    assert pytester.runpytest_subprocess(*arguments).ret == -9
+    file.write_text(file.read_text() + '{"schema": 1, "test": "test_ki')
+
+    resumed = pytester.runpytest_subprocess(*arguments, "--ranks-resume")
+
+    resumed.assert_outcomes(passed=1, skipped=1)
+    assert resumed.ret == 1
+    results = read_results(file)
+    assert [result.outcome for result in results] == ["failed", "xfailed", "passed", "skipped"]
+    first = results[0]
+    assert (first.failing_rank, first.backend, first.devices, first.torch) == (1, "gloo", ["cpu"] * 2, version("torch"))
+    assert first.signature == "assert N == N"
+    ran = (pytester.path / "ran").read_text().split()
+    assert ran == ["test_on_ranks"] * 2 + ["test_expected", "test_killer", "test_killer", "test_last"]
+
+
+@pytest.mark.parametrize("change", [{"torch": "1.0"}, {"backend": "nccl"}], ids=["torch", "backend"])
+def test_results_from_another_setup_are_not_resumed(pytester, change):
+    pytester.makepyfile("def test_it(): assert __name__")
+    pytester.makefile(".jsonl", out=json.dumps(json.loads(STORED) | {"torch": version("torch")} | change))
+    result = pytester.runpytest_subprocess("--ranks-results=out.jsonl", "--ranks-resume", "--ranks-backend=gloo")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*cannot resume*{next(iter(change.values()))}*"])
+
+
+def test_shards_run_each_test_once_and_a_finished_run_resumes_to_success(pytester):
+    pytester.makepyfile("import pytest\n@pytest.mark.parametrize('n', range(9))\ndef test_it(n): assert n < 9")
+    for flag in ("--ranks-shard=1/2", "--ranks-shard=2/2", "--ranks-resume"):
+        assert pytester.runpytest_subprocess("--ranks-results=out.jsonl", flag).ret == 0
+    tests = [result.test for result in read_results(pytester.path / "out.jsonl")]
+    assert len(tests) == len(set(tests)) == 9
+    assert pytester.runpytest_subprocess("--ranks-shard=0/2").ret == pytest.ExitCode.USAGE_ERROR
+
+
+def report(folder, before, after, *flags):
+    for run, (name, rows) in enumerate({"before": before, "after": after}.items()):
+        common = json.loads(STORED) | {"run": name, "at": f"2026-12-2{run}"}
+        lines = [json.dumps(common | {"test": test, "outcome": outcome} | dict(*more)) for test, outcome, *more in rows]
+        (folder / name).write_text("".join(f"{line}\n" for line in lines))
+    return rankwise("report", "after", "--against", "before", *flags, cwd=folder)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status", "heading"),
+    [
+        ("passed", ["failed"], 1, "newly failing"),
+        ("failed", ["failed"], 0, "still failing"),
+        ("failed", ["passed"], 0, "fixed"),
+        ("passed", ["failed", "passed"], 0, "flaky"),
+        ("passed", ["skipped"], 1, "turned into skips"),
+        ("passed", ["xfailed"], 1, "turned into skips"),
+        ("passed", [], 1, "vanished"),
+    ],
+)
+def test_what_changed(tmp_path, before, after, status, heading):
+    done = report(tmp_path, [("t::a", before)], [("t::a", outcome) for outcome in after])
+    assert (done.returncode, done.stdout.splitlines()[1]) == (status, f"{heading} (1):")
+
+
+def test_failures_are_grouped_by_cause_and_a_new_cause_is_a_new_failure(tmp_path):
+    rows = [(f"t::{number}", "failed") for number in range(45)]
+    done = report(tmp_path, rows, [(*row, {"signature": "TypeError: networkx"}) for row in rows])
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[1:] == [
+        "newly failing (45):",
+        "  45 × TypeError: networkx   (t::0, t::1, t::2, ...)",
+    ]
+
+
+def test_names_and_errors_stay_text_in_the_page(tmp_path):
+    text = '"><script>alert(1)</script><img src=x>'
+    more = dict.fromkeys(["signature", "message", "rerun", "torch", "backend"], text)
+    report(tmp_path, [], [(f"t::{text}", "failed", more)], "--html", "page.html")
+    tags, data, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), data.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert not tags & {"script", "img", "link"}
+    assert f"t::{text}" in data
+
+
+def test_damage_before_the_last_line_is_an_error(tmp_path):
+    (tmp_path / "out").write_text("{torn\n" + STORED)
+    assert_refused(rankwise("report", tmp_path / "out"), "line 1")
+    (tmp_path / "out").write_text(STORED.replace('"schema": 1', '"schema": 2'))
+    assert_refused(rankwise("report", tmp_path / "out"), "newer rankwise")

@@ -1,0 +1,195 @@
+"""The figures of docs/figures.md. Run it on an idle machine.
+
+python tools/benchmark.py harness|flat|many-ranks|check|scaling|explain|report|overlay|doctor ...
+"""
+
+import contextlib
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from rankwise.revisions.overlay import make_overlay
+
+CASES = Path(__file__).parents[1] / "tests" / "harness" / "cases"
+BODIES = """
+import torch, torch.distributed as dist
+
+def collective(index):
+    value = torch.full((8,), float(index))
+    dist.all_reduce(value)
+    assert value.sum() == 8 * index * dist.get_world_size()
+
+def compiled(index):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    from rankwise.models.mlp import WIDTH, Block
+
+    torch.compiler.reset()
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    block = parallelize_module(Block(16 + 2 * index), mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    model = fully_shard(torch.compile(checkpoint_wrapper(block), backend="aot_eager", dynamic=True), mesh=mesh["dp"])
+    for rows in (14, 22):
+        model(torch.ones(rows, WIDTH)).sum().backward()
+"""
+HARNESSES = {
+    "rankwise": "import pytest\n@pytest.mark.ranks(4)\nclass Test:\n    def go(self, i): bodies.BODY(i)\n",
+    "MultiProcessTestCase": """
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+class Test(MultiProcessTestCase):
+    world_size = 4
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+    def go(self, i):
+        bodies.dist.init_process_group("gloo", f"file://{self.file_name}", world_size=4, rank=self.rank)
+        bodies.BODY(i)
+        bodies.dist.barrier()
+""",
+    "MultiProcContinuousTest": """
+from torch.testing._internal.common_distributed import MultiProcContinuousTest
+class Test(MultiProcContinuousTest):
+    world_size = 4
+    backend_str = classmethod(lambda cls: "gloo")
+    def go(self, i): bodies.BODY(i)
+""",
+}
+GROWING_CASE = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(512, 512), nn.Tanh()) for _ in range(BLOCKS))
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+build = Net
+inputs = lambda: [torch.randn(16, 512)]
+"""
+
+
+def run(
+    command: str, files: dict[str, str] | None = None, status: int = 0, memory: bool = False
+) -> tuple[float, float, str]:
+    """Run `python -m command` with cold caches: its seconds, the peak MiB (PSS) of its processes, and its output."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in (files or {}).items():
+            Path(folder, name).write_text(text)
+        variables = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        with Path(folder, "log").open("w+") as log:
+            start, peak = time.perf_counter(), 0
+            arguments = [sys.executable, "-m", *shlex.split(command)]
+            process = subprocess.Popen(arguments, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
+            while memory and process.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    top = psutil.Process(process.pid)
+                    peak = max(peak, sum(each.memory_full_info().pss for each in (top, *top.children(recursive=True))))
+                time.sleep(0.5)
+            process.wait()
+            seconds = time.perf_counter() - start
+            log.seek(0)
+            output = log.read()
+    if process.returncode != status:
+        sys.exit(f"{command} ended with status {process.returncode}:\n{output[-2000:]}")
+    return seconds, peak / 2**20, output
+
+
+def harness() -> None:
+    for body, count in (("collective", 12), ("compiled", 4)):
+        tests = "".join(f"    def test_{i}(self): self.go({i})\n" for i in range(count))
+        seconds = {
+            name: run(
+                "pytest", {"bodies.py": BODIES, "test_it.py": f"import bodies\n{text.replace('BODY', body)}{tests}"}
+            )[0]
+            for name, text in HARNESSES.items()
+        }
+        print(f"{count} × {body}:", *(f"{n} {s:.1f} s ({s / seconds['rankwise']:.1f}×)" for n, s in seconds.items()))
+
+
+def flat() -> None:
+    test = """
+import json, time, psutil, pytest, bodies
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("index", range(200))
+def test_it(index, rank):
+    bodies.collective(index)
+    if rank == 0:
+        print("SAMPLE", json.dumps([time.time(), psutil.Process().parent().memory_info().rss / 2**20]))
+"""
+    output = run("pytest -s", {"bodies.py": BODIES, "test_it.py": test})[2]
+    samples = [json.loads(line.partition("SAMPLE")[2]) for line in output.splitlines() if "SAMPLE" in line]
+    for last in (20, 200):
+        pace = statistics.median(samples[i][0] - samples[i - 1][0] for i in range(last - 19, last))
+        print(f"at test {last}: {1e3 * pace:.0f} ms a test, parent {samples[last - 1][1]:.1f} MiB (RSS)")
+
+
+def many_ranks() -> None:
+    test = (
+        "import time, pytest, bodies\n@pytest.mark.ranks(32)\ndef test_it():\n    bodies.collective(1); time.sleep(4)"
+    )
+    print(f"32 ranks: {run('pytest', {'bodies.py': BODIES, 'test_it.py': test}, memory=True)[1]:.0f} MiB (PSS)")
+
+
+def check() -> None:
+    for case in (f"{CASES}/tp_mlp_flat.py --dynamic on", "hf:google-bert/bert-base-uncased --layers 2"):
+        print(f"check {case}: {run(f'rankwise check {case} --backend aot_eager')[0]:.1f} s")
+
+
+def scaling() -> None:
+    for blocks, steps, dp in ((8, 2, 2), (80, 2, 2), (8, 20, 2), (80, 2, 4)):
+        command = f"rankwise check case.py --mesh dp={dp} --steps {steps} --backend aot_eager"
+        seconds, peak, _ = run(command, {"case.py": GROWING_CASE.replace("BLOCKS", str(blocks))}, memory=True)
+        print(
+            f"{blocks * 513 * 512 / 1e6:.1f}M parameters, {steps} steps, dp={dp}: {seconds:.1f} s, {peak:.0f} MiB (PSS)"
+        )
+
+
+def explain() -> None:
+    seconds, _, output = run(f"rankwise explain {CASES}/wrong_decomposition.py --ac none --dynamic off", status=1)
+    print(f"explain wrong_decomposition.py: {seconds:.1f} s, {output.count('... trial')} trials")
+
+
+def report() -> None:
+    def results(run: int) -> str:
+        rows = (
+            {"schema": 1, "test": f"test_a.py::test_{i}", "torch": "2.13.0", "run": str(run), "at": f"2026-01-0{run}"}
+            | ({"outcome": "failed", "signature": f"cause {i % 7}"} if i % (50 + run) == 0 else {"outcome": "passed"})
+            for i in range(100_000)
+        )
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+    seconds = run("rankwise report new --against old --html page.html", {"old": results(1), "new": results(2)}, 1)[0]
+    print(f"report of 100,000 results against 100,000, with HTML: {seconds:.1f} s")
+
+
+def overlay() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        make_overlay(Path(folder), ["torch/fx/experimental/proxy_tensor.py", "torch/distributed/tensor/_api.py"])
+        print(f"overlay: {time.perf_counter() - start:.3f} s")
+
+
+def doctor() -> None:
+    print(f"doctor: {run('rankwise doctor')[0]:.1f} s")
+
+
+if __name__ == "__main__":
+    parts: list[Callable[[], None]] = [harness, flat, many_ranks, check, scaling, explain, report, overlay, doctor]
+    named = {part.__name__.replace("_", "-"): part for part in parts}
+    if not set(sys.argv[1:]) <= named.keys():
+        sys.exit(__doc__)
+    for name in sys.argv[1:] or named:
+        named[name]()

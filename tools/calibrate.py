@@ -1,0 +1,145 @@
+"""Measure the parity rule: false alarms on healthy runs, and misses when one whole gradient is scaled.
+
+python tools/calibrate.py [RUNS] [FIRST_SEED]
+
+Each seed draws a model, a mesh, a dtype, a backend and a gradient scale. It runs healthy, and then with one
+parameter's gradient scaled by 0.1% (float32) or 2% (bfloat16). That must be caught, or listed as too noisy.
+"""
+
+import random
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+from rankwise.internals.distributed import plain_name
+from rankwise.internals.trees import tensors
+from rankwise.models import bert, llama, mlp, moco
+from rankwise.parity.case import Case
+from rankwise.parity.engine import Check
+from rankwise.parity.subject import Subject
+from rankwise.ranks.machine import BackendPolicy
+from rankwise.ranks.member import Member
+from rankwise.records.mesh import MeshShape
+from rankwise.records.recipe import Recipe
+from rankwise.runner.runner import open_pool
+
+SANDWICH_PLAN = {"0": ColwiseParallel(), "3": RowwiseParallel()}
+
+
+def sandwich(width: int, hidden: int, rows: int, middle: Callable[[], nn.Module], plan: Any = SANDWICH_PLAN) -> Case:
+    return Case(
+        lambda: nn.Sequential(nn.Linear(width, hidden), middle(), nn.ReLU(), nn.Linear(hidden, width)),
+        lambda: [torch.randn(rows, width, requires_grad=True)],
+        plan,
+    )
+
+
+CASES = {
+    "mlp": Case(mlp.build, lambda: mlp.inputs()[:1], mlp.TP_PLAN),
+    "wide relu": sandwich(64, 4096, 512, nn.Identity),
+    "dropout": sandwich(16, 48, 24, lambda: nn.Dropout(0.3)),
+    # The first layer's bias has no effect, so its gradient is zero in exact arithmetic. So is that of BERT's key bias.
+    "batch norm": sandwich(12, 24, 32, lambda: nn.BatchNorm1d(24), None),
+    "bert": Case(lambda: bert.Encoder(1), lambda: bert.inputs()[1:2], bert.TP_PLAN),
+    "bert with dropout": Case(lambda: bert.Encoder(1, 0.1), lambda: bert.inputs()[1:2], bert.TP_PLAN),
+    "llama": Case(lambda: llama.Decoder(1), lambda: llama.inputs()[1:2], llama.TP_PLAN, llama.parallelize),  # type: ignore[arg-type]
+    "moco": Case(moco.build, lambda: moco.inputs()[:2], loss=moco.loss),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    seed: int
+    model: str
+    scale: float
+    recipe: Recipe
+
+    @classmethod
+    def draw(cls, seed: int) -> "Run":
+        choose = random.Random(seed)
+        model = list(CASES)[seed % len(CASES)]
+        meshes = ["dp=1", "dp=2", *(["tp=2", "tp=2", "dp=2,tp=2"] if CASES[model].tp_plan else [])]
+        mesh = MeshShape.parse(choose.choice(meshes))
+        recipe = Recipe(
+            mesh,
+            choose.choice(["fsdp2", "fsdp1", *["ddp"] * (mesh.size("tp") == 1)]),
+            # Recomputing BatchNorm updates its statistics twice, which is a real mismatch.
+            "none" if model == "batch norm" else choose.choice(["none", "full"]),
+            "inner",
+            "off",
+            choose.choices(["eager", "aot_eager", "aot_eager_decomp_partition", "inductor"], [1, 2, 4, 2])[0],
+            choose.choice(["float32", "bfloat16"]),
+        )
+        return cls(seed, model, choose.choice([1e-8, 1.0, 1e3]), recipe)
+
+    def case(self) -> Case:
+        base = CASES[self.model]
+
+        def reseeded(function: Callable[[], Any]) -> Any:
+            torch.manual_seed(torch.initial_seed() + 7919 * self.seed)
+            return function()
+
+        def loss(output: Any) -> torch.Tensor:
+            if base.loss:
+                return self.scale * base.loss(output)
+            waves = [
+                (y.float() * torch.arange(y.numel()).view(y.shape).mul(1.7).sin()).sum() for _, y in tensors(output)
+            ]
+            return self.scale * torch.stack(waves).sum()
+
+        with_tp = self.recipe.shape.size("tp") > 1
+        build, inputs = (lambda: reseeded(base.build)), (lambda: reseeded(base.inputs))
+        return replace(base, build=build, inputs=inputs, loss=loss, parallelize=base.parallelize if with_tp else None)
+
+    def __call__(self, member: Member) -> None:
+        member.join()
+        case = self.case()
+        healthy = Check(case, self.recipe, member.device).run()
+        victim = random.Random(self.seed).choice([name for name, _ in case.new_model().named_parameters()])
+        factor = 1.001 if self.recipe.dtype == "float32" else 1.02
+        observe = Subject.run
+
+        def observe_with_fault(subject: Subject, *arguments: Any) -> Any:
+            observed: Any = observe(subject, *arguments)
+            for key in observed if subject.watch and subject.watch.backend else ():
+                if key.kind == "grad" and plain_name(key.name) == victim:
+                    observed[key] = observed[key] * factor
+            return observed
+
+        Subject.run = observe_with_fault  # type: ignore[method-assign, assignment]
+        planted = Check(case, self.recipe, member.device).run()
+        caught = any(finding.name == victim for finding in planted.findings)
+        listed = f"grad {victim}" in planted.too_noisy
+        member.note((healthy, "caught" if caught else "listed as noisy" if listed else "MISSED", victim))
+
+
+def main() -> int:
+    runs, first = (int(word) for word in [*sys.argv[1:], *("200", "0")[len(sys.argv) - 1 :]])
+    tally: Counter[tuple[str, str]] = Counter()
+    with open_pool(BackendPolicy("gloo"), None) as pool:
+        for run in map(Run.draw, range(first, first + runs)):
+            with tempfile.TemporaryDirectory() as folder:
+                ending = pool.run(run, run.recipe.shape.world_size, Path(folder), warm=["compile", "inductor"])
+            healthy, planted, victim = ending.logs[0].notes[0] if not ending.faults else (None, "not run", "")
+            state = "passed" if healthy and healthy.passed else "FALSE ALARM"
+            tally.update([(run.recipe.dtype, f"healthy {state}"), (run.recipe.dtype, f"planted {planted}")])
+            print(
+                f"{run.seed} {run.model} x{run.scale:g} {run.recipe.flags()}: {state}; {victim} {planted}", flush=True
+            )
+            if state != "passed":
+                print(healthy or ending.faults[0].summary)
+    for (dtype, what), count in sorted(tally.items()):
+        print(f"{dtype}: {count} {what}")
+    return int(any("FALSE" in what or "MISSED" in what for _, what in tally))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
