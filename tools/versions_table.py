@@ -53,9 +53,8 @@ def main() -> None:
     print("\n## Known bugs\n\nEach has a script that needs only torch in `tests/distributed/reproducers/`.\n")
     print("| name | torch | what happens | workaround |\n|---|---|---|---|")
     for bug in known_bugs().values():
-        print(
-            f"| {f'[{bug.name}]({bug.link})' if bug.link else bug.name} | `{bug.versions}` | {bug.title} | {bug.workaround} |"
-        )
+        name = f"[{bug.name}]({bug.link})" if bug.link else bug.name
+        print(f"| {name} | `{bug.versions}` | {bug.title} | {bug.workaround} |")
 
 
 if __name__ == "__main__":

@@ -79,6 +79,7 @@ def test_steps_draw_a_plot_from_a_file_saved_on_windows(check, tmp_path):
         (GOOD, "--plot x.png", "--plot needs --steps"),
         (GOOD, "--json case.py", "it is the input"),
         (GOOD, "--device xla --mesh dp=2", "XLA cannot run --mesh dp=2"),
+        (GOOD, "--backend openxla --ac full", "XLA cannot run --ac full"),
         (GOOD, "--backend openxla", "torch_xla is not installed"),
     ],
     ids=lambda value: "" if "\n" in str(value) else None,

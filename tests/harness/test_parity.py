@@ -220,7 +220,9 @@ def test_dropout_under_tensor_parallelism_leaves_the_check_on(mesh):
 def test_where_float64_cannot_serve_the_working_dtype_stands_in():
     noisy = model(lambda layer, x: layer(x) + 1e-3 * torch.rand_like(x))
     single = model(lambda layer, x: layer(x) * x.view(torch.int32).sign())
-    for build in (noisy, single):
+    # In float64 this is another function, whose distance from eager is no measure of rounding.
+    by_dtype = model(lambda layer, x: layer(x) * (1 + 1e6 * torch.finfo(x.dtype).eps))
+    for build in (noisy, single, by_dtype):
         healthy = verdict_of(build, one_call)
         assert healthy.passed
         assert "stands in for float64" in str(healthy)

@@ -12,7 +12,14 @@ from test_check import on_2_13
 plant = runpy.run_path(str(ROOT / "tools" / "plant.py"))
 FIX = ROOT / "examples" / "register-symbol-once.patch"
 HEADLINE = "tests/distributed/test_dtensor_compile.py"
-ADDS_A_MODULE = "diff --git a/torch/mended.py b/torch/mended.py\nnew file mode 100644\n--- /dev/null\n+++ b/torch/mended.py\n@@ -0,0 +1 @@\n+VALUE = 1\n"
+ADDS_A_MODULE = """\
+diff --git a/torch/mended.py b/torch/mended.py
+new file mode 100644
+--- /dev/null
++++ b/torch/mended.py
+@@ -0,0 +1 @@
++VALUE = 1
+"""
 
 
 def touching(path):

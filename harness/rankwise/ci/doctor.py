@@ -65,7 +65,7 @@ def _reinstall(requirement: str) -> str:
 
 
 def _misfit(distribution: metadata.Distribution) -> str | None:
-    wanted = SpecifierSet(distribution.metadata.get("Requires-Python") or "")
+    wanted = SpecifierSet(",".join(distribution.metadata.get_all("Requires-Python") or ()))
     python = platform.python_version()
     return None if wanted.contains(python, prereleases=True) else f"needs Python {wanted}, but this is {python}"
 

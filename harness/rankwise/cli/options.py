@@ -1,5 +1,6 @@
 """The options that several subcommands take."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +13,9 @@ from rankwise.records.recipe import CHOICES, Recipe
 RECIPE_HELP = {
     "mesh": "Such as dp=2,tp=2; a replicate axis gives HSDP. Default: dp=2, plus tp=2 if the case has a plan.",
     "data_parallel": "Applied when there is more than one dp rank.",
-    "ac": "Activation checkpointing.",
+    "ac": "Activation checkpointing. Default: full.",
     "compile_scope": "block: checkpoint inside the compiled block; inner: around it; model: compile the whole model.",
-    "dynamic": "Dynamic shapes.",
+    "dynamic": "Dynamic shapes. Default: auto.",
     "backend": "Any torch.compile backend. Default: inductor.",
     "dtype": "bfloat16 is FSDP's mixed precision.",
     "device": "xla: run the model through torch_xla. Default: the ranks' own CPU or GPU.",
@@ -28,9 +29,9 @@ def recipe_option(name: str) -> Any:
 CaseName = Annotated[str, Argument(metavar="CASE", help="A case file, hf:NAME, or builtin:mlp|llama|bert|moco.")]
 Mesh = Annotated[str | None, recipe_option("mesh")]
 DataParallel = Annotated[str, recipe_option("data_parallel")]
-Checkpointing = Annotated[str, recipe_option("ac")]
+Checkpointing = Annotated[str | None, recipe_option("ac")]
 CompileScope = Annotated[str, recipe_option("compile_scope")]
-Dynamic = Annotated[str, recipe_option("dynamic")]
+Dynamic = Annotated[str | None, recipe_option("dynamic")]
 Backend = Annotated[str | None, recipe_option("backend")]
 Dtype = Annotated[str, recipe_option("dtype")]
 DeviceName = Annotated[str | None, recipe_option("device")]
@@ -47,7 +48,8 @@ DEFAULT_TIMEOUT = 600.0
 
 def make_recipe(mesh: str | None, *rest: Any) -> Recipe:
     """From the recipe's options, in the order of its fields."""
-    return Recipe(None if mesh is None else MeshShape.parse(mesh), *rest)
+    values = (None if mesh is None else MeshShape.parse(mesh), *rest)
+    return Recipe.of(**{field.name: value for field, value in zip(fields(Recipe), values, strict=True)})
 
 
 def parse_calls(text: str | None) -> tuple[int, ...]:

@@ -59,10 +59,10 @@ def sweep(
         **{"data_parallel": data_parallel, "ac": ac, "compile_scope": compile_scope, "dynamic": dynamic},
         **{"dtype": dtype, "steps": steps, "device": device},
     }
-    axes = {name: values or [getattr(Recipe(), name)] for name, values in given.items()}
+    axes = {name: values or [None] for name, values in given.items()}
     for name, values in axes.items():
         for value in values:
-            Recipe(**{name: value})  # A misspelt value is refused before any cell runs.
+            Recipe.of(**{name: value})  # A misspelt value is refused before any cell runs.
     cells = _select(make_cells(sources, axes), filter, exclude, shard)
     if (resume or retry_failed) and not results:
         raise UsageError("--resume and --retry-failed need --results FILE")

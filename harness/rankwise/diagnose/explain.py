@@ -43,18 +43,18 @@ class Explainer:
     def climb_ladder(self) -> None:
         """On the user's own recipe: a smaller one may fail on other rungs."""
         found = self.found
-        own = str(self.verdict.recipe["backend"])
+        own, lowered = str(found.original.recipe.backend), False
         for backend in dict.fromkeys((*LADDER, own)):
-            setting = found.original if backend == own else found.original.having(backend=backend)
+            setting = found.original.having(backend=backend)
             if (verdict := self.trials.check(setting, f"backend {backend}")) is None:
                 continue
             differently = not (verdict.passed or same_failure(self.verdict, verdict))
             found.ladder[backend] = verdict.verdict + f" (another failure: {_gist(verdict)})" * differently
             if not verdict.passed and not found.first_bad_backend:
                 found.first_bad_backend = backend
-            if same_failure(self.verdict, verdict) and found.smallest is found.original:
+            if same_failure(self.verdict, verdict) and not lowered:
                 # The lowest rung with this failure makes the later trials cheap.
-                found.smallest, self.smallest_verdict = replace(setting), verdict
+                found.smallest, self.smallest_verdict, lowered = setting, verdict, True
 
     def shrink(self) -> None:
         found = self.found

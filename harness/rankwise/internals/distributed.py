@@ -48,7 +48,7 @@ def default_group(group: dist.ProcessGroup) -> Iterator[None]:
 
 
 def forget_sharding_decisions() -> None:
-    """DTensor's caches outlive a model, and hand the next one mesh objects that torch.compile cannot trace to an input."""
+    """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
     from torch.distributed.tensor import debug
 
     if clear := getattr(debug, "_clear_sharding_prop_cache", None):

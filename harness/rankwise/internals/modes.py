@@ -57,10 +57,7 @@ class Probe(TorchDispatchMode):
     """Notes whether a model communicates, draws random numbers, or computes in half precision."""
 
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.communicates = self.draws = self.half_precision = False
+    communicates = draws = half_precision = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -92,6 +89,7 @@ class NoRandomness(TorchDispatchMode):
         if operator in (aten.rand, aten.rand_like, aten.randn, aten.randn_like, aten.exponential_):
             return result.fill_(0.75)
         if operator in (aten.uniform_, aten.normal_):
-            low, high = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
-            return result.fill_(low + 0.75 * (high - low * (operator is aten.uniform_)))
+            # The bounds, or the mean and the deviation.
+            first, second = args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
+            return result.fill_(first + 0.75 * (second - first if operator is aten.uniform_ else second))
         return result

@@ -72,11 +72,13 @@ def isolate_compile_caches() -> None:
     """Share only built kernels. A graph cache can hand a rank another rank's graph, and hides a patch to torch."""
     os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
     threads = int(os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1"))
-    for module, settings in {
-        "torch._inductor.config": {"fx_graph_cache": False, "compile_threads": threads},
-        "torch._functorch.config": {"enable_autograd_cache": False},
-    }.items():
-        for name, value in settings.items() if module in sys.modules else ():
+    # torch reads those variables on import, which may have happened.
+    for module, name, value in (
+        ("torch._inductor.config", "fx_graph_cache", False),
+        ("torch._inductor.config", "compile_threads", threads),
+        ("torch._functorch.config", "enable_autograd_cache", False),
+    ):
+        if module in sys.modules:
             setattr(sys.modules[module], name, value)
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -45,13 +45,12 @@ def hugging_face_case(name: str, layers: int | None, use_plan: bool) -> Case:
     loaded: list[bool] = []
 
     def build() -> nn.Module:
-        model: nn.Module
         if has_weights:
             model = kind.from_pretrained(name, config=config, dtype=torch.float32, local_files_only=bool(loaded))
             loaded.append(True)
         else:
             model = from_config(config, dtype=torch.float32)
-        return model
+        return cast(nn.Module, model)
 
     with torch.device("meta"):
         outline = from_config(config)

@@ -39,9 +39,9 @@ def assert_parity(
     loss: Callable[[Any], torch.Tensor] | None = None,
     context: Callable[[], AbstractContextManager[Any]] | None = None,
     data_parallel: str = "fsdp2",
-    ac: str = "full",
+    ac: str | None = None,
     compile_scope: str = "block",
-    dynamic: str = "auto",
+    dynamic: str | None = None,
     backend: str | Callable[..., Any] | None = None,
     dtype: str = "float32",
     eval: bool = False,
@@ -51,7 +51,7 @@ def assert_parity(
     """Check that the sharded, checkpointed and compiled model computes what the plain one does.
 
     Every rank must call it. It returns the passing verdict, and raises `ParityError` with any other.
-    Without `mesh`, all ranks are data-parallel. The default `backend` is Inductor.
+    Without `mesh`, all ranks are data-parallel. `ac`, `dynamic` and `backend` default to full, auto and inductor.
     """
     __tracebackhide__ = True
     if not dist.is_initialized():
@@ -60,7 +60,18 @@ def assert_parity(
     on_gpu = mesh.device_type == "cuda" if mesh is not None else "nccl" in dist.get_backend()
     home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     case = Case(build, inputs, tp_plan, parallelize, shard_inputs, loss, context)
-    recipe = Recipe(shape, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
+    recipe = Recipe.of(
+        mesh=shape,
+        data_parallel=data_parallel,
+        ac=ac,
+        compile_scope=compile_scope,
+        dynamic=dynamic,
+        backend=backend,
+        dtype=dtype,
+        eval=eval,
+        steps=steps,
+        device=device,
+    )
     try:
         verdict = Check(case, recipe, home).run()
     except RankError as error:

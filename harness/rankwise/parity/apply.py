@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -105,7 +105,7 @@ def _checkpointed(block: nn.Module, ac: str, watch: Watch, traced: bool) -> nn.M
 
 def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: bool) -> nn.Module:
     low = torch.bfloat16 if recipe.dtype == "bfloat16" else None
-    wrap: Callable[[nn.Module], Any]
+    wrap: Any
     if recipe.sharding is None:
         return model
     if recipe.sharding == "ddp":
@@ -123,12 +123,11 @@ def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: b
             device_id=world.device,
             use_orig_params=True,
             sharding_strategy=ShardingStrategy.HYBRID_SHARD if world.data_mesh.ndim > 1 else None,
-            mixed_precision=low and MixedPrecision(low, torch.float32, cast_forward_inputs=True),
+            mixed_precision=MixedPrecision(low, torch.float32, cast_forward_inputs=True) if low else None,
         )
     if has_blocks:
-        _replace_blocks(model, lambda _, block: wrap(block))
-    sharded: nn.Module = wrap(model)
-    return sharded
+        _replace_blocks(model, lambda _, block: cast(nn.Module, wrap(block)))
+    return cast(nn.Module, wrap(model))
 
 
 def lower_precision(model: nn.Module, recipe: Recipe, under_fsdp: bool) -> None:

@@ -1,6 +1,5 @@
 """The one interface behind which devices differ."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +17,10 @@ class Device:
         self.where = where
 
     @classmethod
-    def settle(cls, recipe: Recipe) -> Recipe:
-        """Fill in this device's defaults, and refuse by name what it cannot run."""
-        if not callable(recipe.backend) and recipe.backend not in (None, *backend_names()):
+    def accept(cls, recipe: Recipe) -> None:
+        """Refuse by name what this device cannot run."""
+        if not callable(recipe.backend) and recipe.backend not in backend_names():
             raise UsageError(f"unknown backend {recipe.backend!r}; torch has {', '.join(backend_names())}")
-        return replace(recipe, backend=recipe.backend or "inductor")
 
     def place(self, model: nn.Module) -> nn.Module:
         return model.to(self.where)
@@ -55,7 +53,7 @@ class Device:
 
 
 def device_class(recipe: Recipe) -> type[Device]:
-    if recipe.device == "xla" or recipe.backend == "openxla":
+    if recipe.device == "xla":
         from rankwise.parity.xla import Xla
 
         return Xla

@@ -59,8 +59,9 @@ class _Tally:
 
 
 def settle(case: Case, recipe: Recipe) -> Recipe:
-    """The recipe with every default filled in."""
-    return case.settle_mesh(device_class(recipe).settle(recipe))
+    """The recipe with its mesh, if the device and the case can run it."""
+    device_class(recipe).accept(recipe)
+    return case.settle_mesh(recipe)
 
 
 class Check:

@@ -19,10 +19,14 @@ class Precision:
     # A scaling of the whole tensor is suspect from `bias`, and is sure to be caught from `promise`.
     bias: float
     promise: float
+    # Outputs further than this from float64 show that float64 computes something else.
+    unlike: float
+    # False when a model is held against itself: there, its own unsteadiness must not pass for rounding.
+    trusts_noise: bool = True
 
 
-FULL = Precision(rounding=2**-24, floor=1e-5, bias=5e-4, promise=1e-3)
-HALF = Precision(rounding=2**-9, floor=2**-7, bias=1e-2, promise=2e-2)
+FULL = Precision(rounding=2**-24, floor=1e-5, bias=5e-4, promise=1e-3, unlike=1e-3)
+HALF = Precision(rounding=2**-9, floor=2**-7, bias=1e-2, promise=2e-2, unlike=0.2)
 
 
 class Level(IntEnum):
@@ -156,7 +160,8 @@ def _measure_floats(
     # A gradient that is zero in exact arithmetic is all noise; its neighbours give it a scale.
     vanishes = noise >= size / 2
     scale = max(size, kind_size()) if vanishes else size
-    allowed = max(NOISE_MULTIPLE * noise, precision.floor * scale)
+    rounding = noise if precision.trusts_noise else min(noise, precision.floor * kind_size())
+    allowed = max(NOISE_MULTIPLE * rounding, precision.floor * scale)
     error, bias = math.inf, math.inf
     spread = 0.0 if vanishes else _bias_spread(like, max(noise / size, precision.rounding))
     bias_limit = max(precision.bias, 3 * spread)

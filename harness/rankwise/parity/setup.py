@@ -88,7 +88,8 @@ class Setup:
         model = self.home.place(self.case.new_model())
         if self.lowered:
             lower_precision(model, self.recipe, under_fsdp=False)
-        contexts = [functools.partial(default_group, self.world.data_group), self._autocast, *_randomness(draws)]
+        on_dp_group = functools.partial(default_group, self.world.data_group)
+        contexts: list[Context] = [on_dp_group, self._autocast, *_randomness(draws)]
         group = self.world.data_group if averaged and self.world.shape.data_ranks > 1 else None
         return Subject(model, self.home, self.case.loss, contexts, average_over=group)
 

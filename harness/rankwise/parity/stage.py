@@ -31,7 +31,6 @@ class StageRun:
         self.eager = Reference(setup, lambda averaged: setup.plain(averaged, draws))
         self.exact = Reference(setup, lambda averaged: setup.exact(averaged, draws))
         self.twin_only = draws and setup.traits.sharding_changes_draws
-        self.draws = draws and setup.traits.draws
         self.observed: Observation = {}
 
     @property
@@ -99,10 +98,12 @@ class StageRun:
         exact = self.exact.by_rank(self._run_exact(turn))
         peers = twin if self.twin_only else [*twin, eager, exact]
         precision = HALF if setup.traits.half_precision else FULL
+        if self.subject.watch is None:
+            peers, precision = [eager], replace(precision, trusts_noise=False)
         comparison = world.from_judge(compare(views, peers, eager, exact, precision) if world.is_judge else {})
         outputs = [judged.measure.eager or 0 for key, judged in comparison.items() if key.kind == "output"]
-        if self.draws and not setup.traits.no_float64 and max(outputs, default=0) > 10 * precision.promise:
-            raise Float64Unusable("it draws other random numbers")
+        if not setup.traits.no_float64 and not turn.round and max(outputs, default=0) > precision.unlike:
+            raise Float64Unusable("its outputs differ by more than rounding")
         return comparison
 
     def _run_exact(self, turn: Turn) -> list[Observation]:
@@ -156,4 +157,4 @@ class StageRun:
 
 def _assign(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     for target, value in zip(targets, values, strict=True):
-        target.copy_(value)
+        target.copy_(value.cpu())  # A lazy device would make the two share one buffer.

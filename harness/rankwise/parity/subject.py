@@ -68,6 +68,7 @@ class Subject:
         for _, tensor in tensors(sharded):
             if tensor.requires_grad and not tensor.is_leaf:
                 tensor.retain_grad()
+        self.device.finish_step()
         return given, sharded
 
     def execute(self, call: Call, turn: Turn, data_rank: int) -> Observation:
@@ -84,7 +85,7 @@ class Subject:
             self.device.seed(turn.seed(data_rank))
             executions = self.device.executions()
             output = self.model(*args, **kwargs)
-            outputs = {Key("output", path.lstrip(".")): _observable(leaf) for path, leaf in leaves(output)}
+            outputs: Observation = {Key("output", path.lstrip(".")): _observable(leaf) for path, leaf in leaves(output)}
             if self.loss:
                 outputs[Key("loss", "")] = objective = _scalar(self.loss(output))
             else:
@@ -98,7 +99,7 @@ class Subject:
             distributed.reshard(self.model)
         if self.watch and executions is not None:
             self.watch.see_device(turn, (self.device.executions() or 0) - executions, self.device.fallbacks())
-        self.objective = objective.item()
+        self.objective = objective.detach().cpu().item()
         return outputs
 
     def _input_gradients(self, given: Call, sharded: Call) -> Observation:

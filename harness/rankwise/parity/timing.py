@@ -54,7 +54,7 @@ def measure_speed(case: Case, recipe: Recipe, device: torch.device, repeat: int,
         subject.device.synchronize()
         return max(setup.world.everyone(time.perf_counter() - start)) / count
 
-    figures = {}
+    figures: dict[str, float] = {}
     for name in ("eager", "compiled"):
         forget_sharding_decisions()
         with strict_compiler():

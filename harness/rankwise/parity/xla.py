@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 
 from rankwise.parity.devices import Device
 from rankwise.records.errors import UsageError
-from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 
 
@@ -26,23 +24,23 @@ class Xla(Device):
         except ImportError as error:
             raise UsageError(f"torch_xla fails to import; it needs the torch of its own version: {error}") from None
         self._xla, self._metrics = torch_xla, metrics
+        self._fallbacks: set[str] = set()
         # This has to come before the first backward on the CPU, when autograd counts its devices.
         super().__init__(torch_xla.device())
 
     @classmethod
-    def settle(cls, recipe: Recipe) -> Recipe:
+    def accept(cls, recipe: Recipe) -> None:
         refused = {
             f"--mesh {recipe.mesh}": recipe.shape.world_size > 1 and "it runs on one rank",
             f"--backend {recipe.backend_name}": recipe.backend not in (None, "openxla") and "its backend is openxla",
-            "--dynamic on": recipe.dynamic == "on" and "it compiles each shape",
-            "--ac selective": recipe.ac == "selective" and "its compiler decides what to keep",
+            f"--dynamic {recipe.dynamic}": recipe.dynamic != "off" and "it compiles each shape",
+            f"--ac {recipe.ac}": recipe.ac != "none" and "torch.utils.checkpoint does not know the device",
         }
         for option, reason in refused.items():
             if reason:
                 raise UsageError(f"XLA cannot run {option}: {reason}")
         if importlib.util.find_spec("torch_xla") is None:
             raise UsageError("torch_xla is not installed; install rankwise's `xla` extra")
-        return replace(recipe, device="xla", mesh=MeshShape.of({"dp": 1}), dynamic="off")
 
     def place(self, model: nn.Module) -> nn.Module:
         """Moving to XLA makes new parameters, which would undo ties."""
@@ -67,11 +65,14 @@ class Xla(Device):
         return {name: value.cpu() if isinstance(value, torch.Tensor) else value for name, value in state.items()}
 
     def executions(self) -> int:
-        self.synchronize()
-        return int((self._metrics.metric_data("ExecuteTime") or (0,))[0])
+        # One sample of these is taken as a lazy graph, or one of the bridge's, is dispatched.
+        samples = (self._metrics.metric_data(name) for name in ("TensorsGraphSize", "RunCachedGraphInputData"))
+        return sum(data[0] for data in samples if data)
 
     def fallbacks(self) -> tuple[str, ...]:
-        return tuple(sorted(name for name in self._metrics.counter_names() if name.startswith("aten::")))
+        # The bridge clears the counters whenever it compiles.
+        self._fallbacks.update(name for name in self._metrics.counter_names() if name.startswith("aten::"))
+        return tuple(sorted(self._fallbacks))
 
     def shares_draws(self) -> bool:
         return False

@@ -192,8 +192,7 @@ def _is_marked_skip(item: pytest.Item) -> bool:
 
 
 def _refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:
-    keywords = dict.fromkeys(item.keywords, 1)
     return [
-        pytest.TestReport(item.nodeid, item.location, keywords, "failed", why, "setup"),
-        pytest.TestReport(item.nodeid, item.location, keywords, "passed", None, "teardown"),
+        pytest.TestReport(item.nodeid, item.location, {}, "failed", why, "setup"),
+        pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "teardown"),
     ]

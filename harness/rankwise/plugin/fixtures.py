@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from rankwise.records.mesh import MeshShape
+
 if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
 
     from rankwise.ranks.member import Member
 
-SHAPE = pytest.StashKey["MeshShape"]()
+SHAPE = pytest.StashKey[MeshShape]()
 
 
 def _member(request: pytest.FixtureRequest) -> "Member":

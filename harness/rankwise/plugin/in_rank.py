@@ -181,7 +181,7 @@ def _take_over(config: pytest.Config, member: Member) -> None:
 def _forward_expectations(member: Member) -> None:
     import expecttest
 
-    def forward(*, pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:
+    def forward(pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:
         member.note(Expectation(pos.filename, pos.lineno, actual))
 
     expecttest._accept_output = forward

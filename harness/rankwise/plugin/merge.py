@@ -124,7 +124,7 @@ class Merger:
             return slowest
         now = time.time()
         start = self.started if when == "call" else now
-        keywords = dict.fromkeys(self.item.keywords, 1)
+        keywords: dict[str, Literal[1]] = dict.fromkeys(self.item.keywords, 1)
         return pytest.TestReport(
             self.item.nodeid, self.item.location, keywords, "passed", None, when, (), now - start, start, now
         )

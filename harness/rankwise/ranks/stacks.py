@@ -41,10 +41,7 @@ def describe_hang(
                 why = "stuck in native code, or stopped"
             else:
                 why = f"last collective: {activity.last}" if activity.last else "no collective so far"
-            if someone_waits:
-                state = ("", "", f"never arrived ({why})")
-            else:
-                state = ("is", "are", f" still running ({why})")
+            state = ("", "", f"never arrived ({why})") if someone_waits else ("is", "are", f" still running ({why})")
         states.setdefault(state, []).append(rank)
         stacks.setdefault(frames, []).append(rank)
     parts = [f"{name_ranks(r)} {many if len(r) > 1 else one}{rest}" for (one, many, rest), r in states.items()]

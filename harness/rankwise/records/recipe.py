@@ -16,22 +16,33 @@ CHOICES = {
     "dtype": ("float32", "bfloat16"),
 }
 MAX_STEPS = 10_000
+_DEVICE_OF_BACKEND = {"openxla": "xla"}
+_DEVICE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "xla": {"mesh": MeshShape.of({"dp": 1}), "ac": "none", "dynamic": "off", "backend": None},
+}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`mesh`, `backend` and `device` are None until the case and the device have settled their defaults."""
+    """`mesh` is None until the case has settled it. With no `backend` there is no compiled stage."""
 
     mesh: MeshShape | None = None
     data_parallel: str = "fsdp2"
     ac: str = "full"
     compile_scope: str = "block"
     dynamic: str = "auto"
-    backend: str | Callable[..., Any] | None = None
+    backend: str | Callable[..., Any] | None = "inductor"
     dtype: str = "float32"
     eval: bool = False
     steps: int = 0
     device: str | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> "Recipe":
+        """From a user's options, where None asks for the default. Some defaults depend on the device."""
+        given = {name: value for name, value in options.items() if value is not None}
+        device = given.setdefault("device", _DEVICE_OF_BACKEND.get(str(given.get("backend"))))
+        return cls(**_DEVICE_DEFAULTS.get(device, {}) | given)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -63,7 +74,7 @@ class Recipe:
 
     def flags(self) -> str:
         """The command-line flags that give this recipe, without those at their default."""
-        defaults = Recipe(backend="inductor").as_json()
+        defaults = Recipe.of(device=self.device).as_json() | {"device": None}
         words: list[str] = []
         for name, value in self.as_json().items():
             if value not in (defaults[name], None):

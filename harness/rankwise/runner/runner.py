@@ -62,7 +62,7 @@ class Runner:
     def ask(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
         """Do `work` on the recipe's ranks, and return the first rank's answer."""
         warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
-        if recipe.backend in (None, "inductor") and recipe.device is None and not ranks:
+        if recipe.backend == "inductor" and not ranks:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
@@ -99,7 +99,7 @@ def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
         first_rank=None if cause.kind == "hang" else cause.rank,
         message=cause.summary if cause.kind == "hang" else f"rank {cause.rank} {cause.summary}",
         detail="\n".join([cause.detail, *others]),
-        recipe=recipe.as_json() | {"backend": recipe.backend_name or (None if recipe.device else "inductor")},
+        recipe=recipe.as_json(),
         torch=version("torch"),
         ranks_backend=ending.logs[0].seat.backend,
     )

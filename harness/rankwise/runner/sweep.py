@@ -29,13 +29,14 @@ class Cell:
     @property
     def name(self) -> str:
         """It depends on this cell alone, so that results of different sweeps compare."""
-        options, defaults = dict(self.options), Recipe()
+        options = dict(self.options)
+        defaults = Recipe.of(device=options["device"], backend=options["backend"])
         mode = "eval" if options.pop("eval") else "train"
-        backend = options.pop("backend") or ("lazy" if options["device"] else "inductor")
+        backend = options.pop("backend") or defaults.backend or "lazy"
         mesh = options.pop("mesh")
-        rest = [f"{name}={value}" for name, value in options.items() if value != getattr(defaults, name)]
+        rest = [f"{name}={value}" for name, value in options.items() if value not in (None, getattr(defaults, name))]
         layers = [f"layers={self.source.layers}"] * bool(self.source.layers)
-        return f"{self.source.name}::{'-'.join([backend, mode, *[str(mesh)] * bool(mesh), *rest, *layers])}"
+        return f"{self.source.name}::{'-'.join([str(backend), mode, *[str(mesh)] * bool(mesh), *rest, *layers])}"
 
 
 def make_cells(sources: Sequence[CaseSource], axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
@@ -64,7 +65,9 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
     started, torch = time.monotonic(), version("torch")
     try:
         options = dict(cell.options)
-        recipe = runner.settle(cell.source, Recipe(**options | {"steps": 0 if options["eval"] else options["steps"]}))
+        recipe = runner.settle(
+            cell.source, Recipe.of(**options | {"steps": 0 if options["eval"] else options["steps"]})
+        )
         verdict, speed = runner.check(cell.source, recipe), None
         if timing and verdict.passed:
             runner.progress("timing")
