@@ -6,10 +6,10 @@ import torch
 from rankwise.records.known_bugs import known_bugs
 
 
-def known_bug(name, when=True):
+def known_bug(name):
     bug = known_bugs()[name]
     return pytest.mark.xfail(
-        when and bug.affects(torch.__version__),
+        bug.affects(torch.__version__),
         reason=f"{name}: {bug.title}",
         raises=pytest.RaisesExc(Exception, match=bug.signature),
         strict=True,

@@ -80,12 +80,17 @@ OPERATIONS = {
     "split": lambda x: torch.mul(*x.split(x.shape[1] // 2, dim=1)),
     "matmul": lambda x: x.T @ x,
 }
+BUGS = {
+    ("local", "flatten"): "symbolic-flatten",
+    ("dtensor", "unflatten"): "derived-symbolic-size",
+    ("dtensor", "split"): "derived-symbolic-size",
+}
 
 
 @pytest.mark.parametrize(
     ("boundary", "name"),
     [
-        pytest.param(*row, marks=known_bug("symbolic-flatten", when=row == ("local", "flatten")))
+        pytest.param(*row, marks=[known_bug(BUGS[row])] if row in BUGS else [])
         for row in itertools.product(["local", "dtensor"], OPERATIONS)
     ],
 )

@@ -19,11 +19,20 @@ MODELS = {
 
 
 def bugs_in(cell):
-    has_tp, traces_backward, dynamic = "tp" in cell.parallelism, cell.backend != "eager", cell.shapes != "static"
-    hits = {
-        "tp-symbolic-sequence": has_tp and traces_backward and dynamic and cell.model in ("llama", "bert"),
+    """The known bugs that a cell meets, in the order in which it meets them. It fails with the first that applies."""
+    if "tp" not in cell.parallelism:
+        return []
+    traces_backward, is_llama = cell.backend != "eager", cell.model == "llama"
+    hooks_compile_alone = cell.scope == "model" and cell.parallelism != "tp"
+    meets = {
+        "masked-partial-input": is_llama and hooks_compile_alone and cell.shapes == "on",
+        "tp-symbolic-sequence": cell.model != "mlp" and traces_backward and cell.shapes == "on",
+        "checkpointed-randomness": is_llama and traces_backward and cell.ac != "none" and cell.scope != "inner",
     }
-    return [known_bug(name) for name, hit in hits.items() if hit]
+    names = [name for name, met in meets.items() if met]
+    # With automatic dynamic shapes, the first call is static.
+    names += ["tp-symbolic-sequence"] * (cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"))
+    return [known_bug(name) for name in names]
 
 
 def as_test(cell, *marks):

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from commands import RANKWISE, assert_refused, rankwise, with_json
+from rankwise.revisions.failure import Attempt
 from rankwise.revisions.releases import Releases
 
 PROGRAMS = {"good": "pass", "bad": "raise TypeError('unhashable type')", "other": "raise KeyError('unrelated')"}
@@ -95,3 +96,17 @@ def test_wrong_calls():
     assert_refused(rankwise("bisect", "--good", "2.13.0", "--bad", "2.11.0", "--", "true"), "must be older")
     assert_refused(rankwise("bisect", "--good", "main", "--bad", "2.11.0", "--", "true"), "--repo")
     assert_refused(rankwise("bisect", "--good", "2.11.0", "--bad", "2.13.0"), "-- COMMAND")
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        'File "a.py", line 3\n    assert {}\n    ^^^^^^\nAssertionError\n',
+        "mismatch in the compiled stage (inductor), call 1\n  grad {}.weight   error 1.0e-02\n",
+    ],
+    ids=["bare assertion", "mismatch"],
+)
+def test_failures_with_the_same_headline_are_told_apart(output):
+    followed = Attempt.read(1, output.format("up"))
+    assert Attempt.read(1, output.format("up").replace("1.0e", "3.1e")).repeats(followed)
+    assert not Attempt.read(1, output.format("down")).repeats(followed)

@@ -13,13 +13,17 @@ def test_a_healthy_machine():
     assert failures() == []
 
 
-def test_a_networkx_that_raises_on_import_and_a_missing_compiler(tmp_path, monkeypatch):
+def test_requirements_that_raise_on_import_and_a_missing_compiler(tmp_path, monkeypatch):
     (tmp_path / "networkx.py").write_text("raise TypeError(\"'type' object is not subscriptable\")")
+    for also_ours in ("jinja2", "filelock"):
+        (tmp_path / f"{also_ours}.py").write_text("raise OSError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert failures() == [
-        "FAIL networkx: fails to import: TypeError: 'type' object is not subscriptable",
+    assert sorted(failures()) == [
         "FAIL C++ compiler: no-such-compiler was not found",
+        "FAIL filelock: fails to import: OSError",
+        "FAIL jinja2: fails to import: OSError",
+        "FAIL networkx: fails to import: TypeError: 'type' object is not subscriptable",
     ]
 
 

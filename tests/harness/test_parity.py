@@ -117,10 +117,44 @@ def test_a_threshold_that_rounding_crosses_is_no_alarm():
 
 @one
 def test_a_masks_fill_value_hides_nothing():
-    masked = model(lambda layer, x: layer(x).masked_fill(x > 1, torch.finfo(x.dtype).min))
-    assert verdict_of(masked, one_call).passed
-    shifted = altering(lambda y: y + 0.01)
-    assert verdict_of(masked, one_call, backend=shifted).verdict == "mismatch"
+    filled = model(lambda layer, x: layer(x).masked_fill(x > 1, torch.finfo(x.dtype).min))
+    added = model(lambda layer, x: layer(x) - 1e4 * (x > 1))
+    for masked, dtype, shift in ((filled, "float32", 0.01), (added, "float32", 0.01), (added, "bfloat16", 0.2)):
+        options = {"dtype": dtype, "eval": True}
+        assert verdict_of(masked, one_call, **options).passed
+        assert verdict_of(masked, one_call, backend=altering(lambda y, s=shift: y + s), **options).verdict == "mismatch"
+
+
+@one
+def test_a_half_precision_side_output_loosens_no_other_tensor():
+    build = model(lambda layer, x: (layer(x).tanh(), x.detach().bfloat16()))
+    assert verdict_of(build, one_call).passed
+    assert verdict_of(build, one_call, backend=scale_gradient(1.001)).verdict == "mismatch"
+
+
+@one
+def test_what_the_model_compiles_itself_is_eager_in_the_reference():
+    helper = torch.compile(lambda x: x.tanh(), backend=altering(lambda y: y * 2))
+    outside = torch.compiler.disable(lambda x: helper(x))
+    assert verdict_of(model(lambda layer, x: outside(layer(x))), one_call).verdict == "mismatch"
+
+
+@one
+def test_inputs_keep_their_strides():
+    def strided(layer, x):
+        assert x.stride() == (0, 2)
+        return layer(x)
+
+    assert verdict_of(model(strided), lambda: [torch.randn(2 * mlp.WIDTH)[::2].expand(3, -1)]).passed
+
+
+@one
+def test_what_could_not_be_checked_is_said(device):
+    other = "cpu" if device.type == "cuda" else "cuda"
+    silenced = model(lambda layer, x: layer(x) * 0)
+    text = str(verdict_of(silenced, one_call, context=lambda: torch.autocast(other, torch.bfloat16)))
+    assert "zero in the reference on every call" in text
+    assert "autocast is for another device" in text
 
 
 @two
@@ -286,14 +320,15 @@ def test_a_checkpoint_that_loses_a_weight_is_a_mismatch():
 
 
 @one
-def test_wrong_calls_are_usage_errors():
+def test_wrong_calls_are_usage_errors(mesh):
     shared = nn.Linear(mlp.WIDTH, 2)
     wrong = {
         "a new module each time": {"build": lambda: shared},
         "not a module": {"build": shared},
         "list of calls": {"inputs": lambda: torch.ones(2, 2)},
         "ac must be one of": {"ac": "some"},
-        "matches no module": {"tp_plan": {"nowhere": None}},
+        "matches no module": {"tp_plan": {"nowhere": None}, "mesh": mesh},
+        "needs mesh=": {"tp_plan": mlp.TP_PLAN},
         "scalar tensor": {"loss": lambda y: y},
         "unknown backend": {"backend": "inducter"},
     }

@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from commands import assert_refused, rankwise
-from rankwise.records.results import read_results
+from rankwise.records.results import ResultLog, read_results
 
 WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
 # Format version 1, as stored. Every later release must read it.
@@ -136,3 +136,16 @@ def test_damage_before_the_last_line_is_an_error(tmp_path):
     assert_refused(rankwise("report", tmp_path / "out"), "line 1")
     (tmp_path / "out").write_text(STORED.replace('"schema": 1', '"schema": 2'))
     assert_refused(rankwise("report", tmp_path / "out"), "newer rankwise")
+
+
+def test_resuming_ignores_what_only_an_older_run_finished(tmp_path):
+    rows = [("old", "a"), ("old", "b"), ("old", "c"), ("shard 1", "a"), ("shard 2", "b")]
+    lines = (json.dumps(json.loads(STORED) | {"run": run, "test": test}) + "\n" for run, test in rows)
+    (tmp_path / "out").write_text("".join(lines))
+    assert list(ResultLog(tmp_path / "out", resume=True).earlier) == ["a", "b"]
+
+
+def test_a_whole_job_that_is_missing_has_vanished_but_an_upgrade_has_not(tmp_path):
+    both = [("t::a", "passed"), ("t::a", "passed", {"backend": "nccl"})]
+    assert report(tmp_path, both, both[:1]).returncode == 1
+    assert report(tmp_path, both[:1], [("t::a", "passed", {"torch": "2.16.0"})]).returncode == 0

@@ -48,7 +48,6 @@ class Changes:
 
 def compare_runs(current: Iterable[Result], baseline: Iterable[Result]) -> Changes:
     now, before, changes = history_of(current), history_of(baseline), Changes()
-    versions = {results[-1].torch for setups in now.values() for results in setups.values()}
     for test, setups in now.items():
         earlier = before.get(test, {})
         for setup, results in setups.items():
@@ -56,8 +55,9 @@ def compare_runs(current: Iterable[Result], baseline: Iterable[Result]) -> Chang
             past = earlier.get(setup) or max(earlier.values(), key=lambda results: results[-1].at, default=None)
             _classify(results, past[-1] if past else None, changes)
     for test, setups in before.items():
-        ran_on = {results[-1].torch for results in now.get(test, {}).values()}
-        missing = [r[-1] for r in setups.values() if not ran_on or r[-1].torch in versions - ran_on]
+        # A setup that another has replaced, as after an upgrade, is not missing.
+        replacements = len(now.get(test, {}).keys() - setups.keys())
+        missing = [results[-1] for setup, results in setups.items() if setup not in now.get(test, {})][replacements:]
         # A file that failed to collect is no test; once it is mended, its tests appear in its place.
         changes.vanished += [result for result in missing[:1] if "::" in test or not result.failed]
     return changes

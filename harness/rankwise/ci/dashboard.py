@@ -4,17 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
-
 from rankwise.ci.comparison import Changes, by_cause, setup_of
+from rankwise.records.files import template
 from rankwise.records.results import OUTCOMES, Result
 
 # A browser cannot show a table of 100,000 rows. Tests that ever failed come first, so they are the ones kept.
 MAX_ROWS, MAX_RUNS, MAX_PER_LIST = 2000, 30, 200
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("rankwise.ci", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-)
 
 
 def render_dashboard(current: Sequence[Result], baseline: Sequence[Result], changes: Changes) -> str:
@@ -25,7 +20,7 @@ def render_dashboard(current: Sequence[Result], baseline: Sequence[Result], chan
     troubled = {result.test for results in runs.values() for result in results if result.failed}
     troubled |= {result.test for result in changes.vanished + changes.newly_skipped}
     tests = sorted({test for column in columns for test in column["outcomes"]}, key=lambda t: (t not in troubled, t))
-    return _templates.get_template("dashboard.html.jinja").render(
+    return template(__package__, "dashboard.html.jinja").render(
         changes=changes,
         totals=Counter(result.outcome for result in changes.latest),
         causes={"Newly failing": by_cause(changes.newly_failing), "Still failing": by_cause(changes.still_failing)},

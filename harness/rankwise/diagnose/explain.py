@@ -111,6 +111,9 @@ class Explainer:
 
     def locate(self) -> None:
         found, verdict = self.found, self.smallest_verdict
+        if found.smallest.recipe.steps:
+            found.where = f"modules are not observed across steps; the first wrong tensor is {_gist(verdict)}"
+            return
         try:
             work = Locate(str(verdict.stage), (verdict.call or 1) - 1)
             found.location = self.trials.ask(found.smallest, work, "observing each module")

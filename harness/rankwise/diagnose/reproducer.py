@@ -9,19 +9,11 @@ import tempfile
 import tokenize
 from pathlib import Path
 
-import jinja2
-
 from rankwise.diagnose.trials import Setting
+from rankwise.records.files import template
 from rankwise.records.signature import signature
 from rankwise.records.verdict import Verdict
 
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("rankwise.diagnose", "."),
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-    undefined=jinja2.StrictUndefined,
-)
 # In the trial run, importing rankwise fails as it would where it is not installed.
 _BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
 
@@ -34,7 +26,7 @@ def write_script(setting: Setting, verdict: Verdict, hooks: set[str]) -> str:
     figures = [finding for finding in verdict.findings if finding.error and finding.allowed]
     # Half-way, on a logarithmic scale, between rounding and the fault.
     threshold = max(((f.error or 0) * (f.allowed or 0)) ** 0.5 for f in figures[:1]) if figures else 0.02
-    return _templates.get_template("reproducer.py.jinja").render(
+    return template(__package__, "reproducer.py.jinja").render(
         case=case.strip().replace("__name__ ==", "False and __name__ =="),
         recipe=recipe,
         shape=recipe.shape,

@@ -1,6 +1,6 @@
 """Runs in a rank: the check, as one trial of `explain` varies it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rankwise.internals.compiler_parts import Part, lines_that_switch_off, report_parts
@@ -42,7 +42,7 @@ class Locate:
     def __call__(self, case: "Case", recipe: Recipe, member: Member) -> Any:
         from rankwise.parity.locate import locate
 
-        return locate(case, replace(recipe, steps=0), member.device, self.stage, self.turn)
+        return locate(case, recipe, member.device, self.stage, self.turn)
 
 
 def defined_hooks(case: "Case", recipe: Recipe, member: Member) -> set[str]:

@@ -53,6 +53,16 @@ def _draws(func: Any, args: Any, kwargs: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
 
 
+def _uses_tf32(func: Any, result: Any) -> bool:
+    """TF32 has half precision's mantissa. cuDNN uses it by default."""
+    if not (isinstance(result, torch.Tensor) and result.is_cuda and result.dtype == torch.float32):
+        return False
+    if func.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
+        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    cudnn: Any = torch.backends.cudnn
+    return func.overloadpacket in (aten.convolution, aten._cudnn_rnn) and cudnn.conv.fp32_precision == "tf32"
+
+
 class Probe(TorchDispatchMode):
     """Notes whether a model communicates, draws random numbers, or computes in half precision."""
 
@@ -63,6 +73,7 @@ class Probe(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.OpOverload):
             self.communicates |= "c10d" in func.namespace
+            self.half_precision |= _uses_tf32(func, result)
             self.draws |= _draws(func, args, kwargs or {})
         self.half_precision |= isinstance(result, torch.Tensor) and result.dtype in HALF_TYPES
         return result

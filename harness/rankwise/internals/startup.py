@@ -19,7 +19,8 @@ _LAZY_MODULES = {
         torch._inductor.decomposition torch._inductor.fx_passes.dedupe_symint_uses torch.export._trace
         torch._functorch._aot_autograd.subclass_codegen torch._higher_order_ops.passes.inline_invoke_subgraph
         torch._subclasses.schema_check_mode torch.fx.experimental.validator sympy.tensor.tensor
-        sympy.combinatorics.tensor_can
+        sympy.combinatorics.tensor_can multiprocessing.synchronize torch._export.passes._node_metadata_hook
+        torch._inductor.pattern_matcher torch.profiler._cupti_monitor
     """,
     "inductor": """
         torch._inductor.compile_fx torch._inductor.graph torch._inductor.fx_passes.joint_graph
@@ -56,7 +57,6 @@ def _fill_dynamo_tables() -> None:
     from torch._dynamo import trace_rules
 
     torch._dynamo.list_backends()
-    trace_rules.get_torch_obj_rule_map()
     trace_rules.get_tensor_method()
 
 

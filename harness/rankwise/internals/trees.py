@@ -26,7 +26,9 @@ def leaves(value: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator
     elif not _pytree.tree_is_leaf(value):
         children = [(f"[{index}]", child) for index, child in enumerate(_pytree.tree_leaves(value))]
     else:
-        children = [(f".{name}", child) for name, child in getattr(value, "__dict__", {}).items()]
+        slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
+        names = [*getattr(value, "__dict__", ()), *(name for name in slots if not name.startswith("__"))]
+        children = [(f".{name}", getattr(value, name, None)) for name in names]
     if not children:
         yield path, value
     for step, child in children:
@@ -38,14 +40,22 @@ def tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def copy_with(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A deep copy whose tensors are converted, new leaves. Aliases and `mark_dynamic` marks are kept."""
+    """A deep copy whose tensors are converted, new leaves. Strides, aliases and `mark_dynamic` marks are kept."""
     replacements: dict[int, Any] = {}
     for _, tensor in tensors(value):
         if id(tensor) not in replacements:
-            fresh = convert(tensor.detach()).clone().requires_grad_(tensor.requires_grad)
+            fresh = _converted(tensor.detach(), convert).requires_grad_(tensor.requires_grad)
             vars(fresh).update({name: mark for name, mark in vars(tensor).items() if "dynam" in name})
             replacements[id(tensor)] = fresh
     return copy.deepcopy(value, replacements)
+
+
+def _converted(tensor: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return convert(tensor).clone()
+    # `clone` would make a sliced or expanded tensor dense.
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return convert(tensor.as_strided((span,), (1,))).clone().as_strided(tensor.shape, tensor.stride()).detach()
 
 
 def marked_dynamic(tensor: torch.Tensor) -> set[int]:

@@ -60,6 +60,8 @@ def assert_parity(
     on_gpu = mesh.device_type == "cuda" if mesh is not None else "nccl" in dist.get_backend()
     home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     case = Case(build, inputs, tp_plan, parallelize, shard_inputs, loss, context)
+    if mesh is None and tp_plan:
+        raise UsageError("tp_plan needs mesh=, with a tp axis; pass the test's `mesh` fixture")
     recipe = Recipe.of(
         mesh=shape,
         data_parallel=data_parallel,

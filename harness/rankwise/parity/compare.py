@@ -17,8 +17,8 @@ class Judged:
 
     measure: Measure
     ranks: tuple[int, ...]
-    # Changes whenever the reference does, on any rank.
-    reference: tuple[float | None, ...]
+    # The reference's size, summed over the ranks.
+    size: float
 
     def finding(self, key: Key) -> Finding:
         m = self.measure
@@ -56,5 +56,5 @@ def compare(
             by_rank.append(measured[identity])
         worst = replace(max(by_rank, key=lambda m: (m.level, m.ratio)), noisy=any(m.noisy for m in by_rank))
         ranks = tuple(rank for rank, m in enumerate(by_rank) if m.level > Level.AGREES)
-        comparison[key] = Judged(worst, ranks, tuple(m.eager for m in by_rank))
+        comparison[key] = Judged(worst, ranks, sum(m.size or 0 for m in by_rank))
     return comparison

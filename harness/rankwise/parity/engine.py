@@ -47,6 +47,8 @@ class _Tally:
     tensors: int = 0
     worst: tuple[float, Finding] | None = None
     noisy: dict[str, None] = field(default_factory=dict)
+    # Each gradient, and whether the reference's was ever anything but zero.
+    nonzero: dict[str, bool] = field(default_factory=dict)
     steps: list[StepRecord] = field(default_factory=list)
 
     def add(self, comparison: Comparison) -> None:
@@ -54,6 +56,8 @@ class _Tally:
         for key, judged in comparison.items():
             if judged.measure.noisy and key.kind not in ("weight", "saved"):
                 self.noisy[str(key)] = None
+            if key.kind == "grad" and judged.measure.size is not None:
+                self.nonzero[key.name] = self.nonzero.get(key.name, False) or bool(judged.size)
             if judged.measure.ratio > (self.worst[0] if self.worst else 0):
                 self.worst = judged.measure.ratio, judged.finding(key)
 
@@ -99,6 +103,9 @@ class Check:
                 if fault := self._compiled(limit_hits):
                     return fault
                 gaps = gaps or self._gaps()
+        if blank := [name for name, nonzero in self.tallies["parallel"].nonzero.items() if not nonzero]:
+            count = f"{len(blank)} gradients, such as {blank[0]}, are"
+            self.notes.append(f"{count} zero in the reference on every call, which hides any scaling; try --steps")
         return replace(self._verdict("pass"), stage=None, where="", step=None, call=None) if gaps is None else gaps
 
     def _reference(self) -> Verdict | None:
@@ -252,6 +259,12 @@ def _notes(setup: Setup, proof: Proof) -> list[str]:
         notes.append("randomness: on, with the same seed in every stage")
     if traits.no_float64:
         notes.append(f"the working dtype stands in for float64 ({traits.no_float64})")
+    if traits.half_precision and not setup.lowered:
+        notes.append("parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach")
+    if setup.idle_autocast:
+        notes.append(f"context()'s autocast is for another device, and had no effect on {setup.world.device.type}")
+    if setup.case.tp_plan and setup.world.tp == 1:
+        notes.append("the mesh has one tp rank, so the TP plan was not checked")
     if traits.per_rank:
         notes.append("the model uses its process group, so the reference ran on the dp ranks")
     if proof.dynamic_shapes == "not exercised":

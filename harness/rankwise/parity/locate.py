@@ -18,7 +18,7 @@ from rankwise.parity.compare import compare
 from rankwise.parity.engine import settle
 from rankwise.parity.errors import is_users
 from rankwise.parity.observation import Key, Observation, Turn
-from rankwise.parity.rule import FULL, HALF, Level
+from rankwise.parity.rule import Level
 from rankwise.parity.setup import Setup
 from rankwise.parity.subject import Subject
 from rankwise.parity.watch import Watch
@@ -97,12 +97,11 @@ def locate(case: Case, recipe: Recipe, device: torch.device, stage: str, turn: i
         with strict_compiler():
             good, bad = bad, tapped.run(setup.parallel(Watch(recipe, True)), setup, turns)
 
-    precision = HALF if setup.traits.half_precision else FULL
     wrong: list[Key] = []
     for seen, like, working, wide in zip(bad, good, eager, truth, strict=True):
         # A rank's part of a sharded activation has no counterpart in the plain model.
         like = {k: v for k, v in like.items() if k.kind == "grad" or _shape(seen.get(k)) == _shape(v)}
-        comparison = compare([{key: seen.get(key) for key in like}], [[like]], [working], [wide], precision)
+        comparison = compare([{key: seen.get(key) for key in like}], [[like]], [working], [wide], setup.precision)
         wrong += [key for key, judged in comparison.items() if judged.measure.level > Level.AGREES]
     suspect = next(filter(None, setup.world.everyone(_first_wrong(wrong, list(good[0]), plain.model))), None)
     line = _source_line(plain, setup, turns[-1], suspect[0] if suspect else "")

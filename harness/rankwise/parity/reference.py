@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from rankwise.internals.distributed import plain_name
 from rankwise.parity.observation import Key, Observation, Turn
 from rankwise.parity.setup import Setup
 from rankwise.parity.subject import Subject
@@ -56,5 +57,5 @@ class Reference:
     def load(self, weights: Mapping[str, torch.Tensor]) -> None:
         for replica in self.replicas[:1]:
             for name, parameter in replica.model.named_parameters():
-                value = weights[name].bfloat16() if self.setup.lowered else weights[name]
-                parameter.detach().copy_(replica.convert(value))
+                value = weights[plain_name(name)]
+                parameter.detach().copy_(replica.convert(value.bfloat16() if self.setup.lowered else value))

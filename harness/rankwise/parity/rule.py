@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
 
 NOISE_MULTIPLE = 4
-_SENTINEL = -1e4
+_SENTINEL = -9e3
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Precision:
     unlike: float
     # False when a model is held against itself: there, its own unsteadiness must not pass for rounding.
     trusts_noise: bool = True
+    # True when only parts of the model are in half precision: a tensor that none of them reaches is judged as FULL.
+    in_parts: bool = False
 
 
 FULL = Precision(rounding=2**-24, floor=1e-5, bias=5e-4, promise=1e-3, unlike=1e-3)
@@ -45,6 +47,7 @@ class Measure:
     eager: float | None = None
     words: str = ""
     noisy: bool = False
+    size: float | None = None
     # False if the reference holds only NaN, so that agreeing with it shows nothing.
     informative: bool = True
     is_tensor: bool = True
@@ -146,7 +149,7 @@ def _measure_floats(
             return Measure(Level.AGREES, noisy=True, informative=False)
     if not is_gradient and like.numel() and (like <= _SENTINEL).any():
         # A mask's huge fill value would drown every other element.
-        filled = (like == like[like.isfinite()].min()) & (seen == like)
+        filled = (like <= _SENTINEL) & ((seen - like).abs() <= precision.floor * like.abs())
         kept = ~filled if isinstance(kept, slice) else kept & ~filled
     seen, like = seen[kept], like[kept]
     working, truth = _flat(eager), _flat(exact)
@@ -156,6 +159,8 @@ def _measure_floats(
         finite = working.isfinite() & truth.isfinite()
         noise = _rms(working[finite] - truth[finite])
     size = _rms(like)
+    if precision.in_parts and 0 < noise < FULL.floor * size and not _is_half(value):
+        precision = replace(FULL, trusts_noise=precision.trusts_noise)
 
     # A gradient that is zero in exact arithmetic is all noise; its neighbours give it a scale.
     vanishes = noise >= size / 2
@@ -182,7 +187,11 @@ def _measure_floats(
     own_bias = 0.0 if vanishes or working.shape != like.shape else abs(float((working - truth) @ like / (like @ like)))
     noisy = bool(noise) if vanishes else not bias_limit + own_bias + 3 * spread <= precision.promise
     unit = scale or 1.0
-    return Measure(level, error / unit, allowed / unit, noise / unit, words, noisy)
+    return Measure(level, error / unit, allowed / unit, noise / unit, words, noisy, size)
+
+
+def _is_half(tensor: torch.Tensor) -> bool:
+    return tensor.element_size() == 2
 
 
 def _flat_count(tensor: torch.Tensor) -> int:

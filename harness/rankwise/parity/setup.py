@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
 
 import cloudpickle
 import torch
@@ -17,6 +19,7 @@ from rankwise.parity.case import Call, Case
 from rankwise.parity.devices import Device, device_class
 from rankwise.parity.jitter import jittered, last_place_changed
 from rankwise.parity.observation import Turn, schedule
+from rankwise.parity.rule import FULL, HALF, Precision
 from rankwise.parity.subject import Context, Subject
 from rankwise.parity.watch import Watch
 from rankwise.parity.world import World
@@ -44,6 +47,7 @@ class Setup:
         self.home = Device(world.device)
         self.target = device_class(recipe)(world.device)
         self.traits = Traits()
+        self.idle_autocast = False
         self.ties: list[list[str]] = []
         self.calls = self._share_calls()
         self.turns = schedule(len(self.calls[0]), not recipe.eval, recipe.steps)
@@ -58,6 +62,10 @@ class Setup:
         if len(counts := {len(theirs) for theirs in calls}) > 1:
             raise UsageError(f"inputs() must give every dp rank the same number of calls, not {sorted(counts)}")
         return calls
+
+    @property
+    def precision(self) -> Precision:
+        return replace(HALF, in_parts=not self.lowered) if self.traits.half_precision else FULL
 
     def call(self, turn: Turn, data_rank: int) -> Call:
         call = self.calls[data_rank][turn.call]
@@ -82,6 +90,8 @@ class Setup:
             subject.execute(subject.prepare(self.call(turn, self.world.data_rank), turn)[1], turn, self.world.data_rank)
         seen = self.world.everyone((probe.draws, probe.half_precision or self.lowered, probe.communicates))
         self.traits = Traits(*map(any, zip(*seen, strict=True)))  # type: ignore[arg-type]
+        if self.traits.draws and self.world.device.type == "cuda":
+            self.traits.no_float64 = "on a GPU, the random numbers depend on the dtype"
 
     def plain(self, averaged: bool = False, draws: bool = True) -> Subject:
         """The model as built, in the working dtype."""
@@ -89,14 +99,15 @@ class Setup:
         if self.lowered:
             lower_precision(model, self.recipe, under_fsdp=False)
         on_dp_group = functools.partial(default_group, self.world.data_group)
-        contexts: list[Context] = [on_dp_group, self._autocast, *_randomness(draws)]
+        contexts: list[Context] = [on_dp_group, self._autocast, *_randomness(draws), _never_compiled]
         group = self.world.data_group if averaged and self.world.shape.data_ranks > 1 else None
         return Subject(model, self.home, self.case.loss, contexts, average_over=group)
 
     def exact(self, averaged: bool, draws: bool) -> Subject:
         """The model in float64. Its stand-in is the working dtype, with every number one rounding error away."""
         subject = self.plain(averaged, draws)
-        subject.convert = last_place_changed if self.traits.no_float64 else widen
+        nudged = functools.partial(last_place_changed, half_precision=self.traits.half_precision)
+        subject.convert = nudged if self.traits.no_float64 else widen
         for parameter in subject.model.parameters():
             parameter.data = subject.convert(parameter.data)
         if self.traits.no_float64:
@@ -114,7 +125,8 @@ class Setup:
         if self.lowered:
             lower_precision(model, self.recipe, under_fsdp=self.recipe.sharding in ("fsdp1", "fsdp2"))
         model = apply_recipe(model, case, self.recipe, world, watch)
-        contexts = [case.context or contextlib.nullcontext, *_randomness(draws), _unsuppressed]
+        contexts = [case.context or contextlib.nullcontext, *_randomness(draws)]
+        contexts.append(_unsuppressed if watch.backend else _never_compiled)
         shard = case.shard_inputs
         subject = Subject(model, self.target, case.loss, contexts, tp_group=world.mesh["tp"].get_group(), watch=watch)
         subject.shard_inputs = (lambda call: shard(call, world.mesh)) if shard else None
@@ -124,14 +136,25 @@ class Setup:
     def _autocast(self) -> Context:
         """The autocast that `context()` switches on, without whatever else it does."""
         kind = self.world.device.type
-        with (self.case.context or contextlib.nullcontext)():
+        with warnings.catch_warnings(record=True) as warned, contextlib.ExitStack() as stack:
+            warnings.simplefilter("always")
+            stack.enter_context((self.case.context or contextlib.nullcontext)())
             if torch.is_autocast_enabled(kind):
                 return functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind))
+            # Without a GPU, autocast for one only warns.
+            disabled = any("Disabling" in str(warning.message) for warning in warned)
+            self.idle_autocast = disabled or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
         return contextlib.nullcontext
 
 
 def _randomness(draws: bool) -> list[Context]:
     return [] if draws else [NoRandomness]
+
+
+def _never_compiled() -> contextlib.AbstractContextManager[Any]:
+    """What a model compiles by itself would otherwise be compared with itself."""
+    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def _unsuppressed() -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """One stage: take a version of the model through every turn, next to its references."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,7 +13,7 @@ from rankwise.parity.compare import Comparison, compare
 from rankwise.parity.jitter import jittered
 from rankwise.parity.observation import Key, Observation, Turn
 from rankwise.parity.reference import Reference
-from rankwise.parity.rule import FULL, HALF, Level
+from rankwise.parity.rule import Level
 from rankwise.parity.setup import Setup
 from rankwise.parity.subject import Subject
 
@@ -47,44 +48,42 @@ class StageRun:
         if not suspects:
             return comparison
         if any(judged.measure.level == Level.WRONG for judged in comparison.values()):
-            guilty, noisy = suspects, set[Key]()
+            guilty = suspects
         else:
             progress("confirming a difference")
-            guilty, noisy = self._confirm(turn, comparison, suspects, restore_buffers)
+            guilty = self._confirm(turn, comparison, suspects, restore_buffers)
         for key in suspects:
             measure = comparison[key].measure
             if key in guilty:
                 measure = replace(measure, level=Level.WRONG)
-            else:  # Its figures were an accident of rounding, and must not stand as the check's worst.
-                measure = replace(measure, level=Level.AGREES, error=None, noisy=measure.noisy or key in noisy)
+            else:  # An accident of rounding: it is listed, but its figures must not stand as the check's worst.
+                measure = replace(measure, level=Level.AGREES, error=None, noisy=True)
             comparison[key] = replace(comparison[key], measure=measure)
         return comparison
 
     def _confirm(
         self, turn: Turn, first: Comparison, suspects: set[Key], restore_buffers: Callable[[], None]
-    ) -> tuple[set[Key], set[Key]]:
+    ) -> set[Key]:
         """An accident of rounding, such as a ReLU input that changes sign, goes away on nearby numbers."""
         flagged: Counter[Key] = Counter()
-        noisy: set[Key] = set()
         for number in range(1, TO_CONVICT + TO_ACQUIT):
             restore_buffers()
             with self._jittered_weights(number):
                 again = self._play(replace(turn, round=number))
             flagged.update(key for key in suspects if key in again and again[key].measure.level > Level.AGREES)
-            noisy.update(key for key in suspects if key in again and again[key].measure.noisy)
             if max(flagged.values(), default=0) >= TO_CONVICT:
-                return {key for key in suspects if number - flagged[key] < TO_ACQUIT}, noisy
+                return {key for key in suspects if number - flagged[key] < TO_ACQUIT}
             if all(number - flagged[key] >= TO_ACQUIT for key in suspects):
                 break
         # Rounding repeats itself on the same numbers. A fault that depends on the call's number does not.
         restore_buffers()
         replay = self._play(turn)
-        guilty = {
+        return {
             key
             for key in suspects & replay.keys()
-            if replay[key].measure.level == Level.AGREES and replay[key].reference == first[key].reference
+            if replay[key].measure.level == Level.AGREES
+            and math.isclose(replay[key].size, first[key].size, rel_tol=1e-4)
         }
-        return guilty, noisy | {key for key in suspects if flagged[key] > 1}
 
     def _play(self, turn: Turn) -> Comparison:
         setup, world = self.setup, self.setup.world
@@ -97,7 +96,7 @@ class StageRun:
         eager = self.eager.by_rank(self.eager.run(turn))
         exact = self.exact.by_rank(self._run_exact(turn))
         peers = twin if self.twin_only else [*twin, eager, exact]
-        precision = HALF if setup.traits.half_precision else FULL
+        precision = setup.precision
         if self.subject.watch is None:
             peers, precision = [eager], replace(precision, trusts_noise=False)
         comparison = world.from_judge(compare(views, peers, eager, exact, precision) if world.is_judge else {})

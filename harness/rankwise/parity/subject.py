@@ -145,8 +145,8 @@ def _inputs(call: Call) -> Iterator[tuple[str, torch.Tensor]]:
 def _observable(leaf: Any) -> torch.Tensor | str:
     if isinstance(leaf, torch.Tensor):
         return whole(leaf)
-    if isinstance(leaf, float):
-        return torch.tensor(leaf, dtype=torch.float64)
+    if isinstance(leaf, float | numpy.ndarray | numpy.generic) and numpy.asarray(leaf).dtype.kind in "biufc":
+        return torch.from_numpy(numpy.array(leaf))
     return repr(leaf) if isinstance(leaf, int | str | None) else type(leaf).__name__
 
 

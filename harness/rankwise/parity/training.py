@@ -77,12 +77,13 @@ class Training:
 
     def _load_into_plain_model(self, folder: Path) -> Observation:
         model = self.run.setup.case.new_model()
-        state = model.state_dict()
+        original = model.state_dict()
+        state = {plain_name(name): value for name, value in original.items()}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That it loads in a single process, as it is asked to.
             dcp.load(state, checkpoint_id=folder, no_dist=True)
-        model.load_state_dict(state)
-        return {Key("saved", name): value for name, value in model.state_dict().items()}
+        model.load_state_dict({name: state[plain_name(name)] for name in original})
+        return {Key("saved", plain_name(name)): value for name, value in model.state_dict().items()}
 
 
 def _match(views: list[Observation], peers: list[Observation]) -> Comparison:

@@ -9,7 +9,7 @@ import pytest
 
 from rankwise.ci.disabled import Entry, platforms_here, read_list, reenabled_issues
 from rankwise.plugin.marker import MEMBER
-from rankwise.plugin.results import deselect
+from rankwise.plugin.results import DISABLED_REASON, deselect
 from rankwise.records.errors import UsageError
 
 PREFIX = "rankwise: disabled list: "
@@ -54,7 +54,7 @@ class Disabler:
                 and entry.number not in self.reenabled
                 and "*" not in os.environ.get("REENABLED_ISSUES", "")
             ):
-                item.add_marker(pytest.mark.skip(reason=f"disabled: {entry.url or entry.key}"), append=False)
+                item.add_marker(pytest.mark.skip(reason=DISABLED_REASON + (entry.url or entry.key)), append=False)
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         getattr(config, "workeroutput", {})["rankwise_unmatched"] = sorted(self.unmatched)

@@ -14,6 +14,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
 from rankwise.records.signature import signature
 
+DISABLED_REASON = "on the disabled list: "
 _DONE = "rankwise_done"
 
 
@@ -125,7 +126,7 @@ class Recorder:
             seconds=round(sum(report.duration for report in whole), 3),
             signature=signature(message) if outcome in ("failed", "error", "xfailed") else None,
             message=message,
-            disabled=outcome == "skipped" and message.startswith("disabled"),
+            disabled=outcome == "skipped" and message.startswith(DISABLED_REASON),
             **getattr(reports[-1], "rankwise", {}),
         )
 

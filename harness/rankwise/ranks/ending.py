@@ -44,6 +44,12 @@ class RankLog:
     def frames(self) -> tuple[str, ...]:
         return main_thread_frames(self.stacks.decode(errors="replace"))
 
+    @property
+    def waits_for_peers(self) -> bool:
+        """As of the last inspection. Making a group is not in the flight recorder."""
+        pending = self.activity and self.activity.pending
+        return bool(pending) or any("torch/distributed/distributed_c10d.py" in frame for frame in self.frames)
+
 
 @dataclass(frozen=True)
 class Fault:

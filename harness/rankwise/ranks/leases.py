@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 
 @contextlib.contextmanager
 def lease(folder: Path, kind: str, wanted: int, total: int) -> Iterator[list[int]]:
@@ -15,6 +13,8 @@ def lease(folder: Path, kind: str, wanted: int, total: int) -> Iterator[list[int
 
     Only the holder of the gate collects slots, and those who hold slots never wait, so nothing deadlocks or starves.
     """
+    from filelock import FileLock, Timeout  # torch needs it too, so `doctor` must start without it.
+
     held: list[int] = []
     with contextlib.ExitStack() as locks:
         with FileLock(folder / f"{kind}.gate").acquire(poll_interval=0.01):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -131,6 +132,8 @@ def run(seat: Seat, task: bytes, messages: int, stacks: int, orders: int) -> NoR
     """Be one rank. Standard output and error are already this rank's own pipes."""
     # The exit handlers so far are the controller's; they would delete its files.
     atexit._clear()
+    # At Python's default of 700 objects, collecting takes a tenth of a compile's time.
+    gc.set_threshold(10_000)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (
         open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115

@@ -64,9 +64,11 @@ class _Parent:
         if self.warm:
             from rankwise.internals.startup import warm_up
 
+            gc.disable()  # Imports make many objects and little garbage.
             for part in job.warm:
                 warm_up(part)
             gc.freeze()
+            gc.enable()
         for seat in job.seats:
             child = self.fork(seat, job.task)
             self.children.append(child)

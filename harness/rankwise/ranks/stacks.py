@@ -22,10 +22,6 @@ def main_thread_frames(dump: str) -> tuple[str, ...]:
     return tuple(reversed(frames))
 
 
-def waits_for_peers(frames: Sequence[str]) -> bool:
-    return any(re.search(r"torch/distributed/(distributed_c10d|_functional_collectives)\.py", f) for f in frames)
-
-
 def describe_hang(
     running: Mapping[int, tuple[Activity | None, tuple[str, ...]]], finished: Sequence[int]
 ) -> tuple[str, str]:

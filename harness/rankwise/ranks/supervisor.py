@@ -21,7 +21,6 @@ from rankwise.ranks.protocol import (
     Withdrew,
     unframe,
 )
-from rankwise.ranks.stacks import waits_for_peers
 
 # After the first failure, the other ranks get this long to tear down and report.
 GRACE_SECONDS = 3.0
@@ -73,7 +72,7 @@ class Supervisor:
             # NCCL never notices that a peer has left, and neither does a rank that waits to make a group.
             if any(log.withdrew and log.exited_at for log in logs):
                 self.inspect()
-                stranded = stranded + 1 if any(waits_for_peers(log.frames) for log in self.running) else 0
+                stranded = stranded + 1 if any(log.waits_for_peers for log in self.running) else 0
         if all(log.finished for log in logs):
             self.host.send("release")
             self.wait(START_SECONDS, lambda: False)

@@ -1,9 +1,14 @@
-"""Read what users save, and replace a file without ever leaving half of one."""
+"""Read what users save and what the package ships, and replace a file without ever leaving half of one."""
 
 import os
+from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rankwise.records.errors import UsageError
+
+if TYPE_CHECKING:
+    from jinja2 import Template
 
 MAX_TEXT_BYTES = 64 << 20
 
@@ -28,3 +33,13 @@ def replace_text(path: Path, text: str) -> None:
         draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def template(package: str, name: str) -> "Template":
+    import jinja2  # torch needs it too, so `doctor` must start without it.
+
+    text = files(package).joinpath(name).read_text(encoding="utf-8")
+    made: Template = jinja2.Template(
+        text, autoescape=".html" in name, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    return made

@@ -82,13 +82,26 @@ def _parse(line: bytes, where: str) -> Result:
     return Result(**{name: data[name] for name in _FIELDS if name in data})
 
 
+def _unfinished_pass(stored: list[Result]) -> dict[str, Result]:
+    """The last run's results, and those of the runs before it that took other tests, such as other shards."""
+    runs: dict[str, dict[str, Result]] = {}
+    for result in reversed(stored):
+        runs.setdefault(result.run, {}).setdefault(result.test, result)
+    taken: dict[str, Result] = {}
+    for results in runs.values():
+        if not taken.keys().isdisjoint(results):
+            break
+        taken |= results
+    return dict(reversed(taken.items()))
+
+
 class ResultLog:
     """Appends to a results file. With `resume`, it continues the file's last run."""
 
     def __init__(self, path: Path, resume: bool) -> None:
         stored = read_results(path) if path.exists() else []
         self.path = path.absolute()
-        self.earlier = {result.test: result for result in stored} if resume else {}
+        self.earlier = _unfinished_pass(stored) if resume else {}
         self.run = stored[-1].run if resume and stored else uuid.uuid4().hex[:12]
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)

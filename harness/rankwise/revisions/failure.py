@@ -8,6 +8,11 @@ from rankwise.records.signature import signature
 _ERROR = re.compile(
     r"^(?:E\s+|\s*)((?:[\w.]*(?:Error|Exception)\b|assert |\w+ in the \w+ stage|rank \d+ died).*)", re.M
 )
+# Lines that say too little by themselves get what tells them apart: the failed statement, the first wrong tensor.
+_CONTEXT = [
+    (r"^ +(\S.*)\n(?: +[~^]+\n)?(\w*Error)$", r"\2: \1"),
+    (r"(mismatch in the \w+ stage).*\n(?:.*tie between.*\n)*(?:E)? +(\S+(?: \S+)*).*", r"\1: \2"),
+]
 _FAILED_TEST = re.compile(r"^(?:FAILED|ERROR) (\S+?(?:\[.*?\])?)(?: - |$)", re.M)
 
 
@@ -22,6 +27,8 @@ class Attempt:
     @classmethod
     def read(cls, status: int | None, output: str) -> "Attempt":
         output = re.sub(r"\x1b\[[0-9;]*m", "", output[-2_000_000:])
+        for pattern, replacement in _CONTEXT:
+            output = re.sub(pattern, replacement, output, flags=re.M)
         errors = _ERROR.findall(output) or [line for line in output.splitlines() if line.strip()][-1:]
         return cls(status, [error.strip()[:500] for error in errors[-200:]], _FAILED_TEST.findall(output))
 
@@ -37,5 +44,5 @@ class Attempt:
 
 
 def _gist(error: str) -> str:
-    stage = re.search(r"\w+ in the \w+ stage", error)
+    stage = re.search(r"\w+ in the \w+ stage(: .*)?", error)
     return stage[0] if stage else signature(error)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
-from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 from uv import find_uv_bin
@@ -81,6 +80,8 @@ class Releases:
             found.append(pinned[1])
 
     def prepare(self, revision: str) -> Place:
+        from filelock import FileLock  # torch needs it too, so `doctor` must start without it.
+
         folder = cache_folder() / "environments" / f"torch-{revision}-py{sysconfig.get_python_version()}"
         folder.parent.mkdir(parents=True, exist_ok=True)
         python = str(folder / "bin" / "python")

@@ -45,6 +45,8 @@ class Runner:
         try:
             settled: Recipe = self.ask(source, recipe, settle_recipe, ranks=1)
         except Failed as failure:
+            if failure.verdict.verdict in ("crash", "hang"):  # The check meets it again, and makes it the verdict.
+                return replace(recipe, mesh=recipe.shape)
             raise UsageError(f"loading {source.name}: {failure.verdict.message.splitlines()[0]}") from None
         return settled
 
