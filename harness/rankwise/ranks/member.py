@@ -146,11 +146,20 @@ def run(seat: Seat, task: bytes, messages: int, stacks: int, orders: int) -> NoR
     _describe_seat(seat)
     member = Member(seat, messages, orders)
     try:
-        pickle.loads(task)(member)
+        _on_roomy_stack(pickle.loads(task), member)
         member.finish()
     except BaseException as error:
         member.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
         member.finish()
+
+
+def _on_roomy_stack(task: Task, member: Member) -> None:
+    task(member)
+
+
+# CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses a chunk's end. A compile does
+# that thousands of times. A frame of just over 1 MiB gets a chunk of 2 MiB, whose rest then holds all deeper frames.
+_on_roomy_stack.__code__ = _on_roomy_stack.__code__.replace(co_stacksize=140_000)
 
 
 def _describe_seat(seat: Seat) -> None:
