@@ -75,7 +75,7 @@ class Run:
             "none" if model == "batch norm" else choose.choice(["none", "full"]),
             "inner",
             "off",
-            choose.choices(["eager", "aot_eager", "aot_eager_decomp_partition", "inductor"], [1, 2, 4, 2])[0],
+            choose.choices(["eager", "aot_eager", "aot_eager_decomp_partition", "inductor"], [4, 3, 4, 1])[0],
             choose.choice(["float32", "bfloat16"]),
         )
         return cls(seed, model, choose.choice([1e-8, 1.0, 1e3]), recipe)

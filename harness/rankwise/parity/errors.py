@@ -13,7 +13,12 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 def describe_error(error: BaseException) -> str:
     inner = unwrap_error(error)
     lines = [line for line in str(inner).splitlines() if line.strip() and not line.lstrip().startswith("Hint:")]
-    return f"{type(inner).__name__}: " + "\n".join(line[:400] for line in lines[:5])
+    return f"{type(inner).__name__}: " + "\n".join(map(_shortened, lines[:5]))
+
+
+def _shortened(line: str) -> str:
+    """Dynamo puts the real error at the end of a very long line."""
+    return line if len(line) < 700 else f"{line[:400]} ... {line[-300:]}"
 
 
 def is_users(filename: str) -> bool:

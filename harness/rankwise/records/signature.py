@@ -17,6 +17,7 @@ _VOLATILE = [
 ]
 # First lines that only announce the real error, which follows them.
 _WRAPPER = re.compile(r"ParityError: error in the|BackendCompilerFailed|backend='\w+' raised:$")
+_IN_FAKE_CALL = re.compile(r"Dynamo failed to run FX node.*: got (\w+)\(['\"](.*)['\"]\)")
 _PARITY = re.compile(r"ParityError: (\w+ in the \w+ stage)")
 
 
@@ -24,6 +25,8 @@ def signature(text: str) -> str:
     """Of an error's text: its first line that says what happened."""
     lines = [line.strip() for line in text[:5000].splitlines() if line.strip()]
     line = next((line for line in lines if not _WRAPPER.search(line)), lines[0] if lines else "")
+    if inner := _IN_FAKE_CALL.search(text[:20000]):
+        line = f"{inner[1]}: {inner[2]}"
     if parity := _PARITY.search(line):
         return parity[1]
     for pattern, replacement in _VOLATILE:
