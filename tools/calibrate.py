@@ -68,9 +68,12 @@ class Run:
         model = list(CASES)[seed % len(CASES)]
         meshes = ["dp=1", "dp=2", *(["tp=2", "tp=2", "dp=2,tp=2"] if CASES[model].tp_plan else [])]
         mesh = MeshShape.parse(choose.choice(meshes))
+        data_parallel = choose.choice(["fsdp2", "fsdp1", *["ddp"] * (mesh.size("tp") == 1)])
+        if model == "llama" and mesh.size("tp") > 1:  # FSDP1 would untie its head: the known bug untied-by-fsdp1.
+            data_parallel = "fsdp2"
         recipe = Recipe(
             mesh,
-            choose.choice(["fsdp2", "fsdp1", *["ddp"] * (mesh.size("tp") == 1)]),
+            data_parallel,
             # Recomputing BatchNorm updates its statistics twice, which is a real mismatch.
             "none" if model == "batch norm" else choose.choice(["none", "full"]),
             "inner",

@@ -23,6 +23,12 @@ def plain_name(name: str) -> str:
     return _WRAPPER_NAMES.sub("", name).removesuffix(".")
 
 
+def without_ddp(model: nn.Module) -> nn.Module:
+    """DDP's `module.` would be in every name, and unlike the other wrappers' parts it could be the user's own."""
+    inner = getattr(model, "_orig_mod", model)
+    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
+
+
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """The full value as a plain tensor. Gradients flow back through it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -16,7 +16,7 @@ from rankwise.parity.case import Case
 from rankwise.parity.compare import Comparison
 from rankwise.parity.devices import device_class
 from rankwise.parity.errors import describe_error, user_line
-from rankwise.parity.observation import Turn
+from rankwise.parity.observation import Key, Turn
 from rankwise.parity.rule import Level
 from rankwise.parity.setup import Setup
 from rankwise.parity.stage import Float64Unusable, StageRun
@@ -161,13 +161,13 @@ class Check:
                 self.tallies[self.stage].steps.append(
                     StepRecord(self.stage, turn.step, sum(losses) / len(losses), ratio)
                 )
-            if fault := self._fault(comparison) or self._emptiness(comparison, turn):
+            if fault := self._fault(run, comparison) or self._emptiness(comparison, turn):
                 return fault
-            if training and turn.step and (fault := self._fault(training.step())):
+            if training and turn.step and (fault := self._fault(run, training.step())):
                 return fault
         if training:
             self._enter(self.stage, "saving and loading into the plain model")
-            return self._fault(training.save_and_load())
+            return self._fault(run, training.save_and_load())
         return None
 
     def _enter(self, stage: Stage, where: str, turn: Turn | None = None) -> None:
@@ -178,20 +178,18 @@ class Check:
         shapes = dict.fromkeys(str(tuple(tensor.shape)) for _, tensor in tensors(self.setup.calls[0][turn.call]))
         return f"{turn.label}, input {' '.join(list(shapes)[:3])}" if shapes else turn.label
 
-    def _fault(self, comparison: Comparison) -> Verdict | None:
+    def _fault(self, run: StageRun, comparison: Comparison) -> Verdict | None:
         self.tallies[self.stage].add(comparison)
         findings = [judged.finding(key) for key, judged in comparison.items() if judged.measure.level > Level.AGREES]
         if not findings:
             return None
         wrong = {finding.name for finding in findings if finding.kind == "grad"}
-        broken = [names for names in self.setup.ties if wrong & set(names) and self._untied(names)]
+        # The names of one parameter share one gradient object.
+        split = [names for names in self.setup.ties if len({id(run.observed.get(Key("grad", n))) for n in names}) > 1]
+        broken = [names for names in split if wrong.intersection(names)]
         message = "\n".join(f"the tie between {' and '.join(names)} was broken" for names in broken)
         ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
         return self._verdict("mismatch", findings=tuple(findings), ranks=ranks, message=message)
-
-    def _untied(self, names: list[str]) -> bool:
-        identities = self.watch.parameter_identities if self.watch else {}
-        return len({identities.get(name) for name in names}) > 1
 
     def _emptiness(self, comparison: Comparison, turn: Turn) -> Verdict | None:
         """Agreement shows nothing where the reference itself gives nothing to agree with."""

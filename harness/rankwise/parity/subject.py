@@ -39,9 +39,7 @@ class Subject:
 
     @property
     def named(self) -> nn.Module:
-        """The model without DDP, whose `module.` would be in every name."""
-        inner: nn.Module = getattr(self.model, "_orig_mod", self.model)
-        return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else self.model
+        return distributed.without_ddp(self.model)
 
     def run(self, call: Call, turn: Turn, data_rank: int) -> Observation:
         given, sharded = self.prepare(call, turn)

@@ -39,7 +39,6 @@ class Watch:
         self.gaps: list[Gap] = []
         self.tp_parameters = self.device_executions = 0
         self.fallbacks: tuple[str, ...] = ()
-        self.parameter_identities: dict[str, int] = {}
         self.exercised = self.recomputed = self.could_recompute = False
         self.inner_blocks: dict[str, nn.Module] = {}
         self.begin()
@@ -62,7 +61,6 @@ class Watch:
             p for p in model.parameters() if isinstance(p, DTensor) and "tp" in (p.device_mesh.mesh_dim_names or ())
         ]
         self.tp_parameters = len(on_tp) if self.recipe.shape.size("tp") > 1 else 0
-        self.parameter_identities = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
 
     def see_block(self, name: str, block: nn.Module, inside_unit: bool) -> None:
         self.could_recompute |= any(parameter.requires_grad for parameter in block.parameters())
