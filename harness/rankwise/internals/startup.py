@@ -40,6 +40,7 @@ def warm_up(part: str) -> None:
     Errors are left for the rank to meet, where they reach the user with a traceback.
     """
     isolate_compile_caches()
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name in _LAZY_MODULES.get(part, part).split():

@@ -79,8 +79,8 @@ def _replace_blocks(model: nn.Module, wrap: Callable[[str, nn.Module], nn.Module
 
 
 def _tensor_parallel(model: nn.Module, case: Case, world: World) -> nn.Module:
-    # The other hooks may count on DTensors even when there is one tp rank.
-    if case.tp_plan and (world.tp > 1 or case.parallelize or case.shard_inputs):
+    # Inputs that are DTensors need parameters that are, even when there is one tp rank.
+    if case.tp_plan and (world.tp > 1 or case.shard_inputs):
         parallelize_module(model, world.mesh["tp"], copy.deepcopy(dict(case.tp_plan)))
     if case.parallelize:
         model = case.parallelize(model, world.mesh)

@@ -1,5 +1,6 @@
 """Runs in a rank: put one item through pytest's own protocol, and send what pytest reports to the controller."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -168,6 +169,10 @@ def _take_over(config: pytest.Config, member: Member) -> None:
     if capture := config.pluginmanager.get_plugin("capturemanager"):
         # Keep the old one alive: when collected, it would close descriptors that are in use again.
         capture.inherited = capture._global_capturing
+        for target, stream in ((1, capture.inherited.out), (2, capture.inherited.err)):
+            # Log handlers made during collection, such as torch's, still write to its files.
+            with contextlib.suppress(AttributeError, OSError):
+                os.dup2(target, stream.tmpfile.fileno())
         capture._method, capture._global_capturing = "no", None
         capture.start_global_capturing()
     own = Path(member.seat.folder, f"rank{member.seat.rank}")

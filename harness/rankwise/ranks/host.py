@@ -1,5 +1,6 @@
 """Runs in the controller: its handle on this machine's parent process."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -48,6 +49,7 @@ class LocalHost:
         sys.stdout.flush()
         sys.stderr.flush()
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or extension modules report their frozen objects as leaks.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # About threads, which the parent never relies on.
             pid = os.fork()

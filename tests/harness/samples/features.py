@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import unittest
 import warnings
 
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 pytestmark = pytest.mark.ranks(2)
+STDERR_AT_COLLECTION = sys.stderr
 
 
 def gathered(value):
@@ -80,6 +82,7 @@ def test_folders(tmp_path, shared_tmp_path, rank):
 
 def test_diff_fails(rank):
     print(f"printed by {rank}")
+    print(f"logged by {rank}", file=STDERR_AT_COLLECTION, flush=True)
     assert {"a": rank} == {"a": 0}
 
 
