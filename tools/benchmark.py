@@ -149,12 +149,10 @@ def check() -> None:
 
 
 def scaling() -> None:
-    for blocks, steps, dp in ((8, 2, 2), (80, 2, 2), (8, 20, 2), (80, 2, 4)):
-        command = f"rankwise check case.py --mesh dp={dp} --steps {steps} --backend aot_eager"
+    for blocks, steps in ((8, 2), (80, 2), (8, 20)):
+        command = f"rankwise check case.py --mesh dp=2 --steps {steps} --backend aot_eager"
         seconds, peak, _ = run(command, {"case.py": GROWING_CASE.replace("BLOCKS", str(blocks))}, memory=True)
-        print(
-            f"{blocks * 513 * 512 / 1e6:.1f}M parameters, {steps} steps, dp={dp}: {seconds:.1f} s, {peak:.0f} MiB (PSS)"
-        )
+        print(f"{blocks * 513 * 512 / 1e6:.1f}M parameters, {steps} steps: {seconds:.1f} s, {peak:.0f} MiB (PSS)")
 
 
 def explain() -> None:
