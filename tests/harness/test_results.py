@@ -1,4 +1,5 @@
 import json
+import sys
 from html.parser import HTMLParser
 from importlib.metadata import version
 
@@ -42,7 +43,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
         def test_killer():
             if not os.path.exists("killed"):
                 open("killed", "w").close()
-                while open("out.jsonl").read().count("\\n") < 2:
+                while not os.path.exists("out.jsonl") or open("out.jsonl").read().count("\\n") < 2:
                     time.sleep(0.05)
                 if "PYTEST_XDIST_WORKER" in os.environ:
                     os.kill(os.getppid(), signal.SIGKILL)
@@ -149,3 +150,13 @@ def test_a_whole_job_that_is_missing_has_vanished_but_an_upgrade_has_not(tmp_pat
     both = [("t::a", "passed"), ("t::a", "passed", {"backend": "nccl"})]
     assert report(tmp_path, both, both[:1]).returncode == 1
     assert report(tmp_path, both[:1], [("t::a", "passed", {"torch": "2.16.0"})]).returncode == 0
+
+
+def test_a_results_file_outside_the_project_does_not_move_the_rootdir(pytester, tmp_path):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(test_it="def test_it(): assert __name__")
+    file = str(tmp_path / "out.jsonl")
+    command = [sys.executable, "-m", "pytest", "--ranks-results", file]
+    assert pytester.run(*command, "-n", "1").ret == 0
+    assert [result.test for result in read_results(tmp_path / "out.jsonl")] == ["test_it.py::test_it"]
+    pytester.run(*command, "--ranks-resume").stderr.fnmatch_lines(["*write --ranks-results=*"])

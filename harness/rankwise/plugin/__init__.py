@@ -37,8 +37,22 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(marker.COLD_RANK):
         return
     try:
+        _refuse_misread_paths(config)
         # Later plugins are asked first, and reruns of disabled tests must come before the controller.
         for part in (controller, results, disabled):
             part.install(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def _refuse_misread_paths(config: pytest.Config) -> None:
+    """pytest picks its rootdir before it knows these options, and takes a separate word that exists for a test path."""
+    start = config.invocation_params.dir
+    for option in ("--ranks-results", "--ranks-disabled"):
+        value = config.getoption(option)
+        if not value or value not in config.invocation_params.args or config.inipath:
+            continue
+        has_settings = any((start / name).exists() for name in ("pyproject.toml", "pytest.ini", "tox.ini"))
+        resumes = option == "--ranks-results" and config.getoption("ranks_resume")
+        if (start / value).exists() and config.rootpath in start.parents and (has_settings or resumes):
+            raise UsageError(f"write {option}={value}: with a space, pytest moved its rootdir to {config.rootpath}")

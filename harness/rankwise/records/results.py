@@ -106,6 +106,8 @@ class ResultLog:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._mend_last_line()
+            if not self.path.stat().st_size:
+                self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
