@@ -40,12 +40,12 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
         @pytest.mark.xfail
         def test_expected(): raise KeyError
 
-        def test_killer():
+        def test_killer(request):
             if not os.path.exists("killed"):
                 open("killed", "w").close()
                 while not os.path.exists("out.jsonl") or open("out.jsonl").read().count("\\n") < 2:
                     time.sleep(0.05)
-                if "PYTEST_XDIST_WORKER" in os.environ:
+                if hasattr(request.config, "workerinput"):
                     os.kill(os.getppid(), signal.SIGKILL)
                 os.kill(os.getpid(), signal.SIGKILL)
 
