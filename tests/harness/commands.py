@@ -1,6 +1,7 @@
-"""Run the `rankwise` command as a user does."""
+"""Run `rankwise` and torchrun as a user does."""
 
 import json
+import socket
 import subprocess
 import sys
 import tomllib
@@ -14,6 +15,13 @@ RANKWISE = [sys.executable, "-m", "rankwise"]
 
 def rankwise(*arguments, **options):
     return subprocess.run([*RANKWISE, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+
+
+def torchrun():
+    """The start of a torchrun command, with a free port on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return [sys.executable, Path(__file__).with_name("torchrun_on_loopback.py"), f"--master-port={port}"]
 
 
 def with_json(folder, command, *arguments, **options):

@@ -1,12 +1,11 @@
 import random
-import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from commands import torchrun
 from junit import read_outcomes
 from rankwise import UsageError
 from rankwise.ranks.leases import lease
@@ -95,11 +94,7 @@ def test_ranks_start_as_new_interpreters_when_cuda_is_initialised(pytester):
 
 def two_nodes(*arguments):
     """Run a module under two torchrun agents on loopback; give each one's exit status and output."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch = [*torchrun(), "--nnodes=2", "--nproc-per-node=2"]
 
     def node(number):
         command = [*launch, f"--node-rank={number}", "-m", *arguments]
@@ -113,13 +108,15 @@ def two_nodes(*arguments):
 def launched_tests(pytester, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     pytester.makepyfile("""
-        import os, pytest, torch, torch.distributed as dist
+        import os, psutil, pytest, torch, torch.distributed as dist
 
         @pytest.mark.ranks(dp=2, tp=2)
         def test_good_on_all(mesh, rank):
             nodes = [None] * 4
             dist.all_gather_object(nodes, os.environ["GROUP_RANK"])
             assert nodes == ["0", "0", "1", "1"]
+            on_port = [c for c in psutil.net_connections() if c.laddr.port == int(os.environ["MASTER_PORT"])]
+            assert {c.laddr.ip for c in on_port if c.status == "LISTEN"} == {"127.0.0.1"}
 
         @pytest.mark.ranks(3)
         def test_good_on_fewer(world_size, rank):
@@ -159,7 +156,6 @@ def test_torchrun_passes_on_every_node(launched_tests):
 
 
 def test_xdist_is_refused_under_torchrun(pytester, launched_tests):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = pytester.run(*launch, "-m", "pytest", "-n", "2")
+    result = pytester.run(*torchrun(), "-m", "pytest", "-n", "2")
     result.stderr.fnmatch_lines(["*-n cannot be used under torchrun*"])
     assert result.ret != 0
