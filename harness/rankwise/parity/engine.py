@@ -92,7 +92,7 @@ class Check:
             raise RankError(verdict) from error
 
     def _stages(self) -> Verdict:
-        self._enter("reference", "building")
+        self._enter("reference", "building and first run")
         self.setup = setup = Setup(self.case, self.recipe, World(self.recipe.shape, self.device))
         setup.probe()
         if fault := self._reference() or self._parallel():
