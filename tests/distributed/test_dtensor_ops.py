@@ -43,7 +43,7 @@ def check(mesh, placement, distributed, plain, dtensor_in=False):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(PLACEMENTS, repeat=2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(PLACEMENTS, repeat=2)))
 def test_redistribute(mesh, source, target):
     before, after = PLACEMENTS[source], PLACEMENTS[target]
 
