@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import asdict
 from html.parser import HTMLParser
 from importlib.metadata import version
 
@@ -21,7 +22,7 @@ STORED = (
 def test_format_version_1_opens_whole(tmp_path):
     (tmp_path / "stored").write_text(STORED)
     (result,) = read_results(tmp_path / "stored")
-    assert {"schema": 1} | {name: getattr(result, name) for name in result.__slots__} == json.loads(STORED)
+    assert {"schema": 1} | asdict(result) == json.loads(STORED) | {"remaining": 0}
 
 
 @WITH_AND_WITHOUT_XDIST
@@ -54,6 +55,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
     file, arguments = pytester.path / "out.jsonl", ["--ranks-results=out.jsonl", "--ranks-backend=gloo", *workers]
     assert pytester.runpytest_subprocess(*arguments).ret == -9
     file.write_text(file.read_text() + '{"schema": 1, "test": "test_ki')
+    assert [result.remaining for result in read_results(file)] == [3, 2]
 
     resumed = pytester.runpytest_subprocess(*arguments, "--ranks-resume")
 
@@ -61,6 +63,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
     assert resumed.ret == 1
     results = read_results(file)
     assert [result.outcome for result in results] == ["failed", "xfailed", "passed", "skipped"]
+    assert [result.remaining for result in results] == [3, 2, 1, 0]
     first = results[0]
     assert (first.failing_rank, first.backend, first.devices, first.torch) == (1, "gloo", ["cpu"] * 2, version("torch"))
     assert first.signature == "assert N == N"
@@ -160,3 +163,40 @@ def test_a_results_file_outside_the_project_does_not_move_the_rootdir(pytester, 
     assert pytester.run(*command, "-n", "1").ret == 0
     assert [result.test for result in read_results(tmp_path / "out.jsonl")] == ["test_it.py::test_it"]
     pytester.run(*command, "--ranks-resume").stderr.fnmatch_lines(["*write --ranks-results=*"])
+
+
+def test_a_run_that_was_killed_before_its_first_result_does_not_resume_the_one_before(pytester, monkeypatch):
+    pytester.makepyfile("""
+        import os
+        def test_it():
+            if os.environ["STATE"] == "killed":
+                os.kill(os.getpid(), 9)
+            assert os.environ["STATE"] == "good"
+    """)
+    for state, flags, status in (("good", [], 0), ("killed", [], -9), ("bad", ["--ranks-resume"], 1)):
+        monkeypatch.setenv("STATE", state)
+        assert pytester.runpytest_subprocess("--ranks-results=out.jsonl", *flags).ret == status
+    assert len({result.run for result in read_results(pytester.path / "out.jsonl")}) == 2
+    assert [path.name for path in pytester.path.glob("*out.jsonl*")] == ["out.jsonl"]
+
+
+def test_a_run_that_was_cut_short_needs_attention_until_it_is_finished_or_replaced(tmp_path):
+    cut_short = [("t::a", "passed", {"remaining": 1})]
+    done = report(tmp_path, [], cut_short)
+    assert (done.returncode, done.stdout.splitlines()[1]) == (1, "unfinished runs, by their last test (1):")
+    assert report(tmp_path, [], [*cut_short, ("t::b", "passed")]).returncode == 0
+    assert report(tmp_path, [], [*cut_short, ("t::a", "passed", {"run": "later"})]).returncode == 0
+    assert report(tmp_path, [], [*cut_short, ("t::z", "passed", {"run": "another shard"})]).returncode == 1
+
+
+def test_an_error_without_ranks_is_mended_by_its_retry_but_not_by_another_job(tmp_path):
+    error = ("t::a", "error", {"backend": None})
+    assert report(tmp_path, [], [error, ("t::a", "passed")]).returncode == 0
+    assert report(tmp_path, [], [error, ("t::a", "passed", {"run": "another job"})]).returncode == 1
+
+
+def test_a_shard_with_no_test_leaves_a_file(pytester):
+    pytester.makepyfile("def test_it(): assert __name__")
+    for shard in (1, 2):
+        assert pytester.runpytest_subprocess(f"--ranks-results={shard}.jsonl", f"--ranks-shard={shard}/2").ret == 0
+    assert rankwise("report", "1.jsonl", "2.jsonl", cwd=pytester.path).stdout == "1 passed\n"

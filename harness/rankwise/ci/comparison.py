@@ -1,6 +1,6 @@
 """What changed between two sets of results."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankwise.records.results import Result
@@ -11,8 +11,12 @@ History = dict[str, dict[str, list[Result]]]
 
 def history_of(results: Iterable[Result]) -> History:
     history: History = {}
-    for result in sorted(results, key=lambda result: result.at):
-        history.setdefault(result.test, {}).setdefault(setup_of(result), []).append(result)
+    ordered = sorted(results, key=lambda result: result.at)
+    # A try that never got its ranks has no backend. It belongs with the same run's retry.
+    retries = {(result.run, result.test): result for result in ordered if result.backend}
+    for result in ordered:
+        setup = setup_of(result if result.backend else retries.get((result.run, result.test), result))
+        history.setdefault(result.test, {}).setdefault(setup, []).append(result)
     return history
 
 
@@ -30,14 +34,17 @@ class Changes:
     newly_skipped: list[Result] = field(default_factory=list)
     newly_disabled: list[Result] = field(default_factory=list)
     vanished: list[Result] = field(default_factory=list)
+    # The last result of each run that was cut short.
+    cut_short: list[Result] = field(default_factory=list)
 
     @property
     def alarming(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.vanished)
+        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.cut_short)
 
     def lists(self) -> dict[str, list[Result]]:
         """All but the failures, which are shown by cause."""
         return {
+            "unfinished runs, by their last test": self.cut_short,
             "vanished": self.vanished,
             "turned into skips": self.newly_skipped,
             "newly disabled": self.newly_disabled,
@@ -46,7 +53,7 @@ class Changes:
         }
 
 
-def compare_runs(current: Iterable[Result], baseline: Iterable[Result]) -> Changes:
+def compare_runs(current: Sequence[Result], baseline: Sequence[Result]) -> Changes:
     now, before, changes = history_of(current), history_of(baseline), Changes()
     for test, setups in now.items():
         earlier = before.get(test, {})
@@ -60,6 +67,10 @@ def compare_runs(current: Iterable[Result], baseline: Iterable[Result]) -> Chang
         missing = [results[-1] for setup, results in setups.items() if setup not in now.get(test, {})][replacements:]
         # A file that failed to collect is no test; once it is mended, its tests appear in its place.
         changes.vanished += [result for result in missing[:1] if "::" in test or not result.failed]
+    # A run that later ones have replaced test for test no longer counts.
+    counting = {result.run for result in changes.latest}
+    ends = {result.run: result for result in sorted(current, key=lambda result: result.at)}
+    changes.cut_short = [last for run, last in ends.items() if last.remaining and run in counting]
     return changes
 
 

@@ -83,12 +83,16 @@ class Recorder:
         self.torch = version("torch")
         self.open: dict[str, list[pytest.TestReport]] = {}
         self.broken_files: set[str] = set()
+        self.ended: set[str] = set()
         # A file that failed to collect is tried again, and fails again if it is still broken.
         log.earlier = {test: result for test, result in log.earlier.items() if "::" in test}
         policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
         gpus = Machine.detect().gpus if any(result.backend for result in log.earlier.values()) else 0
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", sys.maxsize))
         refuse_other_setups(log.earlier.values(), self.torch, lambda size: policy.choose(gpus, min(size, per_node))[0])
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self.session = session
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -107,6 +111,7 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self.open.setdefault(report.nodeid, []).append(report)
         if report.when not in ("setup", "call"):  # Teardown, or xdist's word that the worker died.
+            self.ended.add(report.nodeid)
             self.log.append(self._result(self.open.pop(report.nodeid)))
 
     def _result(self, reports: list[pytest.TestReport]) -> Result:
@@ -127,6 +132,7 @@ class Recorder:
             signature=signature(message) if outcome in ("failed", "error", "xfailed") else None,
             message=message,
             disabled=outcome == "skipped" and message.startswith(DISABLED_REASON),
+            remaining=max(self.session.testscollected - len(self.ended), 0),
             **getattr(reports[-1], "rankwise", {}),
         )
 
@@ -138,6 +144,8 @@ class Recorder:
                 terminalreporter.write_line(f"FAILED earlier {result.test} - {result.signature}", red=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus in (0, 5):
+            self.log.close()
         if session.exitstatus in (0, 5) and any(result.failed for result in self.log.earlier.values()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

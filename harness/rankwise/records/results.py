@@ -42,6 +42,8 @@ class Result:
     rerun: str = ""
     # From a sweep: the verdict and the timings.
     details: dict[str, Any] | None = None
+    # How many tests the run still had before it. Above 0 in a run's last result, the run was cut short.
+    remaining: int = 0
 
     @property
     def failed(self) -> bool:
@@ -101,13 +103,18 @@ class ResultLog:
     def __init__(self, path: Path, resume: bool) -> None:
         stored = read_results(path) if path.exists() else []
         self.path = path.absolute()
-        self.earlier = _unfinished_pass(stored) if resume else {}
-        self.run = stored[-1].run if resume and stored else uuid.uuid4().hex[:12]
+        # Until a run has a result, only this shows that the file's last run is not the one to resume.
+        self._started = self.path.with_name(f".{path.name}.started")
+        continues = resume and stored and not self._started.exists()
+        self.earlier = _unfinished_pass(stored) if continues else {}
+        self.run = stored[-1].run if continues else uuid.uuid4().hex[:12]
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._mend_last_line()
             if not self.path.stat().st_size:
                 self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
+            elif not continues:
+                self._started.touch()
         except OSError as error:
             raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
@@ -128,6 +135,11 @@ class ResultLog:
         with self.path.open("ab", buffering=0) as file:
             file.write(json.dumps(record).encode() + b"\n")
             os.fsync(file.fileno())
+        self._started.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """A shard that got no test still leaves a file for `report`."""
+        self.path.touch()
 
 
 def refuse_other_setups(earlier: Iterable[Result], torch: str, backend_for: Callable[[int], str]) -> None:
