@@ -1,8 +1,11 @@
+import os
 import signal
 import subprocess
 
 from commands import RANKWISE, assert_refused, rankwise
-from rankwise.records.results import read_results
+from rankwise.records.results import Result, read_results
+from rankwise.runner.source import CaseSource
+from rankwise.runner.sweep import Cell, Timing, still_holds
 
 CASE = """
 import os, torch
@@ -36,6 +39,7 @@ def test_a_killed_sweep_resumes_and_blames_exactly_the_planted_cells(tmp_path, d
     first.communicate()
     assert descendants.left_after(3) == []
     assert 4 <= len(read_results(tmp_path / "out.jsonl")) < 6
+    assert "unfinished runs" in rankwise("report", "out.jsonl", cwd=tmp_path).stdout
 
     assert rankwise(*command, "--resume", cwd=tmp_path).returncode == 1
     results = read_results(tmp_path / "out.jsonl")
@@ -46,12 +50,73 @@ def test_a_killed_sweep_resumes_and_blames_exactly_the_planted_cells(tmp_path, d
     }
     assert all((result.details["timing"] is None) == result.failed for result in results)
     assert results[0].details["timing"]["speedup"] > 0
-    assert "newly failing (2)" in rankwise("report", "out.jsonl", cwd=tmp_path).stdout
+    reported = rankwise("report", "out.jsonl", cwd=tmp_path).stdout
+    assert "newly failing (2)" in reported
+    assert "unfinished" not in reported
 
-    for name in FORWARDS:
-        (tmp_path / f"{name}.py").write_text(CASE.format(forward=FORWARDS["fine"]))
-    assert rankwise(*SWEEP, "--results", "out.jsonl", "--retry-failed", cwd=tmp_path).returncode == 0
-    assert len(read_results(tmp_path / "out.jsonl")) == 8
+    (tmp_path / "crashes.py").write_text(CASE.format(forward=FORWARDS["fine"]))
+    assert rankwise(*SWEEP, "--results", "out.jsonl", "--retry-failed", cwd=tmp_path).returncode == 1
+    assert [(result.test, result.outcome) for result in read_results(tmp_path / "out.jsonl")[6:]] == [
+        ("crashes.py::eager-train-dp=1", "passed"),
+        ("crashes.py::eager-eval-dp=1", "passed"),
+        ("wrong.py::eager-train-dp=1", "failed"),
+    ]
+
+
+def test_an_earlier_pass_holds_only_for_the_same_file_and_the_same_timing(tmp_path):
+    write_cases(tmp_path)
+    cell = Cell(CaseSource(str(tmp_path / "fine.py")), ())
+
+    def holds(wanted=None, **details):
+        return still_holds(Result("cell", "passed", "2.13.0", "run", details=details), cell, wanted)
+
+    timed = {"speedup": 1.0, "repeat": 3, "iterations_per_run": 10}
+    assert holds(Timing(3, 10), timing=timed, case_sha256=cell.source.digest())
+    assert not holds(case_sha256="0" * 64)
+    assert not holds(Timing(3, 10))
+    assert not holds(Timing(5, 10), timing=timed)
+    # Results that lack the hash and the settings, as the first release stored them.
+    assert holds(Timing(3, 10), timing={"speedup": 1.0})
+
+
+TIMED = """
+import os, torch
+
+def planted(graph, inputs):
+    kernels = os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernels")
+    is_timed = not torch._inductor.config.fallback_random
+    assert not (is_timed and os.path.exists(kernels)), "the kernels were cached"
+    os.makedirs(kernels, exist_ok=True)
+    if is_timed:
+        {when_timed}
+    return graph.forward
+
+torch._dynamo.register_backend(planted)
+build = lambda: torch.nn.Linear(3, 3)
+inputs = lambda: [torch.randn(2, 3)]
+"""
+
+
+def timed_cell(folder, when_timed):
+    (folder / "case.py").write_text(TIMED.format(when_timed=when_timed))
+    flags = ["--backend", "planted", "--mesh", "dp=1", "--repeat", 2, "--results", "out.jsonl"]
+    rankwise("sweep", "case.py", *flags, cwd=folder, env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder)})
+    (result,) = read_results(folder / "out.jsonl")
+    return result
+
+
+def test_timing_compiles_from_cold_and_keeps_each_sides_memory_apart(tmp_path):
+    result = timed_cell(tmp_path, "torch.ones(2**27)")
+    assert result.outcome == "passed", result.message
+    timing = result.details["timing"]
+    assert timing["peak_memory_bytes"] - timing["eager_peak_memory_bytes"] > 2**28
+
+
+def test_a_crash_while_timing_is_not_blamed_on_the_reference(tmp_path):
+    result = timed_cell(tmp_path, "os.abort()")
+    assert result.message.startswith("crash in the compiled stage (planted), while timing")
+    assert result.rerun.startswith("rankwise sweep case.py")
+    assert result.details["timing"] is None
 
 
 def test_selecting_cells(tmp_path):
@@ -63,6 +128,7 @@ def test_selecting_cells(tmp_path):
     assert listed("--filter", "eval", "--exclude", "^(wrong|crashes)") == ["fine.py::eager-eval-dp=1"]
     assert sorted(listed("--shard", "1/2") + listed("--shard", "2/2")) == sorted(listed())
     assert len(listed("--dtype", "float32", "--dtype", "bfloat16")) == 12
+    assert listed("--device", "xla")[0] == "fine.py::eager-train-dp=1-device=xla"
     for flags, complaint in (
         (["--filter", "none"], "no cell"),
         (["--dtype", "fp8"], "fp8"),

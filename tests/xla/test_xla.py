@@ -55,5 +55,13 @@ def test_explain_and_sweep(tmp_path):
     assert [line.split()[0] for line in swept.stdout.splitlines() if "::" in line] == ["mismatch", "pass"]
 
 
+def test_lazy_tensors_are_timed_against_the_cpu(tmp_path):
+    logged = WRONG_ON_XLA.replace("y = super", "open('devices', 'a').write(x.device.type + ' '); y = super")
+    (tmp_path / "case.py").write_text(logged.replace("1.001", "1"))
+    flags = ["--device", "xla", "--repeat", 1, "--iterations-per-run", 4]
+    assert "pass       case.py::lazy-train" in rankwise("sweep", "case.py", *flags, cwd=tmp_path).stdout
+    assert (tmp_path / "devices").read_text().split()[-14:] == ["cpu"] * 7 + ["xla"] * 7
+
+
 def test_a_recipe_that_xla_cannot_run_is_refused():
     assert_refused(rankwise("check", "mlp", "--device", "xla", "--backend", "inductor"), "--backend inductor")

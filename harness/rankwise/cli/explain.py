@@ -14,6 +14,7 @@ from rankwise.cli.session import check_writable, open_runner, write_json
 from rankwise.diagnose.explain import Explainer
 from rankwise.diagnose.explanation import Explanation
 from rankwise.diagnose.trials import OutOfBudget, Setting, Trials
+from rankwise.internals.startup import compile_caches_in
 from rankwise.records.errors import UsageError
 from rankwise.runner.source import CaseSource
 
@@ -81,5 +82,5 @@ def _investigate(trials: Trials, found: Explanation, repro: Path | None) -> None
 def _own_caches() -> Iterator[None]:
     """Trials build kernels from a compiler with parts switched off. None of that belongs in the user's caches."""
     with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", TRITON_CACHE_DIR=f"{folder}/triton")
+        os.environ.update(compile_caches_in(Path(folder)))
         yield

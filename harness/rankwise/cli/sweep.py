@@ -1,6 +1,7 @@
 """`rankwise sweep`."""
 
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
 from rankwise.runner.source import CaseSource
-from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell
+from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
 
 Many = list[str] | None
 
@@ -62,7 +63,7 @@ def sweep(
     axes = {name: values or [None] for name, values in given.items()}
     for name, values in axes.items():
         for value in values:
-            Recipe.of(**{name: value})  # A misspelt value is refused before any cell runs.
+            Recipe.of(**{name: value})  # Refused before any cell runs. Not so a backend, which a case may register.
     cells = _select(make_cells(sources, axes), filter, exclude, shard)
     if (resume or retry_failed) and not results:
         raise UsageError("--resume and --retry-failed need --results FILE")
@@ -72,21 +73,30 @@ def sweep(
 
     log = ResultLog(results, resume or retry_failed) if results else None
     earlier = log.earlier if log else {}
+    timing = Timing(repeat, iterations_per_run) if repeat else None
+
+    def is_settled(cell: Cell) -> bool:
+        result = earlier.get(cell.name)
+        return result is not None and (not retry_failed if result.failed else still_holds(result, cell, timing))
+
+    pending = {cell.name for cell in cells if not is_settled(cell)}
     outcomes = []
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
         show, runner.progress = runner.progress, lambda text: None
         for number, cell in enumerate(cells, 1):
-            result = earlier.get(cell.name)
-            if result is None or (retry_failed and result.failed):
+            if cell.name in pending:
+                pending.remove(cell.name)
                 show(f"cell {number} of {len(cells)}: {cell.name}")
-                result = run_cell(
-                    runner, cell, Timing(repeat, iterations_per_run) if repeat else None, log.run if log else ""
-                )
+                result = run_cell(runner, cell, timing, log.run if log else "")
                 if log:
-                    log.append(result)
+                    log.append(replace(result, remaining=len(pending)))
+            else:
+                result = earlier[cell.name]
             outcomes.append(result.outcome)
             print(_line(result) + "   (earlier result)" * (result is earlier.get(cell.name)), flush=True)
+    if log:
+        log.close()
     typer.echo(f"{outcomes.count('passed')} of {len(outcomes)} cells passed")
     raise typer.Exit(1 if "failed" in outcomes else 2 if "error" in outcomes else 0)
 
@@ -116,4 +126,6 @@ def _line(result: Result) -> str:
         )
         line += f"\n{'':<11}compile {timing['compile_seconds']:.1f} s, step {compiled}, eager {eager},"
         line += f" speed-up {timing['speedup']:.2f}×, peak {timing['peak_memory_bytes'] / 2**20:.0f} MiB"
+        if eager_peak := timing.get("eager_peak_memory_bytes"):
+            line += f" (eager {eager_peak / 2**20:.0f})"
     return line

@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from pathlib import Path
 
 # What torch imports lazily during a first compile. Importing a module that some version lacks is no error.
 _LAZY_MODULES = {
@@ -81,6 +82,11 @@ def isolate_compile_caches() -> None:
     ):
         if module in sys.modules:
             setattr(sys.modules[module], name, value)
+
+
+def compile_caches_in(folder: Path) -> dict[str, str]:
+    """The variables that move all of torch's compile caches, built kernels included."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
 
 
 def hide_structured_trace() -> None:

@@ -1,17 +1,17 @@
-"""Time a recipe's compiled model against the same recipe in eager, with no observers in the way."""
+"""Time a recipe's model, compiled or in eager, as a user runs it: with no observers and torch's own settings."""
 
 import contextlib
 import resource
 import statistics
 import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from rankwise.internals.distributed import forget_sharding_decisions, whole
-from rankwise.internals.dynamo import strict_compiler
+from rankwise.internals.distributed import whole
 from rankwise.internals.trees import tensors
 from rankwise.parity.case import Call, Case, split_call
 from rankwise.parity.engine import settle
@@ -39,14 +39,26 @@ class _Unwatched(Watch):
         return unit
 
 
-def measure_speed(case: Case, recipe: Recipe, device: torch.device, repeat: int, iterations: int) -> dict[str, float]:
+@dataclass(frozen=True)
+class Speed:
+    # The first pass over the calls, less a warm one.
+    start_up_seconds: float
+    step_seconds: float
+    step_spread: float
+    peak_bytes: int
+
+
+def measure_speed(case: Case, recipe: Recipe, device: torch.device, compiles: bool, repeat: int, steps: int) -> Speed:
     recipe = settle(case, recipe)
     setup = Setup(case, recipe, World(recipe.shape, device))
     turns = setup.turns[: len(setup.calls[0])]
+    # A lazy device has no eager mode, so there the plain model on the CPU is the one to beat.
+    subject = setup.plain() if recipe.device and not compiles else setup.parallel(_Unwatched(recipe, compiles))
 
-    def seconds_per_step(subject: Subject, count: int) -> float:
+    def seconds_per_step(count: int) -> float:
         """On the slowest rank, over the case's calls in turn."""
         calls = [subject.prepare(setup.call(turn, setup.world.data_rank), turn)[1] for turn in turns]
+        subject.device.synchronize()
         setup.world.everyone(None)
         start = time.perf_counter()
         for index in range(count):
@@ -54,22 +66,12 @@ def measure_speed(case: Case, recipe: Recipe, device: torch.device, repeat: int,
         subject.device.synchronize()
         return max(setup.world.everyone(time.perf_counter() - start)) / count
 
-    figures: dict[str, float] = {}
-    for name in ("eager", "compiled"):
-        forget_sharding_decisions()
-        with strict_compiler():
-            subject = setup.parallel(_Unwatched(recipe, name == "compiled"))
-            first, *_, warm = (seconds_per_step(subject, len(turns)) for _ in range(1 + _WARM_UP_PASSES))
-            if device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-            runs = [seconds_per_step(subject, iterations) for _ in range(repeat)]
-        figures |= {f"{name}_step_seconds": statistics.median(runs), f"{name}_step_spread": max(runs) - min(runs)}
-        del subject
-    return figures | {
-        "compile_seconds": max(first - warm, 0) * len(turns),
-        "speedup": figures["eager_step_seconds"] / figures["compiled_step_seconds"],
-        "peak_memory_bytes": max(setup.world.everyone(_peak_memory(device))),
-    }
+    first, *_, warm = (seconds_per_step(len(turns)) for _ in range(1 + _WARM_UP_PASSES))
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    runs = [seconds_per_step(steps) for _ in range(repeat)]
+    peak = max(setup.world.everyone(_peak_memory(device)))
+    return Speed(max(first - warm, 0) * len(turns), statistics.median(runs), max(runs) - min(runs), peak)
 
 
 def _step(subject: Subject, call: Call, training: bool) -> None:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from rankwise.internals.startup import compile_caches_in
 from rankwise.records.errors import UsageError
 
 
@@ -42,8 +43,7 @@ def _mirror(source: Path, target: Path, changing: set[tuple[str, ...]]) -> None:
 
 def isolated_environment(caches: Path, overlay: Path | None = None) -> dict[str, str]:
     """For a run with compile caches of its own, and no bytecode written through the overlay's links."""
-    environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")
-    environment.update(TORCHINDUCTOR_CACHE_DIR=str(caches / "inductor"), TRITON_CACHE_DIR=str(caches / "triton"))
+    environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", **compile_caches_in(caches))
     if overlay:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(overlay), os.environ.get("PYTHONPATH")]))
     return environment

@@ -1,5 +1,6 @@
 """Where a case comes from: a file, a built-in model or Hugging Face. It is loaded in the ranks, after the fork."""
 
+import hashlib
 import importlib
 import shlex
 import sys
@@ -42,6 +43,10 @@ class CaseSource:
     def path(self) -> Path:
         return Path(__file__).parents[1] / "models" / f"{self.built_in}.py" if self.built_in else Path(self.name)
 
+    def digest(self) -> str | None:
+        """Of the case's own file, not of what that imports."""
+        return None if self.hub_name is not None else hashlib.sha256(self._read()).hexdigest()
+
     def command(self, verb: str, recipe: Recipe) -> str:
         layers = ["--layers", str(self.layers)] if self.layers else []
         calls = ["--calls", ",".join(map(str, self.calls))] if self.calls else []
@@ -58,7 +63,7 @@ class CaseSource:
         self._compile()
 
     def modules_to_warm(self) -> tuple[str, ...]:
-        uses_transformers = self.hub_name is not None or b"transformers" in self.path.read_bytes()
+        uses_transformers = self.hub_name is not None or b"transformers" in self._read()
         return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") * uses_transformers
 
     def load(self, recipe: Recipe) -> "Case":
@@ -86,13 +91,17 @@ class CaseSource:
         hooks = ("build", "inputs", "TP_PLAN", "parallelize", "shard_inputs", "loss", "context")
         return Case(*(names.get(hook) for hook in hooks))  # type: ignore[arg-type]
 
-    def _compile(self) -> CodeType:
+    def _read(self) -> bytes:
         try:
             if self.path.stat().st_size > MAX_CASE_BYTES:
                 raise UsageError(f"{self.name} is larger than {MAX_CASE_BYTES >> 20} MiB, the limit for a case file")
-            return compile(self.path.read_bytes(), str(self.path.absolute()), "exec", dont_inherit=True)
+            return self.path.read_bytes()
         except OSError as error:
             raise UsageError(f"cannot read {self.name}: {error.strerror}") from None
+
+    def _compile(self) -> CodeType:
+        try:
+            return compile(self._read(), str(self.path.absolute()), "exec", dont_inherit=True)
         except SyntaxError as error:
             raise UsageError(f"{self.name}, line {error.lineno or 1}: syntax error: {error.msg}") from None
         except ValueError as error:

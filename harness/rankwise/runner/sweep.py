@@ -1,12 +1,15 @@
 """Run cases under many recipes, each cell on fresh ranks."""
 
 import itertools
+import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from rankwise.internals.startup import compile_caches_in
 from rankwise.ranks.member import Member
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
@@ -14,6 +17,7 @@ from rankwise.records.results import Result
 from rankwise.records.signature import signature, verdict_signature
 from rankwise.runner.runner import Failed, Runner
 from rankwise.runner.source import CaseSource
+from rankwise.runner.tasks import Position
 
 if TYPE_CHECKING:
     from rankwise.parity.case import Case
@@ -31,6 +35,8 @@ class Cell:
         """It depends on this cell alone, so that results of different sweeps compare."""
         options = dict(self.options)
         defaults = Recipe.of(device=options["device"], backend=options["backend"])
+        if defaults.backend:  # Unless the backend, or having none, says which device it is, the name must.
+            defaults = replace(defaults, device=Recipe.of(backend=defaults.backend).device)
         mode = "eval" if options.pop("eval") else "train"
         backend = options.pop("backend") or defaults.backend or "lazy"
         mesh = options.pop("mesh")
@@ -53,28 +59,56 @@ def make_cells(sources: Sequence[CaseSource], axes: Mapping[str, Sequence[Any]])
 @dataclass(frozen=True)
 class Timing:
     repeat: int
-    iterations: int
+    iterations_per_run: int
 
-    def __call__(self, case: "Case", recipe: Recipe, member: Member) -> Any:
+    def measure(self, runner: Runner, source: CaseSource, recipe: Recipe) -> dict[str, float]:
+        """Each side gets ranks of its own, so that neither's memory counts for the other."""
+        eager, compiled = (runner.ask(source, recipe, partial(self._side, compiles)) for compiles in (False, True))
+        return asdict(self) | {
+            "eager_step_seconds": eager.step_seconds,
+            "eager_step_spread": eager.step_spread,
+            "eager_peak_memory_bytes": eager.peak_bytes,
+            "compiled_step_seconds": compiled.step_seconds,
+            "compiled_step_spread": compiled.step_spread,
+            "peak_memory_bytes": compiled.peak_bytes,
+            "compile_seconds": compiled.start_up_seconds,
+            "speedup": eager.step_seconds / compiled.step_seconds,
+        }
+
+    def _side(self, compiles: bool, case: "Case", recipe: Recipe, member: Member) -> Any:
         from rankwise.parity.timing import measure_speed
 
-        return measure_speed(case, recipe, member.device, self.repeat, self.iterations)
+        member.note(Position("compiled" if compiles else "parallel", "while timing"))
+        # The check has just built these very kernels, which would leave them out of the compile time.
+        os.environ.update(compile_caches_in(member.shared_folder))
+        return measure_speed(case, recipe, member.device, compiles, self.repeat, self.iterations_per_run)
+
+
+def still_holds(earlier: Result, cell: Cell, timing: Timing | None) -> bool:
+    """Whether an earlier pass is about the case as it is now, and has the timings that are asked for."""
+    details = earlier.details or {}
+    if details.get("case_sha256") not in (None, cell.source.digest()):
+        return False
+    timed = details.get("timing")
+    return not timing or bool(timed and all(timed.get(name, value) == value for name, value in asdict(timing).items()))
 
 
 def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Result:
     started, torch = time.monotonic(), version("torch")
     try:
-        options = dict(cell.options)
+        options, digest = dict(cell.options), cell.source.digest()
         recipe = runner.settle(
             cell.source, Recipe.of(**options | {"steps": 0 if options["eval"] else options["steps"]})
         )
         verdict, speed = runner.check(cell.source, recipe), None
+        rerun = cell.source.command("check", recipe)
         if timing and verdict.passed:
-            runner.progress("timing")
             try:
-                speed = runner.ask(cell.source, recipe, timing)
+                speed = timing.measure(runner, cell.source, recipe)
             except Failed as failure:
                 verdict = failure.verdict
+                flags = f"--repeat {timing.repeat} --iterations-per-run {timing.iterations_per_run}"
+                rerun = f"{cell.source.command('sweep', recipe)} {flags}"
     except UsageError as error:
         return Result(cell.name, "error", torch, run, signature=signature(str(error)), message=str(error))
     return Result(
@@ -88,6 +122,6 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
         failing_rank=next(iter(verdict.ranks), None) if verdict.first_rank is None else verdict.first_rank,
         backend=verdict.ranks_backend,
         devices=runner.devices,
-        rerun=cell.source.command("check", recipe),
-        details={"verdict": verdict.verdict, "stage": verdict.stage, "timing": speed},
+        rerun=rerun,
+        details={"verdict": verdict.verdict, "stage": verdict.stage, "timing": speed, "case_sha256": digest},
     )
