@@ -10,10 +10,13 @@ import venv
 import zipfile
 
 import pytest
+from typer.main import get_command
 
 from commands import ROOT, rankwise
+from rankwise.cli.main import app
 
 README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def blocks(language):
@@ -27,8 +30,20 @@ def test_the_readmes_command_prints_what_it_shows():
     assert set(shown[1:]) <= set(done.stdout.splitlines())
 
 
+def test_every_command_in_the_manual_parses():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"^(?:\$ |\S+/)?rankwise ([^:].*)", text, re.MULTILINE)
+    assert len(commands) > 15
+    for words in map(shlex.split, commands):
+        assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/"))), words
+        command = get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("rankwise", words)
+
+
 def test_every_link_leads_to_a_file():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
 
