@@ -10,6 +10,9 @@ import torch
 
 from rankwise.records.known_bugs import known_bugs
 
+# Arguments with which a reproducer raises another of the errors that its signature accepts.
+OTHER_FORMS = [f"masked-partial-input {form}" for form in ("eager dynamic", "aot_eager", "aot_eager dynamic")]
+
 
 def reproducer(name):
     return Path(__file__).with_name("reproducers") / f"{name.replace('-', '_')}.py"
@@ -21,9 +24,10 @@ def test_no_reproducer_is_missing_or_uses_rankwise():
 
 
 @pytest.mark.periodic
-@pytest.mark.parametrize("name", known_bugs())
-def test_reproducer(name):
+@pytest.mark.parametrize("command", [*known_bugs(), *OTHER_FORMS])
+def test_reproducer(command):
+    name, *arguments = command.split()
     bug = known_bugs()[name]
-    run = subprocess.run([sys.executable, reproducer(name)], capture_output=True, text=True, timeout=600)
+    run = subprocess.run([sys.executable, reproducer(name), *arguments], capture_output=True, text=True, timeout=600)
     shows_bug = run.returncode != 0 and bool(re.search(bug.signature, run.stderr))
     assert shows_bug == bug.affects(torch.__version__), run.stderr[-3000:]

@@ -25,7 +25,7 @@ def bugs_in(cell):
     traces_backward, is_llama = cell.backend != "eager", cell.model == "llama"
     hooks_compile_alone = cell.scope == "model" and cell.parallelism != "tp"
     meets = {
-        "masked-partial-input": is_llama and hooks_compile_alone and cell.shapes == "on",
+        "masked-partial-input": is_llama and hooks_compile_alone,
         "tp-symbolic-sequence": cell.model != "mlp" and traces_backward and cell.shapes == "on",
         "checkpointed-randomness": is_llama and traces_backward and cell.ac != "none" and cell.scope != "inner",
     }

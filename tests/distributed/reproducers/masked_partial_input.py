@@ -1,3 +1,7 @@
+"""python masked_partial_input.py [BACKEND [dynamic]]"""
+
+import sys
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -24,7 +28,10 @@ def show(mesh):
     mesh = torch.distributed.init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
     model = parallelize_module(Model(), mesh["tp"], {"embed": RowwiseParallel(input_layouts=Replicate())})
     fully_shard(model.layers[0], mesh=mesh["dp"])
-    torch.compile(fully_shard(model, mesh=mesh["dp"]), backend="eager", dynamic=True)(torch.randint(16, (3, 6)))
+    backend, *dynamic = sys.argv[1:] or ["eager"]
+    torch.compile(fully_shard(model, mesh=mesh["dp"]), backend=backend, dynamic=bool(dynamic))(
+        torch.randint(16, (3, 6))
+    )
 
 
 if __name__ == "__main__":
