@@ -86,7 +86,7 @@ PAIRWISE = [
 ]
 
 
-def wide():
+def taking_turns():
     """Every model under every parallelism with every kind of shapes. The other axes take turns."""
     turns = (itertools.cycle(AXES[axis]) for axis in ("ac", "scope", "backend", "dtype"))
     acs, scopes, backends, dtypes = turns
@@ -96,3 +96,13 @@ def wide():
             cell = Cell(model, parallelism, next(acs), next(scopes), next(backends), shapes, next(dtypes))
             if not cell.left_out and cell not in PAIRWISE:
                 yield cell
+
+
+def wide():
+    """Those cells, and one for each model, backend and dtype that they and the default rows never bring together."""
+    cells = list(taking_turns())
+    covered = {(cell.model, cell.backend, cell.dtype) for cell in PAIRWISE + cells}
+    for model, backend, dtype in itertools.product(AXES["model"], AXES["backend"], AXES["dtype"]):
+        if (model, backend, dtype) not in covered:
+            cells.append(Cell(model, "fsdp2", "full", "block", backend, "auto", dtype))
+    return cells

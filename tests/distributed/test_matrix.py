@@ -1,6 +1,7 @@
 """Each model under each recipe, forward and backward, against the unsharded reference."""
 
 import itertools
+import operator
 
 import pytest
 import torch
@@ -63,9 +64,18 @@ def test_recipe(mesh, rank, cell):
     assert verdict.proof.dynamic_shapes == ("off" if dynamic == "off" else "proven")
 
 
+def possible_cells():
+    return [cell for cell in itertools.starmap(Cell, itertools.product(*AXES.values())) if not cell.left_out]
+
+
 def test_the_default_rows_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in itertools.combinations(enumerate(cell), 2)}
 
-    possible = (Cell(*values) for values in itertools.product(*AXES.values()))
-    assert pairs(PAIRWISE) == pairs(cell for cell in possible if not cell.left_out)
+    assert pairs(PAIRWISE) == pairs(possible_cells())
+
+
+@pytest.mark.parametrize("axes", ["model parallelism shapes", "model backend dtype"])
+def test_the_wide_rows_cover_every_triple_of(axes):
+    triple = operator.attrgetter(*axes.split())
+    assert set(map(triple, PAIRWISE + wide())) == set(map(triple, possible_cells()))
