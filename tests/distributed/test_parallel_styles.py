@@ -135,8 +135,17 @@ def test_mark_dynamic_compiles_once(mesh, backend):
 
 
 @pytest.mark.ranks(dp=2)
-@pytest.mark.parametrize("scope", ["block", "inner"])
-@BACKENDS
+@pytest.mark.parametrize(
+    ("backend", "scope"),
+    [
+        pytest.param("eager", "block", marks=known_bug("eager-backend-redraws-dropout")),
+        ("eager", "inner"),
+        ("aot_eager", "block"),
+        ("aot_eager", "inner"),
+        pytest.param("inductor", "block", marks=pytest.mark.periodic),
+        pytest.param("inductor", "inner", marks=pytest.mark.periodic),
+    ],
+)
 def test_recomputation_repeats_the_dropout_mask(mesh, scope, backend):
     def build():
         return nn.Sequential(nn.Linear(mlp.WIDTH, 16), nn.Dropout(0.4), nn.Linear(16, 4))

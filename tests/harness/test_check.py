@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 from importlib.metadata import version
 
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 from commands import CASES, EXPECTED, ROOT, assert_refused, rankwise, with_json
 from rankwise.cli.main import app
 from rankwise.internals.startup import warm_up
+from rankwise.records.known_bugs import known_bugs
 from test_placement import two_nodes
 
 on_2_13 = pytest.mark.skipif(not version("torch").startswith("2.13."), reason="the cases show bugs of torch 2.13")
@@ -41,6 +43,16 @@ def test_each_case_gets_its_verdict(check, name):
         "tp_mlp_flat": "dynamic shapes: proven",
     }
     assert words.get(name, "next: rankwise") in text
+
+
+@on_2_13
+def test_a_known_bug_is_named_and_is_still_a_fault(check, tmp_path):
+    case = tmp_path / "case.py"
+    layers = "torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.Dropout(), torch.nn.Linear(16, 4))"
+    case.write_text(GOOD.replace("torch.nn.Linear(4, 4)", layers))
+    verdict, text = check(case, "--mesh=dp=1", "--backend=eager")
+    assert verdict["verdict"] == "mismatch"
+    assert re.findall("looks like a known bug .*?: (.*)", text) == [known_bugs()["eager-backend-redraws-dropout"].title]
 
 
 @pytest.mark.parametrize(("trouble", "kind"), [("os.abort()", "crash"), ("time.sleep(600)", "hang")])
