@@ -135,7 +135,7 @@ class Verdict:
 
     def _proven(self) -> list[str]:
         proof = self.proof
-        lines = [f"{proof.tensors} tensors compared in {proof.calls} calls"]
+        lines = [f"{proof.tensors} tensors compared in {proof.calls} call{'s' * (proof.calls != 1)}"]
         if proof.worst:
             lines.append(f"closest to its limit: {proof.worst}")
         if proof.graphs:
