@@ -17,7 +17,8 @@ INTRODUCTION = """\
 # What works on which torch
 
 `tools/versions_table.py` generates this page from the results of
-`pytest tests/distributed --ranks-results FILE` on each version (x86-64 Linux, CPU, Gloo).
+`pytest tests/distributed -m "not xla" --ranks-results FILE`, which includes the periodic tests, on each version
+(x86-64 Linux, CPU, Gloo).
 A cell counts the tests that pass, and names the known bug behind each expected failure.
 """
 
