@@ -125,3 +125,12 @@ def test_rerunning_sorts_the_disabled_tests(pytester):
     result.stdout.fnmatch_lines(
         ["still failing: *broken (0 of 3*", "ready to enable: *mended (3 of 3*", "flaky: *unsteady (2 of 3*"]
     )
+
+
+@pytest.mark.parametrize(
+    "repo", ["me/it", "https://github.com/me/it/", "git@github.com:me/it.git", "github.com/me/it/issues"]
+)
+def test_a_repository_may_be_given_by_its_url(tmp_path, repo):
+    (tmp_path / "issue").write_text("DISABLED test_x (__main__.T) #12")
+    done = rankwise("disabled", "import", "issue", "--list", "list.json", "--repo", repo, cwd=tmp_path)
+    assert done.stdout.split()[-1] == "https://github.com/me/it/issues/12"

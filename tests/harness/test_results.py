@@ -7,7 +7,8 @@ from importlib.metadata import version
 import pytest
 
 from commands import assert_refused, rankwise
-from rankwise.records.results import ResultLog, read_results
+from rankwise.records.result_log import ResultLog
+from rankwise.records.results import read_results
 
 WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
 # Format version 1, as stored. Every later release must read it.
@@ -22,7 +23,7 @@ STORED = (
 def test_format_version_1_opens_whole(tmp_path):
     (tmp_path / "stored").write_text(STORED)
     (result,) = read_results(tmp_path / "stored")
-    assert {"schema": 1} | asdict(result) == json.loads(STORED) | {"remaining": 0}
+    assert {"schema": 1} | asdict(result) == json.loads(STORED) | {"remaining": 0, "shard": None, "selection": None}
 
 
 @WITH_AND_WITHOUT_XDIST
@@ -146,7 +147,7 @@ def test_resuming_ignores_what_only_an_older_run_finished(tmp_path):
     rows = [("old", "a"), ("old", "b"), ("old", "c"), ("shard 1", "a"), ("shard 2", "b")]
     lines = (json.dumps(json.loads(STORED) | {"run": run, "test": test}) + "\n" for run, test in rows)
     (tmp_path / "out").write_text("".join(lines))
-    assert list(ResultLog(tmp_path / "out", resume=True).earlier) == ["a", "b"]
+    assert list(ResultLog(tmp_path / "out", True, "2.13.0").earlier) == ["a", "b"]
 
 
 def test_a_whole_job_that_is_missing_has_vanished_but_an_upgrade_has_not(tmp_path):

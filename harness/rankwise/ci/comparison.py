@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankwise.records.results import Result
+from rankwise.records.runs import Pass, passes
 
 # Each test's results on each torch version, oldest first.
 History = dict[str, dict[str, list[Result]]]
@@ -53,8 +54,12 @@ class Changes:
         }
 
 
-def compare_runs(current: Sequence[Result], baseline: Sequence[Result]) -> Changes:
-    now, before, changes = history_of(current), history_of(baseline), Changes()
+def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
+    """Each side has the results of one file after another."""
+    files = [_File(results) for results in current]
+    now = history_of(result for file in files for result in file.standing)
+    before = history_of(result for results in baseline for result in _File(results).standing)
+    changes = Changes(vanished=[result for file in files for result in file.vanished if result.test not in before])
     for test, setups in now.items():
         earlier = before.get(test, {})
         for setup, results in setups.items():
@@ -65,13 +70,41 @@ def compare_runs(current: Sequence[Result], baseline: Sequence[Result]) -> Chang
         # A setup that another has replaced, as after an upgrade, is not missing.
         replacements = len(now.get(test, {}).keys() - setups.keys())
         missing = [results[-1] for setup, results in setups.items() if setup not in now.get(test, {})][replacements:]
-        # A file that failed to collect is no test; once it is mended, its tests appear in its place.
-        changes.vanished += [result for result in missing[:1] if "::" in test or not result.failed]
+        changes.vanished += filter(_is_test, missing[:1])
     # A run that later ones have replaced test for test no longer counts.
     counting = {result.run for result in changes.latest}
-    ends = {result.run: result for result in sorted(current, key=lambda result: result.at)}
-    changes.cut_short = [last for run, last in ends.items() if last.remaining and run in counting]
+    for one in (one for file in files for one in file.passes):
+        counts = any(result.run in counting for result in one.results)
+        changes.cut_short += [last for last in one.cut_short() if counts or last.is_start]
     return changes
+
+
+class _File:
+    """One file's results, less those of tests that a later pass with the same setup no longer has."""
+
+    def __init__(self, results: Sequence[Result]) -> None:
+        self.passes = passes(results)
+        gone: dict[tuple[str, str], Result] = {}
+        previous: dict[object, Pass] = {}
+        # Only the last pass's losses are news.
+        lost: dict[object, list[Result]] = {}
+        for one in self.passes:
+            present = one.latest
+            if not one.cut_short():
+                earlier = previous[one.setup].latest if one.setup in previous else {}
+                lost[one.setup] = [r for test, r in earlier.items() if test not in present and one.should_hold(test)]
+                gone |= {(result.torch, result.test): result for result in lost[one.setup]}
+                previous[one.setup] = one
+            previous.setdefault(one.setup, one)
+            for result in present.values():
+                gone.pop((result.torch, result.test), None)
+        self.standing = [r for r in results if not r.is_start and (r.torch, r.test) not in gone]
+        self.vanished = [r for news in lost.values() for r in news if (r.torch, r.test) in gone and _is_test(r)]
+
+
+def _is_test(result: Result) -> bool:
+    """A file that failed to collect is no test; once it is mended, its tests appear in its place."""
+    return "::" in result.test or not result.failed
 
 
 def _classify(results: list[Result], past: Result | None, changes: Changes) -> None:

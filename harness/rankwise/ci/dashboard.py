@@ -12,9 +12,9 @@ from rankwise.records.results import OUTCOMES, Result
 MAX_ROWS, MAX_RUNS, MAX_PER_LIST = 2000, 30, 200
 
 
-def render_dashboard(current: Sequence[Result], baseline: Sequence[Result], changes: Changes) -> str:
+def render_dashboard(stored: Sequence[Result], changes: Changes) -> str:
     runs: dict[str, list[Result]] = {}
-    for result in sorted([*baseline, *current], key=lambda result: result.at):
+    for result in sorted(stored, key=lambda result: result.at):
         runs.setdefault(result.run, []).append(result)
     columns = [_column(results) for results in list(runs.values())[-MAX_RUNS:]]
     troubled = {result.test for results in runs.values() for result in results if result.failed}

@@ -118,6 +118,7 @@ def update_list(path: Path, entries: list[Entry]) -> None:
 def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
     """From `gh issue list --json`, or from one issue as pasted. Also gives the titles that disable nothing."""
     text = read_text(path).strip()
+    repository = _repository_url(repository)
     if not re.match(r"\{|\[\s*[{\]]", text):
         return [_pasted_issue(text, path, repository)], []
     issues = _json(text, path)
@@ -137,6 +138,16 @@ def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
     return list(merged.values()), ignored
 
 
+def _repository_url(name: str) -> str:
+    """From OWNER/NAME, or from an address as a browser or git shows it."""
+    match = re.fullmatch(
+        r"(?:(?:https?://|git@)?([\w-]+\.[\w.-]+)[/:])?([\w-]+/[\w.-]+?)(?:\.git)?(?:/.*)?", name.strip()
+    )
+    if not match:
+        raise UsageError(f"--repo takes OWNER/NAME or the repository's URL, not {name!r}")
+    return f"https://{match[1] or 'github.com'}/{match[2]}"
+
+
 def _pasted_issue(text: str, path: Path, repository: str) -> Entry:
     titles = list(_TITLE.finditer("\n".join(line.strip()[:1000] for line in text.splitlines() if line.strip())))
     if not titles:
@@ -144,7 +155,7 @@ def _pasted_issue(text: str, path: Path, repository: str) -> Entry:
     if len({(title["test"].casefold(), (title["cls"] or "").casefold()) for title in titles}) > 1:
         raise UsageError(f"{path} has the titles of several DISABLED issues; paste one, or use gh's JSON")
     number = next(filter(None, (title["number"] for title in titles)), "")
-    url = f"https://github.com/{repository}/issues/{number}" if number else ""
+    url = f"{repository}/issues/{number}" if number else ""
     return _entry(titles[0], number, url, _platforms(text))
 
 

@@ -14,6 +14,7 @@ from rankwise.ci.disabled import read_issues, update_list
 from rankwise.cli import options
 from rankwise.cli.session import backend_policy, check_writable
 from rankwise.records.errors import UsageError
+from rankwise.records.files import write_text
 from rankwise.records.results import OUTCOMES, read_results
 
 _SHOWN = 20
@@ -27,8 +28,8 @@ def report(
     """Say what changed since earlier results, with failures grouped by cause."""
     for path in (*results, *(against or ())):
         check_writable(html, keep=path)
-    current, baseline = ([r for path in paths for r in read_results(path)] for paths in (results, against or ()))
-    if not current and not baseline:
+    current, baseline = ([read_results(path) for path in paths] for paths in (results, against or ()))
+    if not any(current + baseline):
         raise UsageError(f"{results[0]} holds no results")
     changes = compare_runs(current, baseline)
     totals = Counter(result.outcome for result in changes.latest)
@@ -45,7 +46,7 @@ def report(
     if html:
         from rankwise.ci.dashboard import render_dashboard
 
-        html.write_text(render_dashboard(current, baseline, changes), encoding="utf-8", errors="replace")
+        write_text(html, render_dashboard([result for file in baseline + current for result in file], changes))
     raise typer.Exit(int(changes.alarming))
 
 

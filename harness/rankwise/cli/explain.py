@@ -16,6 +16,7 @@ from rankwise.diagnose.explanation import Explanation
 from rankwise.diagnose.trials import OutOfBudget, Setting, Trials
 from rankwise.internals.startup import compile_caches_in
 from rankwise.records.errors import UsageError
+from rankwise.records.files import write_text
 from rankwise.runner.source import CaseSource
 
 
@@ -60,7 +61,7 @@ def explain(
         found.trials = trials.count
     write_json(json, found.as_json())
     if report:
-        report.write_text(found.as_markdown(), encoding="utf-8")
+        write_text(report, found.as_markdown())
     typer.echo(str(found))
     raise typer.Exit(0 if found.verdict.passed else 1)
 
@@ -70,7 +71,7 @@ def _investigate(trials: Trials, found: Explanation, repro: Path | None) -> None
     try:
         explainer.run()
         if repro and explainer.reproduce():
-            repro.write_text(found.reproducer or "", encoding="utf-8")
+            write_text(repro, found.reproducer or "")
             found.reproducer_note = f"{repro} (it ran without rankwise, and showed the fault)"
     except OutOfBudget:
         found.stopped = "the budget ran out"

@@ -8,6 +8,7 @@ import typer
 
 from rankwise.cli import check, ci, explain, revisions, sweep
 from rankwise.cli.session import LAUNCH
+from rankwise.cli.stale import remove_stale_outputs
 from rankwise.records.errors import UsageError
 
 app = typer.Typer(
@@ -36,6 +37,8 @@ def main() -> None:
     status = 2
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that temporary folders are removed.
     try:
+        if not LAUNCH or LAUNCH.leads:
+            remove_stale_outputs(sys.argv[1:])
         app(prog_name="rankwise")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2

@@ -5,6 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from rankwise.records.errors import UsageError
 from rankwise.records.verdict import Verdict
 
 _MARKERS = {"reference": "o", "parallel": "x", "compiled": "+"}
@@ -27,4 +28,7 @@ def draw_steps(verdict: Verdict, path: Path) -> None:
     losses.set_title(verdict.headline, fontsize=10, parse_math=False)
     for axes in (losses, errors):
         axes.legend()
-    figure.savefig(path)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from rankwise.ranks.machine import BACKEND_CHOICES, BackendPolicy
 from rankwise.ranks.pool import checked_timeout
 from rankwise.ranks.torchrun import Launch
 from rankwise.records.errors import UsageError
+from rankwise.records.files import write_text
 from rankwise.runner.runner import Runner, open_pool
 
 LAUNCH = Launch.claim()
@@ -54,10 +56,12 @@ def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
             raise UsageError(f"cannot write {path}: it is the input")
         if path.is_dir() or not path.absolute().parent.is_dir():
             raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'no such folder'}")
+        if not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+            raise UsageError(f"cannot write {path}: permission denied")
 
 
 def write_json(path: Path | None, data: dict[str, Any]) -> None:
     if path:
         # A second pass turns NaN and Infinity, which JSON lacks, into null.
         strict = json.loads(json.dumps(data), parse_constant=lambda name: None)
-        path.write_text(json.dumps(strict, indent=2) + "\n", encoding="utf-8")
+        write_text(path, json.dumps(strict, indent=2) + "\n")

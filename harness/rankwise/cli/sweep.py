@@ -15,7 +15,8 @@ from rankwise.cli.session import open_runner
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
-from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
+from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.results import Result, Shard
 from rankwise.runner.source import CaseSource
 from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
 
@@ -64,14 +65,17 @@ def sweep(
     for name, values in axes.items():
         for value in values:
             Recipe.of(**{name: value})  # Refused before any cell runs. Not so a backend, which a case may register.
-    cells = _select(make_cells(sources, axes), filter, exclude, shard)
+    part = None if shard is None else Shard.parse(shard)
+    selected = _select(make_cells(sources, axes), filter, exclude)
+    cells = [cell for cell in selected if not part or part.holds(cell.name)]
     if (resume or retry_failed) and not results:
         raise UsageError("--resume and --retry-failed need --results FILE")
     if dry_run:
         typer.echo("\n".join(cell.name for cell in cells))
         return
 
-    log = ResultLog(results, resume or retry_failed) if results else None
+    names = [cell.name for cell in selected]
+    log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
     earlier = log.earlier if log else {}
     timing = Timing(repeat, iterations_per_run) if repeat else None
 
@@ -83,6 +87,8 @@ def sweep(
     outcomes = []
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
+        if log:
+            log.begin()
         show, runner.progress = runner.progress, lambda text: None
         for number, cell in enumerate(cells, 1):
             if cell.name in pending:
@@ -101,7 +107,7 @@ def sweep(
     raise typer.Exit(1 if "failed" in outcomes else 2 if "error" in outcomes else 0)
 
 
-def _select(cells: list[Cell], keep: Many, drop: Many, shard: str | None) -> list[Cell]:
+def _select(cells: list[Cell], keep: Many, drop: Many) -> list[Cell]:
     def matches(patterns: Many, cell: Cell) -> bool:
         return any(re.search(pattern, cell.name) for pattern in patterns or ())
 
@@ -111,7 +117,7 @@ def _select(cells: list[Cell], keep: Many, drop: Many, shard: str | None) -> lis
         raise UsageError(f"bad regular expression {error.pattern!r}: {error.msg}") from None
     if not cells:
         raise UsageError("--filter and --exclude leave no cell")
-    return [cell for cell in cells if shard is None or Shard.parse(shard).holds(cell.name)]
+    return cells
 
 
 def _line(result: Result) -> str:

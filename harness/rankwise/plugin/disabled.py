@@ -79,7 +79,8 @@ class Disabler:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         seen = self.current.setdefault(report.nodeid, set())
-        seen.add("failed" if report.skipped and hasattr(report, "wasxfail") else report.outcome)
+        plain = report.outcome in ("passed", "skipped") and not (report.skipped and hasattr(report, "wasxfail"))
+        seen.add(report.outcome if plain else "failed")
         if report.when not in ("setup", "call"):
             outcome = next(name for name in ("failed", "skipped", "passed") if name in seen)
             self.tallies.setdefault(report.nodeid, Counter())[outcome] += 1

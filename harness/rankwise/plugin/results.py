@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from collections.abc import Callable, Generator
 from importlib.metadata import version
 from typing import Any
@@ -11,7 +12,8 @@ import pytest
 from rankwise.plugin.controller import rerun_command
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
-from rankwise.records.results import Result, ResultLog, Shard, refuse_other_setups
+from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.results import Result, Shard
 from rankwise.records.signature import signature
 
 DISABLED_REASON = "on the disabled list: "
@@ -20,16 +22,28 @@ _DONE = "rankwise_done"
 
 def install(config: pytest.Config) -> None:
     path, resume, shard = (config.getoption(f"ranks_{name}") for name in ("results", "resume", "shard"))
+    shard = shard and Shard.parse(shard)
     if resume and not path:
         raise UsageError("--ranks-resume needs --ranks-results FILE")
     # A worker takes the leader's list, since the file grows while workers collect.
     done = set(getattr(config, "workerinput", {}).get(_DONE, ()))
     if path and not hasattr(config, "workerinput") and not config.option.collectonly:
-        recorder = Recorder(config, ResultLog(config.invocation_params.dir / path, resume))
+        log = ResultLog(config.invocation_params.dir / path, resume, version("torch"), shard, _selection(config))
+        recorder = Recorder(config, log)
         config.pluginmanager.register(recorder, "rankwise-results")
         done = set(recorder.log.earlier)
     if path or shard:
-        config.pluginmanager.register(Selector(shard and Shard.parse(shard), done), "rankwise-selector")
+        config.pluginmanager.register(Selector(shard, done), "rankwise-selector")
+
+
+def _selection(config: pytest.Config) -> object:
+    """All that chooses the tests. A test that a later run with the same selection lacks has vanished."""
+    if any(config.getoption(name, None) for name in ("lf", "stepwise", "ranks_rerun_disabled")):
+        return uuid.uuid4()  # These choose other tests each time.
+    start = config.invocation_params.dir
+    paths = sorted(os.path.relpath(start / path, config.rootpath) for path in config.args)
+    options = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "ranks_backend")
+    return paths, [config.getoption(name, None) for name in options]
 
 
 def deselect(config: pytest.Config, items: list[pytest.Item], keep: Callable[[pytest.Item], bool]) -> None:
@@ -80,7 +94,7 @@ class Recorder:
 
     def __init__(self, config: pytest.Config, log: ResultLog) -> None:
         self.log = log
-        self.torch = version("torch")
+        self.torch = log.torch
         self.open: dict[str, list[pytest.TestReport]] = {}
         self.broken_files: set[str] = set()
         self.ended: set[str] = set()
@@ -90,6 +104,8 @@ class Recorder:
         gpus = Machine.detect().gpus if any(result.backend for result in log.earlier.values()) else 0
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", sys.maxsize))
         refuse_other_setups(log.earlier.values(), self.torch, lambda size: policy.choose(gpus, min(size, per_node))[0])
+        if log.had_results:
+            log.begin()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self.session = session
@@ -98,27 +114,44 @@ class Recorder:
     def pytest_configure_node(self, node: Any) -> None:
         node.workerinput[_DONE] = sorted(self.log.earlier)
 
+    def pytest_runtest_logstart(self) -> None:
+        self._store(self.log.begin)
+
+    def _store(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except UsageError as error:
+            pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and report.nodeid not in self.broken_files:
             self.broken_files.add(report.nodeid)
             lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
             cause = signature(lines[-1] if lines else report.longreprtext)
             test = report.nodeid.partition("::")[0]
-            self.log.append(
-                Result(test, "error", self.torch, self.log.run, signature=cause, message=report.longreprtext)
-            )
+            result = Result(test, "error", self.torch, self.log.run, signature=cause, message=report.longreprtext)
+            self._store(lambda: self.log.append(result))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.open.setdefault(report.nodeid, []).append(report)
+        reports = self.open.setdefault(report.nodeid, [])
+        if report.when == "setup" and reports:  # Some plugins log no teardown of a try that they repeat.
+            self._end_try(reports)
+        reports.append(report)
         if report.when not in ("setup", "call"):  # Teardown, or xdist's word that the worker died.
-            self.ended.add(report.nodeid)
-            self.log.append(self._result(self.open.pop(report.nodeid)))
+            if not any(map(_is_repeated, reports)):
+                self.ended.add(report.nodeid)
+            self._end_try(self.open.pop(report.nodeid))
+
+    def _end_try(self, reports: list[pytest.TestReport]) -> None:
+        self._store(lambda: self.log.append(self._result(reports)))
+        reports.clear()
 
     def _result(self, reports: list[pytest.TestReport]) -> Result:
         whole = [report for report in reports if type(report) is pytest.TestReport]
-        telling = next((r for r in reports if r.failed), None) or next((r for r in whole if r.skipped), reports[-1])
-        outcome: str = telling.outcome
-        if telling.failed and telling.when in ("setup", "teardown"):
+        failure = next((r for r in reports if r.failed or _is_repeated(r)), None)
+        telling = failure or next((r for r in whole if r.skipped), reports[-1])
+        outcome: str = "failed" if failure else telling.outcome
+        if failure and telling.when in ("setup", "teardown"):
             outcome = "error"
         elif telling.skipped and hasattr(telling, "wasxfail"):
             outcome = "xfailed"
@@ -143,11 +176,18 @@ class Recorder:
             if result.failed:
                 terminalreporter.write_line(f"FAILED earlier {result.test} - {result.signature}", red=True)
 
+    @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if session.exitstatus in (0, 5):
+        # After a run that found no test at all, older results must not stand as the newest.
+        if session.exitstatus == 0 or (session.exitstatus == 5 and not self.log.had_results):
             self.log.close()
         if session.exitstatus in (0, 5) and any(result.failed for result in self.log.earlier.values()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _is_repeated(report: pytest.TestReport) -> bool:
+    """Plugins that try a failed test again give the failure an outcome of their own, such as `rerun`."""
+    return report.outcome not in ("passed", "failed", "skipped")
 
 
 def _message(report: pytest.TestReport) -> str:

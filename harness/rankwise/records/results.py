@@ -3,20 +3,21 @@
 import codecs
 import hashlib
 import json
-import os
 import re
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from rankwise.records.errors import UsageError
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed")
 MAX_MESSAGE = 4000
+MAX_FILE_BYTES, _MAX_LINE_BYTES = 1 << 30, 16 << 20
+# The `test` of the line that stands in for a run's first result.
+START = "(a run with no result)"
 
 
 def now() -> str:
@@ -44,6 +45,21 @@ class Result:
     details: dict[str, Any] | None = None
     # How many tests the run still had before it. Above 0 in a run's last result, the run was cut short.
     remaining: int = 0
+    # The run's part of the tests, as I/N, and a digest of the arguments that chose them. Release 0.1.0 has neither.
+    shard: str | None = None
+    selection: str | None = None
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Result":
+        return cls(**{name: record[name] for name in _FIELDS if name in record})
+
+    @property
+    def is_start(self) -> bool:
+        return self.test == START
+
+    @property
+    def part(self) -> "Shard":
+        return Shard.parse(self.shard) if self.shard else WHOLE
 
     @property
     def failed(self) -> bool:
@@ -56,18 +72,22 @@ _FIELDS = tuple(item.name for item in fields(Result))
 def read_results(path: Path) -> list[Result]:
     """A last line that a kill has torn is left out. Any other damage is an error."""
     try:
-        lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, the limit for a results file")
+        with path.open("rb") as file:
+            return list(_results_in(file, path))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    results = []
-    for number, line in enumerate(lines, 1):
+
+
+def _results_in(file: BinaryIO, path: Path) -> Iterator[Result]:
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
         try:
-            if line.strip():
-                results.append(_parse(line, f"{path}, line {number}"))
+            if line := line.removeprefix(codecs.BOM_UTF8).lstrip():
+                yield _parse(line, f"{path}, line {number}")
         except ValueError:
-            if number < len(lines) or not line.startswith(b"{"):
+            if line.endswith(b"\n") or not line.startswith(b"{") or file.read(1):
                 raise UsageError(f"{path}, line {number}: not a rankwise result") from None
-    return results
 
 
 def _parse(line: bytes, where: str) -> Result:
@@ -81,73 +101,12 @@ def _parse(line: bytes, where: str) -> Result:
         or any(type(data.get(n)) is not str for n in texts)
     ):
         raise UsageError(f"{where}: not a rankwise result")
-    return Result(**{name: data[name] for name in _FIELDS if name in data})
+    return Result.of(data)
 
 
-def _unfinished_pass(stored: list[Result]) -> dict[str, Result]:
-    """The last run's results, and those of the runs before it that took other tests, such as other shards."""
-    runs: dict[str, dict[str, Result]] = {}
-    for result in reversed(stored):
-        runs.setdefault(result.run, {}).setdefault(result.test, result)
-    taken: dict[str, Result] = {}
-    for results in runs.values():
-        if not taken.keys().isdisjoint(results):
-            break
-        taken |= results
-    return dict(reversed(taken.items()))
-
-
-class ResultLog:
-    """Appends to a results file. With `resume`, it continues the file's last run."""
-
-    def __init__(self, path: Path, resume: bool) -> None:
-        stored = read_results(path) if path.exists() else []
-        self.path = path.absolute()
-        # Until a run has a result, only this shows that the file's last run is not the one to resume.
-        self._started = self.path.with_name(f".{path.name}.started")
-        continues = resume and stored and not self._started.exists()
-        self.earlier = _unfinished_pass(stored) if continues else {}
-        self.run = stored[-1].run if continues else uuid.uuid4().hex[:12]
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._mend_last_line()
-            if not self.path.stat().st_size:
-                self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
-            elif not continues:
-                self._started.touch()
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-    def _mend_last_line(self) -> None:
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            whole, newline, rest = file.read().rpartition(b"\n")
-            if rest:
-                try:
-                    json.loads(rest)
-                    file.write(b"\n")
-                except ValueError:
-                    file.truncate(len(whole + newline))
-
-    def append(self, result: Result) -> None:
-        record = {"schema": SCHEMA} | {name: getattr(result, name) for name in _FIELDS}
-        record["message"] = result.message[:MAX_MESSAGE]
-        with self.path.open("ab", buffering=0) as file:
-            file.write(json.dumps(record).encode() + b"\n")
-            os.fsync(file.fileno())
-        self._started.unlink(missing_ok=True)
-
-    def close(self) -> None:
-        """A shard that got no test still leaves a file for `report`."""
-        self.path.touch()
-
-
-def refuse_other_setups(earlier: Iterable[Result], torch: str, backend_for: Callable[[int], str]) -> None:
-    for result in earlier:
-        if result.torch != torch:
-            raise UsageError(f"cannot resume: the results are from torch {result.torch}, and this is {torch}")
-        if result.backend and result.backend != (backend := backend_for(len(result.devices))):
-            raise UsageError(f"cannot resume: the results are from the {result.backend} backend, and this is {backend}")
+def as_line(result: Result) -> bytes:
+    record = {"schema": SCHEMA} | {name: getattr(result, name) for name in _FIELDS}
+    return json.dumps(record | {"message": result.message[:MAX_MESSAGE]}).encode() + b"\n"
 
 
 @dataclass(frozen=True)
@@ -162,6 +121,12 @@ class Shard:
             raise UsageError(f"a shard is I/N with I from 1 to N, such as 1/4, not {text!r}")
         return cls(int(match[1]), int(match[2]))
 
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
     def holds(self, test: str) -> bool:
         """By name alone, so that machines agree even if they collect different tests."""
         return int.from_bytes(hashlib.sha256(test.encode(errors="replace")).digest()[:8]) % self.count == self.index - 1
+
+
+WHOLE = Shard(1, 1)
