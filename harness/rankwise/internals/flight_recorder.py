@@ -1,9 +1,51 @@
-"""Read c10d's flight recorder. This works from a side thread while the main thread is stuck."""
+"""Read what this rank has sent through c10d. This works from a side thread while the main thread is stuck."""
 
+import functools
 import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d as c10d
+
+from rankwise.records.traffic import ANY_RANK, GroupTraffic, Traffic
+
+# In these, every rank gives the same amount of data.
+_SYMMETRIC = ("all_reduce", "broadcast", "reduce")
+# Each group that this rank has been in, by name: when it was made, and the messages that went through it.
+_groups: dict[str, list[tuple[int, GroupTraffic]]] = {}
+
+
+def watch_groups() -> None:
+    """The recorder holds neither a Gloo group's members, nor its point-to-point messages."""
+    module: Any = c10d
+    register = module._register_process_group
+
+    def noting(name: str, group: Any) -> None:
+        register(name, group)
+        account = GroupTraffic(_label(name, group.group_desc), group.size(), group.rank())
+        _groups.setdefault(name, []).append((time.time_ns(), account))
+
+    module._register_process_group = noting
+    _count("send", lambda account, tensors, peer, *_: account.sent.update([peer]))
+    _count("recv", lambda account, tensors, peer, *_: account.received.update([peer]))
+    _count("recv_anysource", lambda account, *_: account.received.update([ANY_RANK]))
+
+
+def _count(method: str, note: Callable[..., None]) -> None:
+    original = getattr(c10d.ProcessGroup, method)
+
+    @functools.wraps(original)
+    def counting(group: Any, *args: Any, **kwargs: Any) -> Any:
+        work = original(group, *args, **kwargs)
+        if made := _groups.get(group.group_name):
+            note(made[-1][1], *args, *kwargs.values())
+        return work
+
+    setattr(c10d.ProcessGroup, method, counting)
 
 
 def _entries(backend: str) -> list[dict[str, Any]]:
@@ -12,22 +54,55 @@ def _entries(backend: str) -> list[dict[str, Any]]:
     return entries
 
 
+def _label(name: str, description: str) -> str:
+    return {"default_pg": "the default group", "undefined": f"group {name}"}.get(description, description)
+
+
+def _operation(entry: dict[str, Any]) -> str:
+    operation: str = entry["profiling_name"].partition(":")[2].lstrip("_")
+    return operation
+
+
 def _name(entry: dict[str, Any]) -> str:
-    operation = entry["profiling_name"].partition(":")[2].lstrip("_")
-    group = entry["process_group"][1]
-    sizes = ", ".join(str(size) for size in entry["input_sizes"])
     number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
-    return (
-        f"{operation} (#{number} on {'the default group' if group == 'default_pg' else group}{sizes and ', '}{sizes})"
-    )
+    details = [f"#{number} on {_label(*entry['process_group'])}", *map(str, entry["input_sizes"])]
+    return f"{_operation(entry)} ({', '.join(details)})"
 
 
-def read_activity(backend: str) -> tuple[tuple[str, ...], str | None]:
-    """The collectives that this rank has started and not completed, and the last one that it completed."""
+def _as_all_must_issue(entry: dict[str, Any]) -> str:
+    operation = _operation(entry)
+    if operation not in _SYMMETRIC or not entry["input_sizes"]:
+        return operation
+    return f"{operation} of {sum(map(math.prod, entry['input_sizes']))} × {entry['input_dtypes'][0]}"
+
+
+def _traffic(entries: list[dict[str, Any]]) -> Traffic:
+    groups = {
+        (name, index): replace(account, collectives={})
+        for name, made in list(_groups.items())
+        for index, (_, account) in enumerate(made)
+    }
+    for entry in entries:
+        name = entry["process_group"][0]
+        index = sum(at <= entry["time_created_ns"] for at, _ in _groups.get(name, ())) - 1
+        if (name, index) in groups and not entry["is_p2p"]:
+            key = entry["profiling_name"].partition(":")[0], entry["collective_seq_id"]
+            groups[name, index].collectives[key] = _as_all_must_issue(entry)
+    return Traffic(groups, overflowed=any(entry["record_id"] >= len(entries) for entry in entries))
+
+
+def _members(names: set[str]) -> frozenset[int]:
+    groups = [group for group, name in list(c10d._world.pg_names.items()) if name in names]
+    return frozenset(rank for group in groups for rank in c10d._world.pg_group_ranks.get(group, ()))
+
+
+def read_activity(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[int], Traffic]:
+    """The collectives that are still open, the last that completed, the ranks in the open ones, and all traffic."""
     entries = _entries(backend)
     done = [entry for entry in entries if entry["retired"] or entry["state"] == "completed"]
     pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
-    return tuple(map(_name, pending)), _name(done[-1]) if done else None
+    awaited = _members({entry["process_group"][0] for entry in pending})
+    return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _traffic(entries)
 
 
 def recorded_collectives(backend: str) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import pytest
 
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
+from rankwise.plugin.seeds import SeedWatcher
 from rankwise.records.errors import UsageError
 
 __all__ = ["device", "mesh", "rank", "shared_tmp_path", "world_size"]
@@ -18,6 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--ranks-share-gpus", action="store_true", help="use NCCL even if ranks must share a GPU")
     group.addoption("--ranks-timeout", type=float, metavar="SECONDS", help="for markers without a timeout (300)")
+    group.addoption("--ranks-seed", type=int, metavar="N", help="derive each rank's random state from N (default: new)")
+    group.addoption("--ranks-spawn", action="store_true", help="start all ranks as new interpreters, not as forks")
     group.addoption("--ranks-disabled", metavar="FILE", help="skip the tests in this list (or DISABLED_TESTS_FILE)")
     group.addoption("--ranks-rerun-disabled", action="store_true", help="run only the disabled tests, repeatedly")
     group.addoption("--ranks-reruns", type=int, default=10, metavar="N", help="how often to run each of those (10)")
@@ -26,23 +29,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--ranks-shard", metavar="I/N", help="run the I-th of N parts of the tests, counting from 1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    watcher = SeedWatcher()
+    early_config.pluginmanager.register(watcher, "rankwise-seeds")
+    early_config.add_cleanup(watcher.stop)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     from rankwise.plugin import controller, disabled, marker, results
 
     config.addinivalue_line(
-        "markers", "ranks(N, timeout=SECONDS) or ranks(dp=2, tp=2): run the test on that many fresh processes"
+        "markers", "ranks(N or dp=2, tp=2, timeout=SECONDS, spawn=False): run the test on that many fresh processes"
     )
     config.pluginmanager.register(marker.MarkerReader(), "rankwise-marker")
     # A rank that started as a new interpreter runs pytest only to collect its test.
     if config.pluginmanager.has_plugin(marker.COLD_RANK):
         return
     try:
+        _refuse_empty_values(config)
         _refuse_misread_paths(config)
         # Later plugins are asked first, and reruns of disabled tests must come before the controller.
         for part in (controller, results, disabled):
             part.install(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def _refuse_empty_values(config: pytest.Config) -> None:
+    for option in ("--ranks-results", "--ranks-disabled", "--ranks-shard"):
+        if config.getoption(option) == "":
+            raise UsageError(f"{option} is empty; is a shell variable unset?")
 
 
 def _refuse_misread_paths(config: pytest.Config) -> None:

@@ -1,6 +1,7 @@
 """Runs in the pytest process or an xdist worker: send each `ranks` test to fresh ranks, and report the result."""
 
 import os
+import secrets
 import shlex
 import sys
 import time
@@ -9,10 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.plugin import private
 from rankwise.plugin.in_rank import Expectation, RunItem, Warned
-from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec
+from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec, refuse_torchs_harness
 from rankwise.plugin.merge import Merger
 from rankwise.plugin.needs import parts_to_warm
+from rankwise.plugin.reruns import run_with_reruns
+from rankwise.plugin.seeds import at_import
 from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
 from rankwise.ranks.ending import Ending
 from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
@@ -37,13 +41,16 @@ def install(config: pytest.Config) -> None:
     config.pluginmanager.register(Controller(config, launch), "rankwise-controller")
 
 
-def rerun_command(item: pytest.Item) -> str:
+def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
     config = item.config
     name = item.stash.get(COLLECTED_AS, item.nodeid).partition("::")[2]
     target = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{name}"
     backend = config.getoption("ranks_backend")
-    flags = [f"--ranks-backend={backend}"] * (backend != "auto")
-    flags += ["--ranks-share-gpus"] * config.getoption("ranks_share_gpus")
+    flags = [flag for flag in ("--ranks-share-gpus", "--ranks-spawn") if config.getoption(flag)]
+    if backend != "auto":
+        flags.append(f"--ranks-backend={backend}")
+    if seed is not None:
+        flags.append(f"--ranks-seed={seed}")
     # Marker selection in the configuration would otherwise deselect the test.
     flags += ["-m", config.option.markexpr] if "-m" in config.invocation_params.args else []
     return shlex.join(["pytest", target, *flags])
@@ -66,7 +73,8 @@ class Controller:
             sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
             if sizes or self.launch:
                 self.pool = Pool(self.policy, self.launch, shared and Path(shared))
-                self.header = f"rankwise: {self.pool.describe(sizes or [1])}"
+                self.header = f"rankwise: {self.pool.describe(sizes or [1], self.config.getoption('ranks_spawn'))}"
+                self.header += _why_some_spawn(session.items)
         except UsageError as error:
             if not shared:
                 raise pytest.UsageError(str(error)) from None
@@ -75,7 +83,7 @@ class Controller:
             leave_for_leader(Path(shared), self.header, self.refusal)
 
     def pytest_report_collectionfinish(self) -> list[str]:
-        return [self.header] if self.header else []
+        return self.header.splitlines() if self.header else []
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -98,36 +106,55 @@ class Controller:
                 sys.stdout.flush()
                 self.launch.announce(int(session.exitstatus))
 
+    def _runs_on_ranks(self, item: pytest.Item) -> bool:
+        if MEMBER in self.config.stash or not item.get_closest_marker("ranks"):
+            return False
+        # Neither an unconditional skip nor `--setup-plan` runs any of the test's code.
+        return not item.get_closest_marker("skip") and not self.config.getoption("setupplan")
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
+        """The ranks report pytest-timeout's limit when they start on the test. Its signal here would end pytest."""
+        return self._runs_on_ranks(item) or None
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if MEMBER in self.config.stash or not item.get_closest_marker("ranks") or _is_marked_skip(item):
+        if not self._runs_on_ranks(item):
             return None
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        if not run_with_reruns(item, nextitem, lambda: self._try_once(item, nextitem)):
+            item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            for report in self._try_once(item, nextitem):
+                item.ihook.pytest_runtest_logreport(report=report)
+            item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def _try_once(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         reports = self._run(item)
         # Fixtures of earlier tests in this process may have been kept for this item's sake.
-        leftovers = pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(nextitem), "teardown")
+        leftovers = pytest.CallInfo.from_call(lambda: private.tear_down_until(item, nextitem), "teardown")
         if leftovers.excinfo and reports[-1].passed:
             reports[-1] = pytest.TestReport.from_item_and_call(item, leftovers)
-        for report in reports:
-            item.ihook.pytest_runtest_logreport(report=report)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        return True
+        return reports
 
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
         started = time.time()
-        live = LinePrefixer() if self.config.getoption("capture") in ("no", "tee-sys") else None
+        shows_output = self.config.getoption("capture") in ("no", "tee-sys") or self.config.getoption("setupshow")
+        live = LinePrefixer() if shows_output else None
+        given = self.config.getoption("ranks_seed")
+        seed = secrets.randbelow(10**9) if given is None else given
         try:
             spec = read_spec(item)
             if self.refusal or not (spec and self.pool):
                 raise UsageError(self.refusal or "the ranks marker was added after collection")
-            ending = self._start(item, spec, self.pool, live)
+            refuse_torchs_harness(item)
+            ending = self._start(item, spec, self.pool, live, seed)
         except UsageError as error:
             return _refused(item, str(error))
         finally:
             if live:
                 live.flush()
         self._pass_on_warnings(item, ending)
-        merger = Merger(item, ending, rerun_command(item), started)
+        merger = Merger(item, ending, rerun_command(item, seed), started)
         reports = merger.reports(with_output=self.config.getoption("capture") != "no")
         if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
             reports[-2].outcome, reports[-2].longrepr = "failed", conflict
@@ -142,7 +169,7 @@ class Controller:
             }
         return reports
 
-    def _start(self, item: pytest.Item, spec: RanksSpec, pool: Pool, live: LinePrefixer | None) -> Ending:
+    def _start(self, item: pytest.Item, spec: RanksSpec, pool: Pool, live: LinePrefixer | None, seed: int) -> Ending:
         invocation = self.config.invocation_params
         task = RunItem(
             item.stash.get(COLLECTED_AS, item.nodeid),
@@ -152,8 +179,10 @@ class Controller:
             str(invocation.dir),
             str(self.config.rootpath),
         )
-        folder = self.config._tmp_path_factory.mktemp("ranks")  # type: ignore[attr-defined]
-        return pool.run(task, spec.shape.world_size, folder, spec.timeout, parts_to_warm(item), live)
+        folder = private.new_folder(self.config, "ranks")
+        spawn = self.config.getoption("ranks_spawn") or spec.spawn or _spawns_unasked(item)
+        size = spec.shape.world_size
+        return pool.run(task, size, folder, spec.timeout, parts_to_warm(item), live, seed=seed, spawn=spawn)
 
     def _pass_on_warnings(self, item: pytest.Item, ending: Ending) -> None:
         warned = [note.data for log in ending.logs for note in log.notes if isinstance(note, Warned)]
@@ -186,9 +215,18 @@ class Controller:
         return None
 
 
-def _is_marked_skip(item: pytest.Item) -> bool:
-    """An unconditional skip needs no ranks."""
-    return item.get_closest_marker("skip") is not None
+def _spawns_unasked(item: pytest.Item) -> bool:
+    spec = read_spec(item)
+    return spec is not None and spec.spawn is None and at_import(item).drew_unseeded
+
+
+def _why_some_spawn(items: list[pytest.Item]) -> str:
+    files = dict.fromkeys(item.path.name for item in items if _spawns_unasked(item))
+    return "".join(
+        f"\nrankwise: {file} draws unseeded random numbers at import, which forks would share, so its ranks start as"
+        " new interpreters; a seed before the draws makes it faster"
+        for file in files
+    )
 
 
 def _refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:

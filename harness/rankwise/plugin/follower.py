@@ -1,8 +1,8 @@
 """Runs in every process of a torchrun launch but the first, which alone prints and writes reports."""
 
-import os
-
 import pytest
+
+from rankwise.plugin.private import silence_terminal
 
 
 def silence(config: pytest.Config) -> None:
@@ -19,5 +19,4 @@ class _Silencer:
         for plugin in manager.get_plugins():
             if type(plugin).__name__ in ("LogXML", "LFPlugin", "NFPlugin"):
                 manager.unregister(plugin)
-        if terminal := manager.get_plugin("terminalreporter"):
-            terminal._tw._file = open(os.devnull, "w")  # noqa: SIM115
+        silence_terminal(session.config)

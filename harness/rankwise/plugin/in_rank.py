@@ -1,8 +1,8 @@
 """Runs in a rank: put one item through pytest's own protocol, and send what pytest reports to the controller."""
 
-import contextlib
 import os
 import sys
+import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +11,12 @@ from typing import Any, ClassVar, NoReturn
 import pytest
 
 from rankwise.internals.startup import hide_structured_trace
+from rankwise.plugin import private
+from rankwise.plugin.examples import keep_in_step
 from rankwise.plugin.fixtures import SHAPE
 from rankwise.plugin.marker import COLD_RANK, COLLECTED_AS, MEMBER
+from rankwise.plugin.reruns import ERROR
+from rankwise.plugin.seeds import at_import
 from rankwise.ranks.member import Member
 from rankwise.records.mesh import MeshShape
 
@@ -62,10 +66,14 @@ class RunItem:
 
     def __call__(self, member: Member) -> NoReturn:
         if self.nodeid in self.collected:
+            at_import(self.collected[self.nodeid]).restore()
             self.run(self.collected[self.nodeid], member)
         os.chdir(self.directory)
         status = pytest.main([f"--rootdir={self.rootdir}", *self.arguments], plugins=[_ColdRank(self, member)])
-        raise RuntimeError(f"a new interpreter could not collect {self.nodeid} (pytest's exit status: {status})")
+        raise RuntimeError(
+            f"a new interpreter could not collect {self.nodeid} (pytest's exit status: {status});"
+            " its id must be the same in every process"
+        )
 
     def run(self, item: pytest.Item, member: Member) -> NoReturn:
         config = item.config
@@ -73,6 +81,7 @@ class RunItem:
         _take_over(config, member)
         member.join()
         hide_structured_trace()
+        keep_in_step(item, member.seed)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         member.finish()
 
@@ -120,6 +129,33 @@ class _ColdRank:
 class _Relay:
     def __init__(self, config: pytest.Config, member: Member) -> None:
         self.config, self.member = config, member
+        self.called = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        private.run_phases(item)
+        try:
+            private.report_stray_exceptions(self.config)
+        except Exception as error:
+            self.member.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        if self.called:
+            pytest.fail("a plugin tried the test again within one rank; use pytest-rerunfailures", pytrace=False)
+        self.called = True
+
+    # pytest-timeout's signal cannot interrupt a collective, so the controller keeps its time.
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> bool:
+        self.member.limit_time(settings.timeout)
+        return True
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_cancel_timer(self) -> bool:
+        self.member.limit_time(None)
+        return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         reported = Reported(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
@@ -129,7 +165,7 @@ class _Relay:
         if (report.failed and not passed_unexpectedly(report)) or (report.skipped and hasattr(report, "wasxfail")):
             crash = getattr(report.longrepr, "reprcrash", None)
             summary = crash.message if crash else report.longreprtext or str(getattr(report, "wasxfail", ""))
-            self.member.fail(summary, at=report.stop, payload=report.when)
+            self.member.fail(summary, at=report.stop, payload=report.when, expected=report.skipped)
         elif report.skipped:
             self.member.withdraw()
 
@@ -143,6 +179,8 @@ class _Relay:
         report = yield
         # Values that are not plain data could not be sent.
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
+        if call.excinfo and report.failed:
+            vars(report)[ERROR] = call.excinfo.typename, call.excinfo.exconly().partition(": ")[2]
         return report
 
 
@@ -160,25 +198,13 @@ def _plain(value: object) -> object:
 
 def _take_over(config: pytest.Config, member: Member) -> None:
     """Cut this copy of pytest off from the controller's terminal, capture files and temporary folders."""
-    for name in _REPORTING_HOOKS:
-        hook = getattr(config.hook, name)
-        for implementation in hook.get_hookimpls():
-            hook._remove_plugin(implementation.plugin)
+    private.unhook(config, _REPORTING_HOOKS)
     config.pluginmanager.register(_Relay(config, member))
     vars(config.option).update(usepdb=False, trace=False)
-    if capture := config.pluginmanager.get_plugin("capturemanager"):
-        # Keep the old one alive: when collected, it would close descriptors that are in use again.
-        capture.inherited = capture._global_capturing
-        for target, stream in ((1, capture.inherited.out), (2, capture.inherited.err)):
-            # Log handlers made during collection, such as torch's, still write to its files.
-            with contextlib.suppress(AttributeError, OSError):
-                os.dup2(target, stream.tmpfile.fileno())
-        capture._method, capture._global_capturing = "no", None
-        capture.start_global_capturing()
+    private.stop_capturing(config)
     own = Path(member.seat.folder, f"rank{member.seat.rank}")
     own.mkdir()
-    if factory := getattr(config, "_tmp_path_factory", None):
-        factory._basetemp = own
+    private.move_temporary_folders(config, own)
     if os.environ.get("EXPECTTEST_ACCEPT"):
         _forward_expectations(member)
 

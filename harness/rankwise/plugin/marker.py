@@ -15,28 +15,56 @@ COLD_RANK = "rankwise-cold-rank"
 MEMBER = pytest.StashKey[Member]()
 # The node id as collected; xdist's loadgroup changes it later.
 COLLECTED_AS = pytest.StashKey[str]()
+_STARTS_OWN_RANKS = ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiThreadedTestCase")
 
 
 @dataclass(frozen=True)
 class RanksSpec:
     shape: MeshShape
     timeout: float
+    # Whether the ranks are new interpreters. None leaves that to the run and to the test's module.
+    spawn: bool | None
+
+
+def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
+    """pytest's own order puts a function's marks before its parameter's, and a base class's before a subclass's."""
+    marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
+    for node in item.iter_parents():
+        for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():
+            own = vars(cls).get("pytestmark", [])
+            marks += [getattr(mark, "mark", mark) for mark in (own if isinstance(own, list) else [own])]
+        marks += node.own_markers
+    return next((mark for mark in marks if mark.name == "ranks"), None)
+
+
+def refuse_torchs_harness(item: pytest.Item) -> None:
+    """Those classes replace each test with a wait for processes or threads of their own."""
+    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
+        if base.__module__ == "torch.testing._internal.common_distributed" and base.__name__ in _STARTS_OWN_RANKS:
+            raise UsageError(
+                f"this class derives from torch's {base.__name__}, which starts ranks of its own, so the test's body"
+                " would not run on the marker's. Derive from unittest.TestCase or torch's TestCase instead, and delete"
+                " _spawn_processes() and init_process_group(); or remove the ranks marker"
+            )
 
 
 def read_spec(item: pytest.Item) -> RanksSpec | None:
-    mark = item.get_closest_marker("ranks")
+    mark = _closest_marker(item)
     if mark is None:
         return None
     axes = dict(mark.kwargs)
     default = item.config.getoption("ranks_timeout")
     timeout = checked_timeout(axes.pop("timeout", DEFAULT_TIMEOUT if default is None else default))
+    spawn = axes.pop("spawn", None)
+    if not isinstance(spawn, bool | None):
+        raise UsageError(f"spawn must be True or False, not {spawn!r}")
     if len(mark.args) > 1 or not (mark.args or axes):
         raise UsageError("give one rank count or a mesh, as in ranks(4) or ranks(dp=2, tp=2)")
     count = rank_count(mark.args[0], "the number of ranks") if mark.args else None
     shape = MeshShape.of(axes or {"dp": count})
     if count not in (None, shape.world_size):
         raise UsageError(f"{count} ranks disagree with the mesh {shape}, which has {shape.world_size}")
-    return RanksSpec(shape, timeout)
+    return RanksSpec(shape, timeout, spawn)
 
 
 class MarkerReader:

@@ -31,13 +31,15 @@ class Merger:
             if report.skipped and not hasattr(report, "wasxfail") and isinstance(report.longrepr, tuple)
         }
         self.failing_rank: int | None = None
+        self.last_phase: Phase = "setup" if config.getoption("setuponly") else "call"
 
     def reports(self, with_output: bool) -> list[pytest.TestReport]:
         """Setup, call (unless setup ended the test) and teardown, with any subtests before the call."""
         faults = self.ending.faults
         tearing_down = [f for f in faults if f.payload == "teardown" and not f.consequence]
+        tearing_down.sort(key=lambda fault: fault.expected)
         earlier = [f for f in faults if f not in tearing_down]
-        if tearing_down and self._all_reported("call"):
+        if tearing_down and self._all_reported(self.last_phase):
             earlier = [f for f in earlier if not f.consequence]
         decisive = self._decide(earlier)
         reports = [decisive] if decisive.when == "setup" else [self._passed("setup"), *self._subtests(), decisive]
@@ -53,7 +55,7 @@ class Merger:
 
     def _decide(self, faults: list[Fault]) -> pytest.TestReport:
         causes = [fault for fault in faults if not fault.consequence]
-        unexpected = [fault for fault in causes if not self._was_expected(fault)]
+        unexpected = [fault for fault in causes if not fault.expected]
         if unexpected:
             return self._blame(unexpected[0])
         if self.skips:
@@ -67,20 +69,19 @@ class Merger:
             return self.phases[causes[0].rank, causes[0].payload]
         if faults:
             return self._blame(faults[0])
-        if not self._all_reported("call"):
+        if not self._all_reported(self.last_phase):
             return self._failed("call", "a rank did not run the test")
         for (rank, when), report in self.phases.items():
             if when == "call" and report.failed:
                 self.failing_rank = rank
                 return report
-        return self._passed("call")
+        # A failed teardown may have left collectives out, and is reported in its own right.
+        if not self.ending.faults and (parting := self.ending.parting()):
+            return self._failed("call", parting)
+        return self._passed(self.last_phase)
 
     def _all_reported(self, phase: Phase) -> bool:
         return all((log.rank, phase) in self.phases for log in self.ending.logs)
-
-    def _was_expected(self, fault: Fault) -> bool:
-        report = self.phases.get((fault.rank, fault.payload))
-        return report is not None and report.skipped
 
     def _blame(self, fault: Fault) -> pytest.TestReport:
         self.failing_rank = fault.rank
@@ -141,7 +142,8 @@ class Merger:
         for log in self.ending.logs:
             for stream, data in (("stdout", log.stdout), ("stderr", log.stderr)):
                 if data and with_output:
-                    yield f"Captured {stream} rank {log.rank}", data.decode(errors="replace")
+                    notice = f"[the first {log.cut[stream]:,} bytes were cut]\n" if log.cut[stream] else ""
+                    yield f"Captured {stream} rank {log.rank}", notice + data.decode(errors="replace")
             # A later phase's report repeats the sections of the earlier ones.
             reports = [self.phases[log.rank, when] for when in PHASES if (log.rank, when) in self.phases]
             for title, text in reports[-1].sections if reports else ():

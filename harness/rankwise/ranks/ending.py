@@ -2,12 +2,14 @@
 
 import re
 import signal
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rankwise.ranks.protocol import Activity, Failure, Seat
 from rankwise.ranks.stacks import describe_hang, main_thread_frames
 from rankwise.records.mesh import name_ranks
+from rankwise.records.traffic import Traffic, first_difference
 
 _PEER_IS_GONE = re.compile(
     r"gloo/transport/\S+\].*(Connection (closed|reset|refused)|Broken pipe|Socket (closed|unexpectedly closed))"
@@ -27,7 +29,11 @@ class RankLog:
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytearray = field(default_factory=bytearray)
     stacks: bytearray = field(default_factory=bytearray)
+    # How many bytes were dropped from the start of each stream.
+    cut: Counter[str] = field(default_factory=Counter)
     activity: Activity | None = None
+    # As of its end, or of the last inspection.
+    traffic: Traffic = field(default_factory=Traffic)
     # Where the rank imported torch from, once it has joined the group.
     torch_path: str | None = None
     withdrew: bool = False
@@ -45,10 +51,23 @@ class RankLog:
         return main_thread_frames(self.stacks.decode(errors="replace"))
 
     @property
-    def waits_for_peers(self) -> bool:
-        """As of the last inspection. Making a group is not in the flight recorder."""
-        pending = self.activity and self.activity.pending
-        return bool(pending) or any("torch/distributed/distributed_c10d.py" in frame for frame in self.frames)
+    def is_out(self) -> bool:
+        """Whether it has left the task, so that it will join none of its collectives."""
+        return self.withdrew or self.finished or bool(self.failures) or self.exited_at is not None
+
+    @property
+    def blocked_on(self) -> frozenset[int]:
+        """The peers of the collective in which the last inspection found it."""
+        if self.activity is None:
+            return frozenset()
+        file = self.activity.place[0]
+        # Under NCCL the wait comes at any later line. Under Gloo, a rank on another line is still at work.
+        if self.activity.pending and ("torch/distributed/" in file or self.seat.backend == "nccl"):
+            return self.activity.awaited - {self.rank}
+        # Making a group is not in the flight recorder, and neither are Gloo's messages.
+        if file.endswith("torch/distributed/distributed_c10d.py"):
+            return frozenset(range(self.seat.world_size)) - {self.rank}
+        return frozenset()
 
 
 @dataclass(frozen=True)
@@ -61,6 +80,7 @@ class Fault:
     # True if this rank only noticed that a peer had gone.
     consequence: bool = False
     payload: Any = None
+    expected: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,22 +92,24 @@ class Ending:
     @property
     def faults(self) -> list[Fault]:
         """Causes in order of time, then consequences. Empty only if every rank finished and exited cleanly."""
-        faults = [
-            Fault(log.rank, "raised", f.summary, f.detail, f.at, bool(_PEER_IS_GONE.search(f.summary)), f.payload)
-            for log in self.logs
-            for f in log.failures
-        ]
+        faults = [_raised(log.rank, failure) for log in self.logs for failure in log.failures]
         faults += filter(None, map(_crash, self.logs))
         stopped = [log for log in self.logs if log.stopped]
         if self.timeout and stopped:
             at, seconds = self.timeout
             headline, detail = describe_hang(self._snapshots(stopped), self._gone())
+            if parting := self.parting(finished=False):
+                headline += f"; {parting}"
             faults.append(Fault(stopped[0].rank, "hang", f"timed out after {seconds:g} s: {headline}", detail, at))
         else:
             for log in stopped:
                 where = f" in {log.activity.pending[0]}" if log.activity and log.activity.pending else ""
                 faults.append(Fault(log.rank, "hang", f"was stopped{where}", "", log.exited_at or 0, consequence=True))
         return sorted(faults, key=lambda fault: (fault.consequence, fault.at))
+
+    def parting(self, finished: bool = True) -> str | None:
+        """The first collective or message on which the ranks disagree."""
+        return first_difference({log.rank: log.traffic for log in self.logs}, finished)
 
     def aftermath(self, cause: Fault | None) -> list[str]:
         """One line for each thing that happened besides `cause`, with ranks that agree merged."""
@@ -113,8 +135,15 @@ class Ending:
         return {log.rank: (log.activity, log.frames) for log in logs}
 
 
+def _raised(rank: int, failure: Failure) -> Fault:
+    consequence = bool(_PEER_IS_GONE.search(failure.summary))
+    return Fault(
+        rank, "raised", failure.summary, failure.detail, failure.at, consequence, failure.payload, failure.expected
+    )
+
+
 def _crash(log: RankLog) -> Fault | None:
-    if log.stopped or (log.finished and log.status == 0):
+    if log.exited_at is None or log.stopped or (log.finished and log.status == 0):
         return None
     if log.status is None:
         summary = "was lost: its parent process died"

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import fcntl
 import gc
 import os
 import pickle
@@ -16,7 +17,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from rankwise.ranks.protocol import Activity, Failure, Finished, Joined, Message, Note, Seat, Withdrew, frame
+from rankwise.internals.generators import seed_rank
+from rankwise.ranks.protocol import Activity, Failure, Finished, Joined, Message, Note, Seat, TimeLimit, Withdrew, frame
+from rankwise.records.traffic import Traffic
 
 if TYPE_CHECKING:
     import torch
@@ -24,18 +27,19 @@ if TYPE_CHECKING:
 INSPECT_SIGNAL = signal.SIGUSR2
 # A finished rank keeps its connections open this long, for peers that are still reading from them.
 LINGER_SECONDS = 1.0
+RECORDED_COLLECTIVES = 20_000
 
 
 class Member:
     """This process's side of a job. A task receives it, and calls `join` before it communicates."""
 
-    def __init__(self, seat: Seat, messages: int, orders: int) -> None:
-        self.seat = seat
+    def __init__(self, seat: Seat, seed: int, messages: int, orders: int) -> None:
+        self.seat, self.seed = seat, seed
         self._messages = os.fdopen(messages, "wb")
         self._orders = orders
         self._sending = threading.Lock()
         self._released = threading.Event()
-        self._failed = False
+        self._joined = self._failed = False
         self._pid = os.getpid()
 
     @property
@@ -54,12 +58,14 @@ class Member:
         import torch
         import torch.distributed as dist
 
+        from rankwise.internals.flight_recorder import watch_groups
         from rankwise.internals.startup import isolate_compile_caches
 
         seat = self.seat
         # With more threads, a forked process hangs if its parent ever ran a parallel operator.
         torch.set_num_threads(1)
         isolate_compile_caches()
+        watch_groups()
         threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
         # The controller's timeout must fire first: it is the one that explains the hang.
         patience = timedelta(seconds=seat.timeout + 300)
@@ -80,15 +86,21 @@ class Member:
             timeout=patience,
             device_id=None if seat.gpu is None else self.device,
         )
+        self._joined = True
         self._send(Joined(os.path.dirname(torch.__file__)))
 
     def note(self, payload: Any) -> None:
         self._send(Note(payload))
 
-    def fail(self, summary: str, detail: str = "", at: float | None = None, payload: Any = None) -> None:
-        """Report a failure. The job's other ranks then have a few seconds left."""
+    def fail(
+        self, summary: str, detail: str = "", at: float | None = None, payload: Any = None, expected: bool = False
+    ) -> None:
+        """Report a failure. Unless it was expected, the job's other ranks then have a few seconds left."""
         self._failed = True
-        self._send(Failure(summary, detail, at or time.time(), payload))
+        self._send(Failure(summary, detail, at or time.time(), payload, expected))
+
+    def limit_time(self, seconds: float | None) -> None:
+        self._send(TimeLimit(seconds))
 
     def withdraw(self) -> None:
         self._send(Withdrew())
@@ -102,7 +114,7 @@ class Member:
         atexit._run_exitfuncs()
         _save_coverage()
         _flush_output()
-        self._send(Finished())
+        self._send(Finished(self._activity().traffic if self._joined else Traffic()))
         if not self._failed:
             self._released.wait(LINGER_SECONDS)
         # Exiting aborts NCCL's communicators; destroying them would wait for peers that may be gone.
@@ -115,20 +127,24 @@ class Member:
             self._messages.write(frame(message))
             self._messages.flush()
 
-    def _obey(self) -> None:
+    def _activity(self) -> Activity:
         from rankwise.internals.flight_recorder import read_activity
 
+        main = sys._current_frames()[threading.main_thread().ident or 0]
+        return Activity(*read_activity(self.seat.backend), (main.f_code.co_filename, main.f_lineno))
+
+    def _obey(self) -> None:
         while order := os.read(self._orders, 1):
             if order == b"r":
                 self._released.set()
             else:
-                self._send(Activity(*read_activity(self.seat.backend)))
+                self._send(self._activity())
 
 
 Task = Callable[[Member], None]
 
 
-def run(seat: Seat, task: bytes, messages: int, stacks: int, orders: int) -> NoReturn:
+def run(seat: Seat, seed: int, task: bytes, messages: int, stacks: int, orders: int) -> NoReturn:
     """Be one rank. Standard output and error are already this rank's own pipes."""
     # The exit handlers so far are the controller's; they would delete its files.
     atexit._clear()
@@ -144,7 +160,9 @@ def run(seat: Seat, task: bytes, messages: int, stacks: int, orders: int) -> NoR
     faulthandler.register(INSPECT_SIGNAL, stacks)
     Path(seat.folder).mkdir(parents=True, exist_ok=True)
     _describe_seat(seat)
-    member = Member(seat, messages, orders)
+    _reopen_inherited_files()
+    seed_rank(seed, seat.rank)
+    member = Member(seat, seed, messages, orders)
     try:
         _on_roomy_stack(pickle.loads(task), member)
         member.finish()
@@ -169,13 +187,27 @@ def _describe_seat(seat: Seat) -> None:
         LOCAL_RANK=str(seat.local_rank if seat.gpu is None else seat.gpu),
         LOCAL_WORLD_SIZE=str(seat.local_world_size),
     )
-    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+    # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
+    asked = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
+    os.environ["TORCH_FR_BUFFER_SIZE"] = str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES))
     if seat.one_machine:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
     if seat.shares_gpu:
         # NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
         os.environ["NCCL_HOSTID"] = f"rankwise-{seat.rank}"
+
+
+def _reopen_inherited_files() -> None:
+    """Forks share each open file's position, so a rank would read on from where another one stopped."""
+    for link in list(Path("/proc/self/fd").glob("*")):
+        with contextlib.suppress(OSError):
+            fd = int(link.name)
+            if link.is_file() and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, fd, os.get_inheritable(fd))
+                os.close(own)
 
 
 def _save_coverage() -> None:

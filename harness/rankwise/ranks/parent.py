@@ -61,23 +61,23 @@ class _Parent:
             self.reap()
 
     def start(self, job: Start) -> None:
-        if self.warm:
+        if self.warm and not job.spawn:
             from rankwise.internals.startup import warm_up
 
             gc.disable()  # Imports make many objects and little garbage.
-            for part in job.warm:
+            for part in ("rankwise.internals.flight_recorder", *job.warm):
                 warm_up(part)
             gc.freeze()
             gc.enable()
         for seat in job.seats:
-            child = self.fork(seat, job.task)
+            child = self.fork(seat, job)
             self.children.append(child)
             for stream, pipe in child.pipes.items():
                 os.set_blocking(pipe, False)
                 self.selector.register(pipe, selectors.EVENT_READ, (child, stream))
             self.control.send(Started(child.rank, child.pid))
 
-    def fork(self, seat: Seat, task: bytes) -> _Child:
+    def fork(self, seat: Seat, job: Start) -> _Child:
         pipes = {stream: os.pipe() for stream in STREAMS}
         orders, give_orders = os.pipe()
         parent = os.getpid()
@@ -89,7 +89,7 @@ class _Parent:
                 os.setpgid(0, 0)
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 if os.getppid() == parent:
-                    self.become_rank(child, seat, task, outlets, orders)
+                    self.become_rank(child, seat, job, outlets, orders)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
@@ -99,7 +99,7 @@ class _Parent:
             os.close(fd)
         return child
 
-    def become_rank(self, own: _Child, seat: Seat, task: bytes, outlets: dict[Stream, int], orders: int) -> NoReturn:
+    def become_rank(self, own: _Child, seat: Seat, job: Start, outlets: dict[Stream, int], orders: int) -> NoReturn:
         self.control.close()
         for child in (own, *self.children):
             for fd in (child.orders, *child.pipes.values()):
@@ -107,13 +107,13 @@ class _Parent:
         os.dup2(outlets["stdout"], 1)
         os.dup2(outlets["stderr"], 2)
         descriptors = (outlets["messages"], outlets["stacks"], orders)
-        if self.warm:
-            member.run(seat, task, *descriptors)
+        if self.warm and not job.spawn:
+            member.run(seat, job.seed, job.task, *descriptors)
         for fd in descriptors:
             os.set_inheritable(fd, True)
         arguments = Path(seat.folder, f"start-{seat.rank}")
         arguments.parent.mkdir(parents=True, exist_ok=True)
-        arguments.write_bytes(pickle.dumps((sys.path, (seat, task, *descriptors))))
+        arguments.write_bytes(pickle.dumps((sys.path, (seat, job.seed, job.task, *descriptors))))
         os.execv(sys.executable, [sys.executable, "-P", "-m", member.__name__, str(arguments)])
 
     def obey(self, order: Order) -> None:
@@ -126,7 +126,7 @@ class _Parent:
                     os.kill(child.pid, member.INSPECT_SIGNAL)
                     os.write(child.orders, b"i")
                 else:
-                    os.write(child.orders, b"r")
+                    os.write(child.orders, b"r" if order == "release" else b"i")
 
     def relay(self, child: _Child, stream: Stream) -> bool:
         try:

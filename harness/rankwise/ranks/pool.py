@@ -45,7 +45,7 @@ class Pool:
             return self.policy.choose(self.machine.gpus, min(world_size, self.launch.local_world_size))
         return self.policy.choose(self.machine.gpus, world_size)
 
-    def describe(self, world_sizes: Sequence[int]) -> str:
+    def describe(self, world_sizes: Sequence[int], spawn: bool = False) -> str:
         choices: dict[tuple[Backend, str], list[int]] = {}
         for size in sorted(set(world_sizes)):
             choices.setdefault(self.backend_for(size), []).append(size)
@@ -57,7 +57,7 @@ class Pool:
         ]
         if self.launch:
             parts.append(f"{self.launch.world_size} processes from torchrun")
-        hazard = self.machine.fork_hazard
+        hazard = self.machine.fork_hazard or (spawn and "as --ranks-spawn asks")
         parts.append(f"ranks start as new interpreters ({hazard})" if hazard else "ranks fork from a warm parent")
         return "; ".join(parts)
 
@@ -80,11 +80,13 @@ class Pool:
         warm: Sequence[str] = (),
         on_output: OnOutput | None = None,
         on_note: OnNote | None = None,
+        seed: int = 0,
+        spawn: bool = False,
     ) -> Ending:
         """Run `task` on each of `world_size` new ranks. `folder` is empty and theirs to use."""
         assert self._host, "the pool is not open"
         with self._seats(world_size, str(folder), timeout) as seats:
-            job = Start(tuple(seats), pickle.dumps(task), tuple(warm))
+            job = Start(tuple(seats), pickle.dumps(task), tuple(warm), seed, spawn)
             return Supervisor(self._host, job, on_output, on_note).run()
 
     @contextlib.contextmanager

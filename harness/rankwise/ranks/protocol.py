@@ -6,10 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rankwise.records.traffic import Traffic
+
 Backend = Literal["gloo", "nccl"]
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
-Order = Literal["inspect", "release", "kill"]
+# "ask" gets each rank's `Activity`, and "inspect" its stacks as well.
+Order = Literal["ask", "inspect", "release", "kill"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Start:
     seats: tuple[Seat, ...]
     task: bytes
     warm: tuple[str, ...]
+    # Each rank derives its random states from it.
+    seed: int
+    # Start the ranks as new interpreters, even if the parent could fork them.
+    spawn: bool = False
 
 
 # Parent to controller.
@@ -90,6 +97,8 @@ class Failure:
     detail: str
     at: float
     payload: Any = None
+    # As an xfail is. The other ranks then get all the time that they need to fail in their own way.
+    expected: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,19 +107,30 @@ class Withdrew:
 
 
 @dataclass(frozen=True)
+class TimeLimit:
+    """From now on the rank may take this long, within the job's own timeout. None lifts the limit."""
+
+    seconds: float | None
+
+
+@dataclass(frozen=True)
 class Activity:
-    """The flight recorder's view: collectives still open, and the last one that completed."""
+    """The flight recorder's view: collectives still open, the last one that completed, and who is in the open ones."""
 
     pending: tuple[str, ...]
     last: str | None
+    awaited: frozenset[int]
+    traffic: Traffic
+    # The file and the line that the main thread is at.
+    place: tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Finished:
-    pass
+    traffic: Traffic
 
 
-Message = Joined | Note | Failure | Withdrew | Activity | Finished
+Message = Joined | Note | Failure | Withdrew | TimeLimit | Activity | Finished
 
 _LENGTH = struct.Struct("!Q")
 

@@ -1,5 +1,6 @@
 """Runs in the controller: watch one job until every rank has exited, and end those that will not."""
 
+import functools
 import signal
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from rankwise.ranks.protocol import (
     Message,
     Note,
     Start,
+    TimeLimit,
     Withdrew,
     unframe,
 )
@@ -41,6 +43,8 @@ class Supervisor:
         self.logs = {seat.rank: RankLog(seat) for seat in job.seats}
         self.inboxes = {rank: bytearray() for rank in self.logs}
         self.troubled = False
+        # When each time limit runs out, and its length. The job's own is under None, and a rank's under its number.
+        self.limits: dict[int | None, tuple[float, float]] = {}
 
     @property
     def running(self) -> list[RankLog]:
@@ -64,15 +68,20 @@ class Supervisor:
         if not self.wait(START_SECONDS, lambda: self.troubled or all(log.torch_path for log in logs)):
             return time.time(), START_SECONDS
         seconds = self.job.seats[0].timeout
-        deadline = time.monotonic() + seconds
-        stranded = 0
-        while stranded < 2 and not self.wait(min(1.0, deadline - time.monotonic()), self.settled):
-            if time.monotonic() >= deadline:
-                return time.time(), seconds
+        self.limits[None] = time.monotonic() + seconds, seconds
+        stranded_at = None
+        while self.running and not self.settled():
+            limit = min(self.limits.values())
+            if self.wait(min(1.0, limit[0] - time.monotonic()), functools.partial(self.has_news, limit)):
+                continue
+            if time.monotonic() >= limit[0]:
+                return time.time(), limit[1]
             # NCCL never notices that a peer has left, and neither does a rank that waits to make a group.
-            if any(log.withdrew and log.exited_at for log in logs):
-                self.inspect()
-                stranded = stranded + 1 if any(log.waits_for_peers for log in self.running) else 0
+            if any(log.withdrew or log.failures for log in logs):
+                self.ask()
+                before, stranded_at = stranded_at, self.stranded_at()
+                if stranded_at and stranded_at == before:
+                    return None
         if all(log.finished for log in logs):
             self.host.send("release")
             self.wait(START_SECONDS, lambda: False)
@@ -80,8 +89,27 @@ class Supervisor:
             self.wait(GRACE_SECONDS, lambda: False)
         return None
 
+    def stranded_at(self) -> list[object] | None:
+        """Where the unfinished ranks stand, if each one waits for a rank that is out, directly or through others."""
+        lost = {log.rank for log in self.logs.values() if log.is_out}
+        unfinished = [log for log in self.running if not log.finished]
+        for _ in unfinished:
+            lost |= {log.rank for log in unfinished if log.blocked_on & lost}
+        if not all(log.blocked_on & lost for log in unfinished):
+            return None
+        return [(log.rank, log.activity) for log in unfinished]
+
+    def has_news(self, limit: tuple[float, float]) -> bool:
+        return self.settled() or limit != min(self.limits.values())
+
     def settled(self) -> bool:
         return self.troubled or all(log.finished for log in self.logs.values())
+
+    def ask(self) -> None:
+        for log in self.running:
+            log.activity = None
+        self.host.send("ask")
+        self.wait(1.5, lambda: self.settled() or all(log.activity for log in self.running))
 
     def inspect(self) -> None:
         for log in self.running:
@@ -117,7 +145,7 @@ class Supervisor:
         log = self.logs[event.rank]
         if isinstance(event, Exited):
             log.status, log.exited_at = event.status, event.at
-            self.troubled |= not (log.finished and log.status == 0)
+            self.weigh_faults()
         elif isinstance(event, Chunk):
             if event.stream == "messages":
                 self.inboxes[log.rank] += event.data
@@ -126,6 +154,7 @@ class Supervisor:
                 return
             kept: bytearray = getattr(log, event.stream)
             kept += event.data
+            log.cut[event.stream] += max(len(kept) - KEPT_OUTPUT_BYTES, 0)
             del kept[:-KEPT_OUTPUT_BYTES]
             if self.on_output and event.stream != "stacks":
                 self.on_output(log.rank, event.stream, event.data)
@@ -140,10 +169,20 @@ class Supervisor:
                     self.on_note(log.rank, payload)
             case Failure():
                 log.failures.append(message)
-                self.troubled = True
+                self.weigh_faults()
             case Withdrew():
                 log.withdrew = True
+            case TimeLimit(None):
+                self.limits.pop(log.rank, None)
+            case TimeLimit(seconds) if seconds:
+                self.limits[log.rank] = time.monotonic() + seconds, seconds
             case Activity():
-                log.activity = message
-            case Finished():
-                log.finished = True
+                log.activity, log.traffic = message, message.traffic
+            case Finished(traffic):
+                log.finished, log.traffic = True, traffic
+
+    def weigh_faults(self) -> None:
+        """An expected failure is no trouble, and neither is what the other ranks then notice of it."""
+        faults = Ending(tuple(self.logs.values())).faults
+        excused = any(fault.expected for fault in faults)
+        self.troubled = any(not fault.expected and not (fault.consequence and excused) for fault in faults)

@@ -1,0 +1,46 @@
+"""Runs in a rank: make Hypothesis try the same examples on every rank, and none after the first that fails."""
+
+import functools
+import sys
+from typing import Any
+
+import pytest
+
+
+def keep_in_step(item: pytest.Item, seed: int) -> None:
+    if "hypothesis" not in sys.modules:
+        return
+    from hypothesis import Phase, core, settings
+
+    if core.global_force_seed is None:
+        core.global_force_seed = seed  # type: ignore[assignment]
+    test: Any = getattr(item, "function", None)
+    if not hasattr(getattr(test, "hypothesis", None), "inner_test"):
+        return
+    # The other phases follow what one rank saw, and a rank's time includes waiting for its peers.
+    own = test._hypothesis_internal_use_settings
+    phases = [phase for phase in own.phases if phase in (Phase.explicit, Phase.generate)]
+    test._hypothesis_internal_use_settings = settings(own, phases=phases, deadline=None, report_multiple_bugs=False)
+    test.hypothesis.inner_test = _failing_once(test.hypothesis.inner_test)
+
+
+def _failing_once(body: Any) -> Any:
+    """Hypothesis runs a failed example again. On one rank alone, that would meet the peers' next collectives."""
+    from hypothesis.errors import UnsatisfiedAssumption
+
+    failures: list[BaseException] = []
+
+    @functools.wraps(body)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if failures:
+            raise failures[0]
+        try:
+            return body(*args, **kwargs)
+        except UnsatisfiedAssumption:
+            raise
+        except (Exception, pytest.fail.Exception) as error:
+            failures.append(error)
+            raise
+
+    return guarded

@@ -1,0 +1,86 @@
+"""What each rank sent through its process groups, and where the ranks' accounts of that part."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rankwise.records.mesh import name_ranks
+
+ANY_RANK = -1
+
+
+@dataclass
+class GroupTraffic:
+    """One rank's account of one group."""
+
+    label: str
+    size: int
+    # This rank's number within the group.
+    member: int
+    # The collectives by backend and sequence number, each as all ranks must have issued it.
+    collectives: dict[tuple[str, int], str] = field(default_factory=dict)
+    # How many point-to-point messages this rank sent to, and asked for from, each member.
+    sent: Counter[int] = field(default_factory=Counter)
+    received: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    # By the group's name, and by how many earlier groups had that name.
+    groups: dict[tuple[str, int], GroupTraffic] = field(default_factory=dict)
+    # True if the flight recorder has dropped its oldest entries.
+    overflowed: bool = False
+
+    @property
+    def backends(self) -> set[str]:
+        return {backend for group in self.groups.values() for backend, _ in group.collectives}
+
+
+def first_difference(by_rank: Mapping[int, Traffic], finished: bool) -> str | None:
+    """Until the ranks have `finished`, one that is only behind the others does not differ from them."""
+    for key in dict.fromkeys(key for traffic in by_rank.values() for key in traffic.groups):
+        accounts = {rank: traffic.groups[key] for rank, traffic in by_rank.items() if key in traffic.groups}
+        size = next(iter(accounts.values())).size
+        if len(accounts) > size:  # Several worlds, each of which gave a group this name.
+            continue
+        forgetful = {rank for rank in accounts if by_rank[rank].overflowed}
+        difference = _other_collective(accounts, forgetful, finished)
+        if not difference and finished and len(accounts) == size:
+            difference = _unmatched_message(accounts)
+        if difference:
+            return difference
+    return None
+
+
+def _other_collective(accounts: dict[int, GroupTraffic], forgetful: set[int], finished: bool) -> str | None:
+    oldest = {rank: _oldest_numbers(account) for rank, account in accounts.items()}
+    for backend, number in sorted({key for account in accounts.values() for key in account.collectives}):
+        issuers: dict[str, list[int]] = {}
+        for rank, account in accounts.items():
+            issued = account.collectives.get((backend, number))
+            forgotten = rank in forgetful and number < oldest[rank].get(backend, number + 1)
+            if issued or (finished and not forgotten):
+                issuers.setdefault(issued or "none", []).append(rank)
+        if len(issuers) > 1:
+            label = next(iter(accounts.values())).label
+            parts = "; ".join(f"{name_ranks(ranks)} issued {issued}" for issued, ranks in issuers.items())
+            return f"the ranks part at collective #{number} on {label}: {parts}"
+    return None
+
+
+def _oldest_numbers(account: GroupTraffic) -> dict[str, int]:
+    return dict(sorted(account.collectives, reverse=True))
+
+
+def _unmatched_message(accounts: dict[int, GroupTraffic]) -> str | None:
+    for receiver, theirs in accounts.items():
+        unclaimed = {sender: own.sent[theirs.member] - theirs.received[own.member] for sender, own in accounts.items()}
+        missing = [sender for sender, count in unclaimed.items() if count < 0]
+        surplus = sum(unclaimed.values()) - theirs.received[ANY_RANK]
+        if missing or surplus < 0:
+            source = name_ranks(missing) if missing else "any rank"
+            return f"rank {receiver} asked for a message from {source} on {theirs.label} that was never sent"
+        if surplus:
+            senders = name_ranks(sender for sender, count in unclaimed.items() if count)
+            return f"{senders} sent a message on {theirs.label} that rank {receiver} never received"
+    return None
