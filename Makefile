@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: check test lint periodic test-xla
+.PHONY: check test lint periodic test-gpu test-xla
 check: $(VENV)/ready
 	$(BIN)/pytest -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
@@ -19,6 +19,10 @@ lint: $(VENV)/ready
 
 periodic: $(VENV)/ready
 	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
+
+# This one installs nothing: it uses the Python and the torch that are there.
+test-gpu:
+	$(PYTHON) tools/gpu_acceptance.py $(ARGS)
 
 test-xla: .venv-xla/ready
 	PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 .venv-xla/bin/pytest tests/xla -m xla $(ARGS)

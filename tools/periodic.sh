@@ -18,7 +18,7 @@ if [ -e "$results/finished" ]; then
 fi
 
 status=0
-pytest -m "not xla" "$backend" --continue-on-collection-errors \
+pytest -m "not xla and not gpu" "$backend" --continue-on-collection-errors \
     --ranks-disabled "${DISABLED_TESTS_FILE:-tools/disabled.json}" \
     --ranks-results "$results/current.jsonl" --ranks-resume "$@" || status=$?
 # Any other status means that the run did not finish, and its results must not become a baseline.

@@ -35,7 +35,13 @@ jobs:
           path: results
           key: results-${{ matrix.backend }}-${{ matrix.torch }}-${{ github.run_id }}
           restore-keys: results-${{ matrix.backend }}-${{ matrix.torch }}-
-      - run: make periodic
+      - name: The GPU acceptance run
+        if: matrix.backend == 'nccl'
+        run: make ".venv-$TORCH/ready" && make test-gpu PYTHON=".venv-$TORCH/bin/python"
+        env:
+          TORCH: ${{ matrix.torch }}
+      - if: ${{ !cancelled() }}
+        run: make periodic
         env:
           TORCH: ${{ matrix.torch }}
           RANKS_BACKEND: ${{ matrix.backend }}

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.distributed as dist
-from expecttest import assert_expected_inline
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -11,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from rankwise.internals.flight_recorder import recorded_collectives
+from rankwise.internals.startup import backend_of
 from rankwise.models import mlp
 
 
@@ -37,9 +37,10 @@ def kind_of(name):
 
 def run_and_record(model, device):
     """The collectives that one forward and backward issue, after checking that all ranks agree on them."""
-    before = len(recorded_collectives(dist.get_backend()))
+    backend = backend_of(dist.get_backend(), device.type)
+    before = len(recorded_collectives(backend))
     model(torch.randn(6, mlp.WIDTH, device=device, requires_grad=True)).square().sum().backward()
-    issued = [(kind_of(name), group) for name, group in recorded_collectives(dist.get_backend())[before:]]
+    issued = [(kind_of(name), group) for name, group in recorded_collectives(backend)[before:]]
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, issued)
     assert everyone == [issued] * dist.get_world_size()
@@ -48,6 +49,8 @@ def run_and_record(model, device):
 
 @pytest.mark.ranks(tp=2)
 def test_tensor_parallel_block(mesh, device):
+    from expecttest import assert_expected_inline
+
     lines = []
     model = parallelize_module(mlp.TwoMLPs().to(device), mesh, mlp.TP_PLAN)
     issued = run_and_record(torch.compile(model.blocks[0], backend=recording_backend(lines), fullgraph=True), device)
@@ -63,6 +66,8 @@ backward: all_reduce [6, 10]
 
 @pytest.mark.ranks(dp=2, tp=2)
 def test_2d_model(mesh, device):
+    from expecttest import assert_expected_inline
+
     lines = []
     backend = recording_backend(lines)
     model = parallelize_module(mlp.TwoMLPs().to(device), mesh["tp"], mlp.TP_PLAN)

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from expecttest import assert_expected_inline
 from torch._dynamo.source import ConstantSource
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -102,6 +101,8 @@ class TestSymIntSpec:
         assert spec_of(mesh, placement=Replicate()) not in table
 
     def test_from_local_takes_symbolic_shape_and_stride_without_a_hash(self, mesh, device):
+        from expecttest import assert_expected_inline
+
         graphs = []
 
         def capture(graph, inputs):

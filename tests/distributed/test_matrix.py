@@ -33,7 +33,7 @@ def bugs_in(cell):
     names = [name for name, met in meets.items() if met]
     # With automatic dynamic shapes, the first call is static.
     names += ["tp-symbolic-sequence"] * (cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"))
-    return [known_bug(name) for name in names]
+    return [known_bug(name, cell.dtype) for name in names]
 
 
 def as_test(cell, *marks):

@@ -117,9 +117,10 @@ def test_nccl_without_gpus_is_refused(monkeypatch):
     assert_refused(rankwise("check", "mlp", "--ranks-backend", "nccl"), "no GPU visible")
 
 
-def test_under_torchrun(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    first, second = two_nodes("rankwise", "check", "mlp", "--backend", "eager", "--calls", "1", "--steps", "1")
+def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    first, second = two_nodes("rankwise", "check", "mlp", "--backend=eager", "--calls=1", "--steps=1", disks=tmp_path)
+    assert list(tmp_path.glob("*/scratch/rankwise-*")) == []
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     assert first.stdout.count("pass on torch") == 1
 

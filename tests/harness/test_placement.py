@@ -1,3 +1,4 @@
+import os
 import random
 import subprocess
 import time
@@ -34,6 +35,7 @@ ONE_TEST = """
         ("auto", True, 1, "nccl"),
         ("auto", True, 0, "gloo"),
         ("gloo", True, 8, "gloo"),
+        ("gloo-cuda", False, 1, "gloo-cuda"),
         ("nccl", True, 1, "nccl"),
     ],
 )
@@ -92,13 +94,20 @@ def test_ranks_start_as_new_interpreters_when_cuda_is_initialised(pytester):
     assert result.stdout.str().count("test session starts") == 1
 
 
-def two_nodes(*arguments):
+def two_nodes(*arguments, disks=None):
     """Run a module under two torchrun agents on loopback; give each one's exit status and output."""
     launch = [*torchrun(), "--nnodes=2", "--nproc-per-node=2"]
 
     def node(number):
         command = [*launch, f"--node-rank={number}", "-m", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=200)
+        if not disks:
+            return subprocess.run(command, capture_output=True, text=True, timeout=200)
+        # One path, which leads each node to a folder of its own.
+        (disks / str(number) / "scratch").mkdir(parents=True)
+        environment = os.environ | {"TMPDIR": "/proc/self/cwd/scratch"}
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=200, cwd=disks / str(number), env=environment
+        )
 
     with ThreadPoolExecutor(2) as agents:
         return list(agents.map(node, range(2)))

@@ -30,6 +30,8 @@ FAULTS = {
     "hang_in_different_collectives": ("failure", r"after 2 s: rank 0 is in all_reduce .*; rank 1 is in broadcast"),
     "hang_one_never_arrives": ("failure", r"ranks 0, 2 are in all_reduce.*rank 1 never arrived", "Stack of ranks 0, 2"),
     "hang_in_native_code": ("failure", r"rank 1 never arrived \(stuck in native", r"rank 1, .*\n.*in_native_code"),
+    # Under NCCL its kernel never ends, so the rank is still in it at the timeout.
+    "unmatched_collective": ("failure", r"rank 1 (issued|is in) all_?reduce"),
     "all_skip": ("skipped", "nobody wants to"),
     "one_skips_one_fails": ("failure", r"^rank 1: ValueError: real trouble", r"rank 0: skipped \(not me\)"),
     "one_skips_one_waits": ("failure", r"^rank 1 skipped \(not me\)"),

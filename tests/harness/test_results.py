@@ -23,7 +23,8 @@ STORED = (
 def test_format_version_1_opens_whole(tmp_path):
     (tmp_path / "stored").write_text(STORED)
     (result,) = read_results(tmp_path / "stored")
-    assert {"schema": 1} | asdict(result) == json.loads(STORED) | {"remaining": 0, "shard": None, "selection": None}
+    added = {"remaining": 0, "shard": None, "selection": None, "collectives_on": []}
+    assert {"schema": 1} | asdict(result) == json.loads(STORED) | added
 
 
 @WITH_AND_WITHOUT_XDIST
@@ -37,7 +38,9 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
                 ran.write(request.node.name + " ")
 
         @pytest.mark.ranks(2)
-        def test_on_ranks(rank): assert rank == 0
+        def test_on_ranks(rank):
+            __import__("torch").distributed.barrier()
+            assert rank == 0
 
         @pytest.mark.xfail
         def test_expected(): raise KeyError
@@ -67,6 +70,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendant
     assert [result.remaining for result in results] == [3, 2, 1, 0]
     first = results[0]
     assert (first.failing_rank, first.backend, first.devices, first.torch) == (1, "gloo", ["cpu"] * 2, version("torch"))
+    assert first.collectives_on == ["gloo"]
     assert first.signature == "assert N == N"
     ran = (pytester.path / "ran").read_text().split()
     assert ran == ["test_on_ranks"] * 2 + ["test_expected", "test_killer", "test_killer", "test_last"]

@@ -16,12 +16,13 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
+from rankwise.internals.cuda import driver_works, keep_cuda_forkable
+from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.member import Member
 from rankwise.records.errors import UsageError
 from rankwise.runner.runner import open_pool
 
-_MIN_SHARED_MEMORY = {"gloo": 32 << 20, "nccl": 1 << 30}
+_MIN_SHARED_MEMORY = {"gloo": 32 << 20, "gloo-cuda": 32 << 20, "nccl": 1 << 30}
 # These hold native libraries, which `import torch` loads.
 _NOT_IMPORTED = ("nvidia", "cuda", "triton")
 _IMPORT = "import importlib, sys; importlib.import_module(sys.argv[1])"
@@ -128,14 +129,18 @@ def _compiler() -> Diagnosis:
 
 
 def _ranks(policy: BackendPolicy) -> Iterator[Diagnosis]:
+    import torch as imported
+
     with open_pool(policy, None) as pool, tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
         try:
             backend, why = pool.backend_for(2)
         except UsageError as error:
             yield Diagnosis("GPUs and NCCL", str(error), "check the driver, CUDA_VISIBLE_DEVICES and torch's build")
             return
+        if imported.cuda.device_count() and not driver_works():
+            why += f"; the driver lists a GPU, but cannot run CUDA {imported.version.cuda}"
         yield Diagnosis("GPUs and NCCL", f"two ranks use {backend} ({why})")
-        yield _triton(needed=backend == "nccl")
+        yield _triton(needed=backend != "gloo")
         yield _shared_memory(_MIN_SHARED_MEMORY[backend])
         ending = pool.run(_exercise, 2, Path(folder), timeout=60, warm=["compile"])
     faults, steps = ending.faults, min(len(log.notes) for log in ending.logs)

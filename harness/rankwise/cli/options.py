@@ -39,7 +39,9 @@ Eval = Annotated[bool, Option("--eval", help="Evaluation mode, with no backward.
 Steps = Annotated[int, Option(metavar="N", help="Train with AdamW for N steps, then evaluate, save and load.")]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep the first N layers of an hf: model.")]
 Calls = Annotated[str | None, Option(metavar="1,2", help="Keep only these calls of inputs().")]
-RanksBackend = Annotated[str, Option(metavar="auto|gloo|nccl", help="auto: NCCL if every rank can have a GPU.")]
+RanksBackend = Annotated[
+    str, Option(metavar="auto|gloo|nccl|gloo-cuda", help="auto: NCCL if every rank can have a GPU.")
+]
 ShareGpus = Annotated[bool, Option("--ranks-share-gpus", help="Use NCCL even if ranks must share a GPU.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long, one run of the ranks is a hang.")]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")]

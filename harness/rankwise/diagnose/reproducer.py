@@ -8,8 +8,10 @@ import sys
 import tempfile
 import tokenize
 from pathlib import Path
+from typing import cast
 
 from rankwise.diagnose.trials import Setting
+from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 from rankwise.records.files import template
 from rankwise.records.signature import signature
 from rankwise.records.verdict import Verdict
@@ -35,9 +37,10 @@ def write_script(setting: Setting, verdict: Verdict, hooks: set[str]) -> str:
         compiles=verdict.stage == "compiled",
         parallel=verdict.stage != "reference",
         hooks=hooks,
+        group_backend=BACKEND_CONFIGS[cast(Backend, verdict.ranks_backend)],
         calls=[number - 1 for number in setting.source.calls],
         threshold=f"{threshold:.1e}",
-        on_gpus=verdict.ranks_backend == "nccl",
+        on_gpus=verdict.ranks_backend != "gloo",
     )
 
 

@@ -1,5 +1,6 @@
 """Read what this rank has sent through c10d. This works from a side thread while the main thread is stuck."""
 
+import contextlib
 import functools
 import json
 import math
@@ -49,9 +50,18 @@ def _count(method: str, note: Callable[..., None]) -> None:
 
 
 def _entries(backend: str) -> list[dict[str, Any]]:
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json" if backend == "nccl" else "_dump_fr_trace_json")
-    entries: list[dict[str, Any]] = json.loads(dump()).get("entries", [])
-    return entries
+    """Oldest first. Each library has a recorder of its own, and a group on GPUs uses Gloo for CPU tensors."""
+    bindings: Any = torch._C._distributed_c10d
+    dumps = [bindings._dump_fr_trace_json()]
+    if backend == "nccl":
+        dumps.append(bindings._dump_nccl_trace_json())
+        with contextlib.suppress(TypeError):  # Before torch 2.16 it takes no backend.
+            dumps += [bindings._dump_fr_trace_json(backend=name) for name in ("nccl2", "nccl-lazy")]
+    recorders = [json.loads(dump).get("entries", []) for dump in dumps]
+    for entries in recorders:
+        for entry in entries:
+            entry["overflowed"] = entry["record_id"] >= len(entries)
+    return sorted((entry for entries in recorders for entry in entries), key=lambda entry: entry["time_created_ns"])
 
 
 def _label(name: str, description: str) -> str:
@@ -88,7 +98,7 @@ def _traffic(entries: list[dict[str, Any]]) -> Traffic:
         if (name, index) in groups and not entry["is_p2p"]:
             key = entry["profiling_name"].partition(":")[0], entry["collective_seq_id"]
             groups[name, index].collectives[key] = _as_all_must_issue(entry)
-    return Traffic(groups, overflowed=any(entry["record_id"] >= len(entries) for entry in entries))
+    return Traffic(groups, overflowed=any(entry["overflowed"] for entry in entries))
 
 
 def _members(names: set[str]) -> frozenset[int]:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 HALF_TYPES = (torch.bfloat16, torch.float16)
+_DROPOUT = ("dropout_p", "dropout")
 _WIDER = dict.fromkeys((torch.float32, *HALF_TYPES), torch.float64) | {torch.complex64: torch.complex128}
 
 
@@ -44,7 +45,7 @@ def float64_throughout() -> Iterator[None]:
 
 
 def _dropout_position(func: Any) -> int | None:
-    return next((i for i, argument in enumerate(func._schema.arguments) if argument.name == "dropout_p"), None)
+    return next((i for i, argument in enumerate(func._schema.arguments) if argument.name in _DROPOUT), None)
 
 
 def _draws(func: Any, args: Any, kwargs: Any) -> bool:
@@ -53,14 +54,23 @@ def _draws(func: Any, args: Any, kwargs: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
 
 
-def _uses_tf32(func: Any, result: Any) -> bool:
-    """TF32 has half precision's mantissa. cuDNN uses it by default."""
-    if not (isinstance(result, torch.Tensor) and result.is_cuda and result.dtype == torch.float32):
+def _is_dtensors_draw(func: Any) -> bool:
+    """On a GPU, DTensor wraps each random operator in this higher-order one."""
+    return getattr(func, "__name__", "") == "run_dtensor_rng_op"
+
+
+def _is_coarse(func: Any, result: Any) -> bool:
+    """Whether an operator computed in half precision, or in TF32, which has its mantissa and is cuDNN's default."""
+    first = result[0] if isinstance(result, tuple) and result else result
+    if not isinstance(first, torch.Tensor):
         return False
-    if func.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
-        return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    if not (first.is_cuda and first.dtype == torch.float32):
+        return first.dtype in HALF_TYPES
     cudnn: Any = torch.backends.cudnn
-    return func.overloadpacket in (aten.convolution, aten._cudnn_rnn) and cudnn.conv.fp32_precision == "tf32"
+    settings: dict[Any, Any] = dict.fromkeys((aten.mm, aten.addmm, aten.bmm), torch.backends.cuda.matmul)
+    settings |= {aten.convolution: cudnn.conv, aten._cudnn_rnn: cudnn.rnn}
+    setting = settings.get(getattr(func, "overloadpacket", None))
+    return setting is not None and setting.fp32_precision == "tf32"
 
 
 class Probe(TorchDispatchMode):
@@ -73,20 +83,25 @@ class Probe(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.OpOverload):
             self.communicates |= "c10d" in func.namespace
-            self.half_precision |= _uses_tf32(func, result)
             self.draws |= _draws(func, args, kwargs or {})
-        self.half_precision |= isinstance(result, torch.Tensor) and result.dtype in HALF_TYPES
+        self.draws |= _is_dtensors_draw(func)
+        self.half_precision |= _is_coarse(func, result)
         return result
 
 
 class NoRandomness(TorchDispatchMode):
     """Every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented  # DTensor runs the operator on its local tensors, which then come here.
         kwargs = kwargs or {}
-        if not _draws(func, args, kwargs):
+        if _is_dtensors_draw(func):
+            _start, _end, operator, *rest = args
+            return self.__torch_dispatch__(operator, (), tuple(rest), kwargs)
+        if not isinstance(func, torch._ops.OpOverload) or not _draws(func, args, kwargs):
             return func(*args, **kwargs)
         if (position := _dropout_position(func)) is not None:
             if position < len(args):

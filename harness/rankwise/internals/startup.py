@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 # What torch imports lazily during a first compile. Importing a module that some version lacks is no error.
@@ -96,22 +97,15 @@ def hide_structured_trace() -> None:
         logger.handlers = [handler for handler in logger.handlers if "pytest" not in type(handler).__module__]
 
 
-def usable_gpus() -> int:
-    """How many visible GPUs NCCL could use. Counting them does not initialise CUDA."""
-    import torch
-    import torch.distributed as dist
+def set_group_timeout(timeout: timedelta) -> None:
+    """Subgroups do not inherit the default group's timeout: they would get 10 minutes under NCCL, and 30 under Gloo."""
+    from torch.distributed import distributed_c10d
 
-    return torch.cuda.device_count() if dist.is_nccl_available() else 0
+    distributed_c10d._get_default_timeout = lambda backend: timeout
 
 
-def cuda_forbids_fork(gpus: int) -> bool:
-    import torch
-
-    if torch.cuda.is_initialized():
-        return True
-    if not gpus:
-        return False
-    # Touching the driver is enough, and only a child can tell whether that has happened.
-    if (pid := os.fork()) == 0:
-        os._exit(int(torch.cuda._is_in_bad_fork()))
-    return os.waitpid(pid, 0)[1] != 0
+def backend_of(config: str, device_type: str) -> str:
+    """rankwise's name for what carries a device's tensors in a group such as `cpu:gloo,cuda:nccl`."""
+    if device_type != "cuda":
+        return "gloo"
+    return "nccl" if "nccl" in config else "gloo-cuda"

@@ -57,7 +57,9 @@ def assert_parity(
     if not dist.is_initialized():
         raise UsageError("assert_parity needs a process group: mark the test with @pytest.mark.ranks")
     shape = MeshShape.of({"dp": dist.get_world_size()}) if mesh is None else shape_of(mesh)
-    on_gpu = mesh.device_type == "cuda" if mesh is not None else "nccl" in dist.get_backend()
+    on_gpu = (
+        mesh.device_type == "cuda" if mesh is not None else any(word in dist.get_backend() for word in ("nccl", "cuda"))
+    )
     home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     case = Case(build, inputs, tp_plan, parallelize, shard_inputs, loss, context)
     if mesh is None and tp_plan:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from rankwise.internals.dynamo import strict_compiler
+from rankwise.internals.startup import backend_of
 from rankwise.internals.trees import tensors
 from rankwise.parity.case import Case
 from rankwise.parity.compare import Comparison
@@ -241,7 +242,7 @@ class Check:
             steps=tuple(record for tally in self.tallies.values() for record in tally.steps),
             recipe=self.recipe.as_json(),
             torch=str(torch.__version__),
-            ranks_backend=str(dist.get_backend()),
+            ranks_backend=backend_of(dist.get_backend(), self.device.type),
             **details,
         )
 

@@ -76,7 +76,7 @@ class Training:
         return world.from_judge(comparison)
 
     def _load_into_plain_model(self, folder: Path) -> Observation:
-        model = self.run.setup.case.new_model()
+        model = self.run.setup.case.new_model().cpu()
         original = model.state_dict()
         state = {plain_name(name): value for name, value in original.items()}
         with warnings.catch_warnings():

@@ -41,7 +41,7 @@ class World:
         elif self.tp > 1:
             self.data_group = self.data_mesh.get_group()
         # A group of its own, so that a model's stray collective never pairs with one of the checker's.
-        self._side = dist.new_group(backend="gloo") if self.size > 1 else None
+        self._side = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
 
     @property
     def is_judge(self) -> bool:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from rankwise.internals.cuda import keep_cuda_forkable
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
 from rankwise.plugin.seeds import SeedWatcher
+from rankwise.ranks.machine import BACKEND_CHOICES
 from rankwise.records.errors import UsageError
 
 __all__ = ["device", "mesh", "rank", "shared_tmp_path", "world_size"]
@@ -13,7 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("rankwise", "tests on several ranks")
     group.addoption(
         "--ranks-backend",
-        choices=("auto", "gloo", "nccl"),
+        choices=BACKEND_CHOICES,
         default="auto",
         help="auto: NCCL when there is a GPU for every rank, else Gloo on the CPU",
     )
@@ -31,6 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    keep_cuda_forkable()
     watcher = SeedWatcher()
     early_config.pluginmanager.register(watcher, "rankwise-seeds")
     early_config.add_cleanup(watcher.stop)

@@ -19,7 +19,7 @@ from rankwise.plugin.reruns import run_with_reruns
 from rankwise.plugin.seeds import at_import
 from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
 from rankwise.ranks.ending import Ending
-from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
+from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.output import LinePrefixer
 from rankwise.ranks.pool import Pool
 from rankwise.ranks.torchrun import Launch
@@ -27,7 +27,6 @@ from rankwise.records.errors import UsageError
 
 
 def install(config: pytest.Config) -> None:
-    keep_cuda_forkable()
     launch = Launch.claim()
     distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
     if launch and distributes:
@@ -81,6 +80,13 @@ class Controller:
             self.refusal = str(error)
         if shared:
             leave_for_leader(Path(shared), self.header, self.refusal)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        facts = [getattr(report, "rankwise", {}) for report in terminalreporter.stats.get("passed", ())]
+        if count := sum(fact.get("backend") == "nccl" and fact["collectives_on"] == ["gloo"] for fact in facts):
+            terminalreporter.write_line(
+                f"rankwise: {count} of the passed tests had NCCL, but sent only CPU tensors, which go over Gloo"
+            )
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return self.header.splitlines() if self.header else []
@@ -166,6 +172,7 @@ class Controller:
                 "backend": ending.logs[0].seat.backend,
                 "devices": [log.seat.device for log in ending.logs],
                 "failing_rank": merger.failing_rank,
+                "collectives_on": sorted({backend for log in ending.logs for backend in log.traffic.backends}),
             }
         return reports
 

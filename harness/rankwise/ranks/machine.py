@@ -4,15 +4,11 @@ import os
 import sys
 from dataclasses import dataclass
 
+from rankwise.internals.cuda import cuda_forbids_fork, usable_gpus
 from rankwise.ranks.protocol import Backend
 from rankwise.records.errors import UsageError
 
-BACKEND_CHOICES = ("auto", "gloo", "nccl")
-
-
-def keep_cuda_forkable() -> None:
-    """Without this, a mere `torch.cuda.is_available()` breaks CUDA in every later fork."""
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+BACKEND_CHOICES = ("auto", "gloo", "nccl", "gloo-cuda")
 
 
 @dataclass(frozen=True)
@@ -24,8 +20,6 @@ class Machine:
 
     @classmethod
     def detect(cls) -> "Machine":
-        from rankwise.internals.startup import cuda_forbids_fork, usable_gpus
-
         gpus = usable_gpus()
         hazard = None
         if sys.platform == "darwin":
@@ -46,6 +40,10 @@ class BackendPolicy:
         found = f"{gpus or 'no'} GPU{'s' if gpus > 1 else ''} visible"
         if self.requested == "gloo":
             return "gloo", "as --ranks-backend asks"
+        if self.requested == "gloo-cuda":
+            if not gpus:
+                raise UsageError(f"--ranks-backend=gloo-cuda needs a GPU, but there is {found}")
+            return "gloo-cuda", "as --ranks-backend asks"
         if gpus >= ranks:
             return "nccl", f"one GPU per rank, {found}"
         if gpus and self.share_gpus:

@@ -8,6 +8,7 @@ import gc
 import os
 import pickle
 import signal
+import stat
 import sys
 import threading
 import time
@@ -18,7 +19,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankwise.internals.generators import seed_rank
-from rankwise.ranks.protocol import Activity, Failure, Finished, Joined, Message, Note, Seat, TimeLimit, Withdrew, frame
+from rankwise.ranks.network import interface_between_nodes, local_settings
+from rankwise.ranks.protocol import (
+    BACKEND_CONFIGS,
+    Activity,
+    Failure,
+    Finished,
+    Joined,
+    Message,
+    Note,
+    Seat,
+    TimeLimit,
+    Withdrew,
+    frame,
+)
 from rankwise.records.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -59,7 +73,7 @@ class Member:
         import torch.distributed as dist
 
         from rankwise.internals.flight_recorder import watch_groups
-        from rankwise.internals.startup import isolate_compile_caches
+        from rankwise.internals.startup import isolate_compile_caches, set_group_timeout
 
         seat = self.seat
         # With more threads, a forked process hangs if its parent ever ran a parallel operator.
@@ -69,6 +83,7 @@ class Member:
         threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
         # The controller's timeout must fire first: it is the one that explains the hang.
         patience = timedelta(seconds=seat.timeout + 300)
+        set_group_timeout(patience)
         store: dist.Store
         if seat.store is None:
             store = dist.FileStore(str(Path(seat.folder, "store")), seat.world_size)
@@ -76,15 +91,17 @@ class Member:
         else:
             host, port, prefix = seat.store
             store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
+        if not seat.one_machine and (interface := interface_between_nodes(seat, store)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if seat.gpu is not None:
             torch.cuda.set_device(seat.gpu)
         dist.init_process_group(
-            seat.backend,
+            BACKEND_CONFIGS[seat.backend],
             store=store,
             rank=seat.rank,
             world_size=seat.world_size,
             timeout=patience,
-            device_id=None if seat.gpu is None else self.device,
+            device_id=self.device if seat.backend == "nccl" else None,
         )
         self._joined = True
         self._send(Joined(os.path.dirname(torch.__file__)))
@@ -190,21 +207,15 @@ def _describe_seat(seat: Seat) -> None:
     # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
     asked = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
     os.environ["TORCH_FR_BUFFER_SIZE"] = str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES))
-    if seat.one_machine:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1")
-    if seat.shares_gpu:
-        # NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
-        os.environ["NCCL_HOSTID"] = f"rankwise-{seat.rank}"
+    os.environ.update(local_settings(seat, os.environ))
 
 
 def _reopen_inherited_files() -> None:
     """Forks share each open file's position, so a rank would read on from where another one stopped."""
-    for link in list(Path("/proc/self/fd").glob("*")):
+    for fd in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
-            fd = int(link.name)
-            if link.is_file() and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(link, os.O_RDONLY)
+            if stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(f"/dev/fd/{fd}", os.O_RDONLY)
                 os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(own, fd, os.get_inheritable(fd))
                 os.close(own)

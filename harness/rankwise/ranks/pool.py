@@ -50,7 +50,7 @@ class Pool:
         for size in sorted(set(world_sizes)):
             choices.setdefault(self.backend_for(size), []).append(size)
         parts = [
-            f"{backend} on {'GPUs' if backend == 'nccl' else 'the CPU'}"
+            f"{backend} on {'the CPU' if backend == 'gloo' else 'GPUs'}"
             + (f" for {'/'.join(map(str, sizes))} ranks" if len(choices) > 1 else "")
             + f" ({why})"
             for (backend, why), sizes in choices.items()
@@ -92,7 +92,7 @@ class Pool:
     @contextlib.contextmanager
     def _seats(self, size: int, folder: str, timeout: float) -> Iterator[list[Seat]]:
         backend, _ = self.backend_for(size)
-        on_gpus = backend == "nccl"
+        on_gpus = backend != "gloo"
         if isinstance(self._host, Leader):
             yield self._host.seats(size, backend, self.machine.gpus if on_gpus else 0, folder, timeout)
             return

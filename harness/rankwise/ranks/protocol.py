@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from rankwise.records.traffic import Traffic
 
-Backend = Literal["gloo", "nccl"]
+Backend = Literal["gloo", "nccl", "gloo-cuda"]
+# A test that passes on a laptop sends CPU tensors, which NCCL cannot. Given a plain "gloo", a mesh would add NCCL.
+BACKEND_CONFIGS: dict[Backend, str] = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl", "gloo-cuda": "cpu:gloo,cuda:gloo"}
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
 # "ask" gets each rank's `Activity`, and "inspect" its stacks as well.

@@ -3,12 +3,16 @@
 They talk through torchrun's own store, so rankwise opens no port.
 """
 
+import hashlib
 import os
 import pickle
+import shutil
+import tempfile
 import time
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rankwise.ranks.host import Host
@@ -151,11 +155,33 @@ class Leader:
 def follow(launch: Launch, local: Host) -> int:
     store = launch.store
     commands, events = _Mailbox(store, f"to/{launch.rank}"), _Mailbox(store, f"from/{launch.rank}")
+    stand_in: Path | None = None
     while not store.check(["status"]):
         for command in commands.take():
+            if isinstance(command, Start):
+                _remove(stand_in)
+                (seat,) = command.seats
+                stand_in = _stand_in_for_folder(seat)
+                command = replace(command, seats=(replace(seat, folder=str(stand_in or seat.folder)),))
             local.send(command)
         for event in local.poll(_POLL_SECONDS):
             events.put(event)
+    _remove(stand_in)
     status = int(store.get("status"))
     store.add("left", 1)
     return status
+
+
+def _stand_in_for_folder(seat: Seat) -> Path | None:
+    """A node that cannot see the leader's folder gets one of its own, the same for all of its ranks."""
+    if Path(seat.folder).is_dir():
+        return None
+    digest = hashlib.sha256(repr((seat.folder, seat.store)).encode()).hexdigest()[:16]
+    folder = Path(tempfile.gettempdir(), f"rankwise-{digest}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder
+
+
+def _remove(folder: Path | None) -> None:
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 import functools
 import re
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
@@ -22,9 +23,13 @@ class KnownBug:
     workaround: str
     link: str = ""
     # Recipe options without which the same text has another cause. `tp` and `dp` mean more than one such rank.
-    needs: tuple[str, ...] = ()
+    needs: Sequence[str] = ()
+    # Where it does not occur: a device type, such as `cuda`, or one with a dtype, such as `cuda float32`.
+    spares: Sequence[str] = ()
 
-    def affects(self, torch_version: str) -> bool:
+    def affects(self, torch_version: str, device: str = "cpu", dtype: str = "float32") -> bool:
+        if {device, f"{device} {dtype}"}.intersection(self.spares):
+            return False
         return Version(Version(torch_version).base_version) in SpecifierSet(self.versions)
 
     def explains(self, verdict: Verdict) -> bool:
@@ -38,11 +43,12 @@ class KnownBug:
 @functools.cache
 def known_bugs() -> dict[str, KnownBug]:
     table = tomllib.loads(files(__package__).joinpath("known_bugs.toml").read_text(encoding="utf-8"))
-    return {name: KnownBug(name, **row | {"needs": tuple(row.get("needs", ()))}) for name, row in table.items()}
+    return {name: KnownBug(name, **row) for name, row in table.items()}
 
 
 def matching_bugs(verdict: Verdict) -> list[KnownBug]:
-    return [bug for bug in known_bugs().values() if bug.affects(verdict.torch) and bug.explains(verdict)]
+    setting = verdict.torch, "cpu" if verdict.ranks_backend == "gloo" else "cuda", verdict.recipe.get("dtype", "")
+    return [bug for bug in known_bugs().values() if bug.affects(*setting) and bug.explains(verdict)]
 
 
 def describe_matches(verdict: Verdict) -> list[str]:

@@ -48,6 +48,8 @@ class Result:
     # The run's part of the tests, as I/N, and a digest of the arguments that chose them. Release 0.1.0 has neither.
     shard: str | None = None
     selection: str | None = None
+    # The libraries that carried its collectives: under NCCL, CPU tensors go over Gloo.
+    collectives_on: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Result":

@@ -10,10 +10,8 @@ import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import platformdirs
 from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
-from uv import find_uv_bin
 
 import rankwise
 from rankwise.records.errors import UsageError
@@ -21,6 +19,8 @@ from rankwise.revisions.bisection import DoesNotBuild, Judge, Place
 
 
 def cache_folder() -> Path:
+    import platformdirs
+
     return platformdirs.user_cache_path("rankwise")
 
 
@@ -33,6 +33,8 @@ def disk_use() -> str:
 
 
 def _uv(*arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
+    from uv import find_uv_bin
+
     return subprocess.run([find_uv_bin(), *arguments], input=stdin, capture_output=True, text=True)
 
 

@@ -8,8 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rankwise.internals.cuda import keep_cuda_forkable
 from rankwise.ranks.ending import Ending, Fault
-from rankwise.ranks.machine import BackendPolicy, keep_cuda_forkable
+from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import Pool
 from rankwise.ranks.torchrun import Launch
 from rankwise.records.errors import UsageError

@@ -17,8 +17,12 @@ two = pytest.mark.ranks(2)
 hangs = pytest.mark.ranks(2, timeout=2)
 
 
+def ones():
+    return torch.ones(3, device="cuda" if torch.cuda.is_initialized() else "cpu")
+
+
 def all_reduce():
-    total = torch.ones(3)
+    total = ones()
     dist.all_reduce(total)
     assert total[0] == dist.get_world_size()
 
@@ -134,6 +138,13 @@ def test_hang_in_native_code(rank):
         libc.pthread_mutex_lock(mutex)
         libc.pthread_mutex_lock(mutex)
     all_reduce()
+
+
+@pytest.mark.ranks(2, timeout=5)
+def test_unmatched_collective(rank):
+    all_reduce()
+    if rank == 1:
+        dist.all_reduce(ones(), async_op=True)
 
 
 @two

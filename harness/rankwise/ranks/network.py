@@ -1,0 +1,44 @@
+"""Runs in a rank: the variables that tell Gloo and NCCL how to reach the other ranks."""
+
+import socket
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import psutil
+
+from rankwise.ranks.protocol import Seat
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+
+def local_settings(seat: Seat, given: Mapping[str, str]) -> dict[str, str]:
+    settings: dict[str, str] = {}
+    if seat.one_machine:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        # A cluster's NCCL_NET=IB would otherwise demand the network that is switched off here.
+        settings.update(
+            GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1", NCCL_NET="Socket"
+        )
+    if seat.shares_gpu and given.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+        # NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
+        settings["NCCL_HOSTID"] = f"rankwise-{seat.rank}"
+    return settings
+
+
+def interface_between_nodes(seat: Seat, store: "Store") -> str | None:
+    """Gloo would go by the host's own name, which often means loopback, or a network that the other nodes lack."""
+    assert seat.store
+    host, port, _ = seat.store
+    # The first node, too, must take the address at which the others see it.
+    if seat.rank == seat.world_size - 1:
+        store.set("first node", str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]))
+    return interface_towards(store.get("first node").decode(), port)
+
+
+def interface_towards(address: str, port: int) -> str | None:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((address, port))  # This only picks a route, and sends nothing.
+        own = route.getsockname()[0]
+    return next((name for name, entries in psutil.net_if_addrs().items() if own in (e.address for e in entries)), None)
