@@ -1,6 +1,6 @@
 """The figures of docs/figures.md. Run it on an idle machine.
 
-python tools/benchmark.py harness|flat|many-ranks|check|scaling|explain|report|overlay|doctor ...
+python tools/benchmark.py harness|flat|many-ranks|check|scaling|real-model|explain|report|overlay|doctor ...
 """
 
 import contextlib
@@ -155,6 +155,14 @@ def scaling() -> None:
         print(f"{blocks * 513 * 512 / 1e6:.1f}M parameters, {steps} steps: {seconds:.1f} s, {peak:.0f} MiB (PSS)")
 
 
+def real_model() -> None:
+    command = (
+        "rankwise check hf:HuggingFaceTB/SmolLM2-135M-Instruct --mesh dp=2 --compile-scope inner --backend aot_eager"
+    )
+    seconds, peak, _ = run(command, memory=True)
+    print(f"all of SmolLM2-135M: {seconds:.0f} s, {peak:.0f} MiB (PSS, with the mapped files)")
+
+
 def explain() -> None:
     seconds, _, output = run(f"rankwise explain {CASES}/wrong_decomposition.py --ac none --dynamic off", status=1)
     print(f"explain wrong_decomposition.py: {seconds:.1f} s, {output.count('... trial')} trials")
@@ -185,7 +193,18 @@ def doctor() -> None:
 
 
 if __name__ == "__main__":
-    parts: list[Callable[[], None]] = [harness, flat, many_ranks, check, scaling, explain, report, overlay, doctor]
+    parts: list[Callable[[], None]] = [
+        harness,
+        flat,
+        many_ranks,
+        check,
+        scaling,
+        real_model,
+        explain,
+        report,
+        overlay,
+        doctor,
+    ]
     named = {part.__name__.replace("_", "-"): part for part in parts}
     if not set(sys.argv[1:]) <= named.keys():
         sys.exit(__doc__)

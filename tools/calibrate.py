@@ -6,6 +6,7 @@ Each seed draws a model, a mesh, a dtype, a backend and a gradient scale. It run
 parameter's gradient scaled by 0.1% (float32) or 2% (bfloat16). That must be caught, or listed as too noisy.
 """
 
+import functools
 import random
 import sys
 import tempfile
@@ -14,17 +15,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from rankwise.internals.distributed import plain_name
+from rankwise.internals.distributed import plain_name, without_ddp
+from rankwise.internals.dynamo import compiled_modules
 from rankwise.internals.trees import tensors
 from rankwise.models import bert, llama, mlp, moco
+from rankwise.parity import setup
 from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
-from rankwise.parity.subject import Subject
+from rankwise.parity.programs.recipe import apply_recipe
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.member import Member
 from rankwise.records.mesh import MeshShape
@@ -55,6 +59,24 @@ CASES = {
 }
 
 
+def apply_with_fault(victim: str, factor: float, *arguments: Any) -> nn.Module:
+    """In the compiled model, scale one gradient as backward makes it: before any reduction, and before it is read."""
+    model = apply_recipe(*arguments)
+    path, _, name = victim.rpartition(".")
+    owner = {plain_name(own): module for own, module in without_ddp(model).named_modules()}[path]
+    hooked: list[torch.Tensor] = []
+
+    def hook_the_weight(*_: Any) -> None:
+        weight = getattr(owner, name)  # Only now has FSDP gathered it.
+        if not any(weight is other for other in hooked):
+            hooked.append(weight)
+            weight.register_hook(lambda gradient: gradient * factor)
+
+    if units := [unit for _, unit in compiled_modules(model)]:
+        next((unit for unit in units if owner in unit.modules()), owner).register_forward_pre_hook(hook_the_weight)
+    return model
+
+
 @dataclass(frozen=True)
 class Run:
     seed: int
@@ -68,8 +90,9 @@ class Run:
         model = list(CASES)[seed % len(CASES)]
         meshes = ["dp=1", "dp=2", *(["tp=2", "tp=2", "dp=2,tp=2"] if CASES[model].tp_plan else [])]
         mesh = MeshShape.parse(choose.choice(meshes))
-        data_parallel = choose.choice(["fsdp2", "fsdp1", *["ddp"] * (mesh.size("tp") == 1)])
-        if model == "llama" and mesh.size("tp") > 1:  # FSDP1 would untie its head: the known bug untied-by-fsdp1.
+        with_tp = "tp" in dict(mesh.axes)
+        data_parallel = choose.choice(["fsdp2", "fsdp1"] if with_tp else ["fsdp2", "fsdp1", "ddp"])
+        if model == "llama" and with_tp:  # FSDP1 would untie its head: the known bug untied-by-fsdp1.
             data_parallel = "fsdp2"
         recipe = Recipe(
             mesh,
@@ -98,7 +121,7 @@ class Run:
             ]
             return self.scale * torch.stack(waves).sum()
 
-        with_tp = self.recipe.shape.size("tp") > 1
+        with_tp = "tp" in dict(self.recipe.shape.axes)
         build, inputs = (lambda: reseeded(base.build)), (lambda: reseeded(base.inputs))
         return replace(base, build=build, inputs=inputs, loss=loss, parallelize=base.parallelize if with_tp else None)
 
@@ -108,17 +131,8 @@ class Run:
         healthy = Check(case, self.recipe, member.device).run()
         victim = random.Random(self.seed).choice([name for name, _ in case.new_model().named_parameters()])
         factor = 1.001 if self.recipe.dtype == "float32" else 1.02
-        observe = Subject.run
-
-        def observe_with_fault(subject: Subject, *arguments: Any) -> Any:
-            observed: Any = observe(subject, *arguments)
-            for key in observed if subject.watch and subject.watch.backend else ():
-                if key.kind == "grad" and plain_name(key.name) == victim:
-                    observed[key] = observed[key] * factor
-            return observed
-
-        Subject.run = observe_with_fault  # type: ignore[method-assign, assignment]
-        planted = Check(case, self.recipe, member.device).run()
+        with mock.patch.object(setup, "apply_recipe", functools.partial(apply_with_fault, victim, factor)):
+            planted = Check(case, self.recipe, member.device).run()
         caught = any(finding.name == victim for finding in planted.findings)
         listed = f"grad {victim}" in planted.too_noisy
         member.note((healthy, "caught" if caught else "listed as noisy" if listed else "MISSED", victim))

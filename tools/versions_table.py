@@ -26,14 +26,14 @@ A cell counts the tests that pass, and names the known bug behind each expected 
 def row_of(test: str) -> str:
     name = test.rpartition("::")[2]
     if match := re.match(r"test_recipe\[(\w+)-(\w+)", name):
-        return f"test_recipe: {match[1]}{', with TP' * ('tp' in match[2])}"
+        return f"test_recipe: {match[1]}{', with TP' if 'tp' in match[2] else ''}"
     return "TestSymIntSpec" if "TestSymIntSpec" in test else name.partition("[")[0]
 
 
 def cell(results: list[Result]) -> str:
     def why(result: Result) -> str:
-        bugs = (name for name, bug in known_bugs().items() if re.search(bug.signature, result.message))
-        return next(bugs, "xfailed") if result.outcome == "xfailed" else f"**{result.outcome}**"
+        reason: str = (result.details or {}).get("reason", "xfailed")
+        return reason.partition(":")[0] if result.outcome == "xfailed" else f"**{result.outcome}**"
 
     others = Counter(why(result) for result in results if result.outcome != "passed")
     passed = f"{len(results) - others.total()} of {len(results)}"

@@ -10,7 +10,7 @@ import torch
 
 from rankwise.records.known_bugs import known_bugs
 
-# Arguments with which a reproducer raises another of the errors that its signature accepts.
+# Arguments with which a reproducer raises another of the errors that its entry accepts.
 OTHER_FORMS = [f"masked-partial-input {form}" for form in ("eager dynamic", "aot_eager", "aot_eager dynamic")]
 
 
@@ -29,5 +29,7 @@ def test_reproducer(command):
     name, *arguments = command.split()
     bug = known_bugs()[name]
     run = subprocess.run([sys.executable, reproducer(name), *arguments], capture_output=True, text=True, timeout=600)
-    shows_bug = run.returncode != 0 and bool(re.search(bug.signature, run.stderr))
-    assert shows_bug == bug.affects(torch.__version__), run.stderr[-3000:]
+    frames = [f"{path}:{function}" for path, function in re.findall(r'/torch/(\S+)", line \d+, in (\S+)', run.stderr)]
+    # A silent bug's script asserts with the bug's name.
+    shows_bug = bug.is_error(run.stderr, frames) if bug.error else f"AssertionError: {name}" in run.stderr
+    assert (shows_bug and run.returncode != 0) == bug.affects(torch.__version__), run.stderr[-3000:]

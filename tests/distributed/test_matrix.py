@@ -32,7 +32,8 @@ def bugs_in(cell):
     }
     names = [name for name, met in meets.items() if met]
     # With automatic dynamic shapes, the first call is static.
-    names += ["tp-symbolic-sequence"] * (cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"))
+    if cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"):
+        names.append("tp-symbolic-sequence")
     return [known_bug(name, cell.dtype) for name in names]
 
 

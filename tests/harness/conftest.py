@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import time
 import uuid
@@ -44,3 +45,11 @@ def descendants(monkeypatch):
     for process in tracker.alive():
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture
+def tiny_llama(tmp_path):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 64, "hidden_size": 32}
+    config |= {"intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return f"hf:{tmp_path}"

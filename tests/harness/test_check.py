@@ -1,19 +1,57 @@
 import json
 import re
 import shlex
+import textwrap
 from importlib.metadata import version
 
 import pytest
 from typer.testing import CliRunner
 
 from commands import CASES, EXPECTED, ROOT, assert_refused, rankwise, with_json
-from rankwise.cli.main import app
+from rankwise.cli.main import app, main
+from rankwise.cli.session import open_runner
 from rankwise.internals.startup import warm_up
 from rankwise.records.known_bugs import known_bugs
+from rankwise.records.recipe import Recipe
+from rankwise.runner.source import CaseSource
 from test_placement import two_nodes
 
 on_2_13 = pytest.mark.skipif(not version("torch").startswith("2.13."), reason="the cases show bugs of torch 2.13")
 GOOD = "import torch\ndef build(): return torch.nn.Linear(4, 4)\ndef inputs(): return [torch.randn(3, 4)]\n"
+ERRORS = {
+    "tp_mlp_dynamic": "RecursionError: maximum recursion depth",
+    "suppressed_errors": "RecursionError: maximum recursion depth",
+    "sequence_parallel_odd_length": "RecursionError: maximum recursion depth",
+    "tp_uneven_hidden": "RuntimeError: a and b must have same reduction dim",
+    "tp_dropout_checkpointed": "AssertionError: expected all tensors_saved_with_vc_check",
+}
+WORDS = {
+    "tp_unties_weights": "tie between",
+    "unused_head": "None in eager",
+    "tp_mlp_flat": "dynamic shapes: proven",
+    "own_fully_shard": "the case itself sharded and compiled the model",
+    "own_gradient_reduction": "the reduction of gradients was left to the case",
+    "own_compile_backend": "compiled stage (careless_backend)",
+    "sharded_inputs_only": "only inputs are DTensors on tp",
+    "replicas_seeded_by_rank": "replicas start from different values",
+    "positions_cast_to_bfloat16": "FSDP casts floating-point inputs",
+    "reentrant_after_frozen_embedding": "torch warned: None of the inputs have requires_grad",
+    "stale_float_in_cached_graph": "calls agreed: is something kept",
+    "healthy_token_mean_per_rank": "held against one process",
+}
+KNOWN = {
+    "tp_mlp_dynamic": "tp-symbolic-sequence",
+    "sequence_parallel_odd_length": "tp-symbolic-sequence",
+    "suppressed_errors": "tp-symbolic-sequence",
+    "tp_dropout_checkpointed": "checkpointed-randomness",
+    "sharded_embedding_into_block": "pending-collective-input",
+    "tp_unties_weights": "untied-by-tensor-parallelism",
+}
+
+
+def known_bugs_in(text):
+    titles = {bug.title: name for name, bug in known_bugs().items()}
+    return [titles[title] for title in re.findall(r"looks like a known bug .*?: (.*?\.)(?: http\S+)?\n", text)]
 
 
 @pytest.fixture
@@ -31,18 +69,25 @@ def check(tmp_path):
     return run
 
 
+def run_main(monkeypatch, capsys, folder, flags):
+    """The exit status of `rankwise check case.py`, and its complaints."""
+    warm_up("compile")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("sys.argv", ["rankwise", "check", "case.py", *flags.split()])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code, [line for line in capsys.readouterr().err.splitlines() if not line.startswith("...")]
+
+
 @on_2_13
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_case_gets_its_verdict(check, name):
     expected = EXPECTED[name]
     verdict, text = check(CASES / f"{name}.py", *shlex.split(expected["flags"]), "--ranks-backend=gloo")
     assert (verdict["schema"], verdict["verdict"], verdict["stage"]) == (1, expected["verdict"], expected.get("stage"))
-    words = {
-        "tp_unties_weights": "tie between",
-        "unused_head": "None in eager",
-        "tp_mlp_flat": "dynamic shapes: proven",
-    }
-    assert words.get(name, "next: rankwise") in text
+    assert (ERRORS[name] if verdict["verdict"] == "error" else WORDS.get(name, "next: rankwise")) in text
+    assert known_bugs_in(text) == ([KNOWN[name]] if name in KNOWN else [])
 
 
 @on_2_13
@@ -52,7 +97,69 @@ def test_a_known_bug_is_named_and_is_still_a_fault(check, tmp_path):
     case.write_text(GOOD.replace("torch.nn.Linear(4, 4)", layers))
     verdict, text = check(case, "--mesh=dp=1", "--backend=eager")
     assert verdict["verdict"] == "mismatch"
-    assert re.findall("looks like a known bug .*?: (.*)", text) == [known_bugs()["eager-backend-redraws-dropout"].title]
+    assert known_bugs_in(text) == ["eager-backend-redraws-dropout"]
+
+
+LOOKALIKES = {
+    "--mesh=dp=1 --compile-scope=inner": """
+        def build(): return torch.nn.Sequential(torch.nn.Linear(4, 4), Late(), torch.nn.Dropout())
+        class Late(torch.nn.Module):
+            def forward(self, x):
+                return x.detach() + 1.5 * (x - x.detach()) if torch.compiler.is_compiling() else x
+    """,
+    "--mesh=tp=2 --dynamic=on --ac=none": """
+        from torch.distributed.tensor import Replicate, parallel
+        TP_PLAN = {"0": parallel.ColwiseParallel(output_layouts=Replicate())}
+        def build(): return torch.nn.Sequential(torch.nn.Linear(4, 4))
+        def forever(graph, inputs): return forever(graph, inputs)
+        def parallelize(model, mesh): return torch.compile(model, backend=forever)
+    """,
+}
+
+
+@pytest.mark.parametrize(("flags", "sign"), list(zip(LOOKALIKES, ["1.500 times", "RecursionError"], strict=True)))
+def test_a_new_fault_that_looks_like_a_known_bug_is_not_named_so(check, tmp_path, flags, sign):
+    (tmp_path / "case.py").write_text(GOOD + textwrap.dedent(LOOKALIKES[flags]))
+    verdict, text = check(tmp_path / "case.py", *flags.split(), "--backend=eager")
+    assert (verdict["stage"], sign in text, known_bugs_in(text)) == ("compiled", True, [])
+
+
+def test_a_hang_names_the_collective_at_which_the_ranks_part(check, tmp_path):
+    source = """
+        def parallelize(model, mesh):
+            torch.distributed.all_reduce(torch.ones(2))
+            if mesh.get_rank():
+                torch.distributed.all_reduce(torch.ones(2))
+            else:
+                torch.distributed.barrier(async_op=True)
+            return model
+    """
+    (tmp_path / "case.py").write_text(GOOD + textwrap.dedent(source))
+    verdict, _ = check(tmp_path / "case.py", "--mesh=dp=2", "--backend=eager", "--timeout=4")
+    assert "rank 0 is in barrier (#" in verdict["message"] and "on the checker's group" in verdict["message"]
+    assert (
+        "part at collective #2 on the default group: rank 0 issued barrier; rank 1 issued all_reduce"
+        in verdict["message"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [("own_fully_shard", "dp=2"), ("sharded_inputs_only", "dp=2,tp=2"), ("loss_parallel_soft_labels", "dp=2,tp=2")],
+)
+def test_the_default_mesh_has_tp_only_if_the_case_uses_it(name, mesh):
+    with open_runner("gloo", False, 100) as runner:
+        assert str(runner.settle(CaseSource(str(CASES / f"{name}.py")), Recipe()).mesh) == mesh
+
+
+@pytest.mark.parametrize("victim", ["judge.compare.measure", "capture.evidence.leaves", "capture.live.pieces_of"])
+def test_a_bug_in_rankwise_is_not_the_models(tmp_path, monkeypatch, capsys, victim):
+    module, _, name = victim.rpartition(".")
+    sabotage = f"import rankwise.parity.{module} as part\npart.{name} = None\n"
+    (tmp_path / "case.py").write_text(GOOD + sabotage)
+    status, lines = run_main(monkeypatch, capsys, tmp_path, "--mesh=dp=1 --backend=eager")
+    assert status == 2
+    assert lines[0].startswith("rankwise: internal error in rankwise, not a fault of the model: TypeError")
 
 
 @pytest.mark.parametrize(("trouble", "kind"), [("os.abort()", "crash"), ("time.sleep(600)", "hang")])
@@ -85,8 +192,10 @@ def test_steps_draw_a_plot_from_a_file_saved_on_windows(check, tmp_path):
         (GOOD, "--mesh tp=2 --backend eager", "neither TP_PLAN nor parallelize"),
         (GOOD, "--backend inducter", "unknown backend 'inducter'"),
         (GOOD, "--mesh dp=two", "bad mesh"),
-        (GOOD, "--mesh dp=2,pp=2", "unknown mesh axis 'pp'"),
+        (GOOD, "--mesh dp=2,pp=2", "a recipe cannot use the mesh axis 'pp'"),
         (GOOD, "--mesh dp=4096", "above the limit of 64"),
+        (GOOD, "--mesh dp=1 --backend eager --ignore nothing", "'nothing' matches no tensor"),
+        (GOOD, "--reference joined --eval", "eval makes none"),
         (GOOD, "--ac half", "ac must be one of"),
         (GOOD, "--plot x.png", "--plot needs --steps"),
         (GOOD, "--json case.py", "it is the input"),
@@ -97,18 +206,10 @@ def test_steps_draw_a_plot_from_a_file_saved_on_windows(check, tmp_path):
     ids=lambda value: "" if "\n" in str(value) else None,
 )
 def test_a_wrong_call_gets_one_line(tmp_path, monkeypatch, capsys, source, flags, complaint):
-    from rankwise.cli.main import main
-
-    warm_up("compile")
     if source:
         (tmp_path / "case.py").write_text(source)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", ["rankwise", "check", "case.py", *flags.split()])
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    with pytest.raises(SystemExit) as stop:
-        main()
-    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("...")]
-    assert stop.value.code == 2
+    status, (line,) = run_main(monkeypatch, capsys, tmp_path, flags)
+    assert status == 2
     assert complaint in line
 
 
@@ -123,14 +224,6 @@ def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
     assert list(tmp_path.glob("*/scratch/rankwise-*")) == []
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.stderr
     assert first.stdout.count("pass on torch") == 1
-
-
-@pytest.fixture
-def tiny_llama(tmp_path):
-    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 64, "hidden_size": 32}
-    config |= {"intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "tie_word_embeddings": True}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return f"hf:{tmp_path}"
 
 
 def test_a_hugging_face_model_is_reported_as_it_is(tmp_path, tiny_llama):

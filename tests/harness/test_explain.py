@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from commands import CASES, EXPECTED, RANKWISE, with_json
-from test_check import on_2_13
+from test_check import ERRORS, GOOD, on_2_13
 
 BY_DEFAULT = ("wrong_decomposition", "tp_unties_weights")
 INDUCTOR_CULPRITS = {"scaled_add_after_matmul": "pattern addmm", "fused_attention_permuted_key": "_sfdp_pattern"}
@@ -18,7 +18,8 @@ WHERE = {"wrong_decomposition": "the backward of module body.4", "tp_unties_weig
     [
         pytest.param(name, marks=[] if name in BY_DEFAULT else [pytest.mark.periodic])
         for name, expected in EXPECTED.items()
-        if expected["verdict"] != "pass"
+        # A compiled stage with no first bad backend is for `check` alone.
+        if expected["verdict"] != "pass" and (expected["stage"] != "compiled" or "first_bad_backend" in expected)
     ],
 )
 def test_each_case_is_explained_and_reproduced(tmp_path, monkeypatch, name):
@@ -30,11 +31,36 @@ def test_each_case_is_explained_and_reproduced(tmp_path, monkeypatch, name):
     assert done.returncode == 1
     for key in ("verdict", "stage", "first_bad_backend"):
         assert found[key] == expected.get(key), done.stdout
-    assert expected.get("culprit", INDUCTOR_CULPRITS.get(name, "")) in (found["culprit"] or "")
-    assert WHERE.get(name, "") in done.stdout
+    if culprit := expected.get("culprit", INDUCTOR_CULPRITS.get(name)):
+        assert culprit in found["culprit"]
+    if name in WHERE:
+        assert WHERE[name] in done.stdout
+    if found["verdict"] == "error":
+        assert ERRORS[name] in found["message"]
     assert "rankwise" not in (tmp_path / "repro.py").read_text()
     assert found["smallest_command"] in (tmp_path / "report.md").read_text()
     assert not (tmp_path / "users-cache").exists()
+
+
+WRONG_AFTER_A_STEP = """
+def parallelize(model, mesh):
+    start = model.bias.detach().clone()
+    model.weight.register_hook(lambda gradient: gradient * (1 if torch.equal(model.bias, start) else 1.5))
+    return model
+"""
+
+
+@pytest.mark.parametrize("kind", ["steps", pytest.param("hf", marks=pytest.mark.periodic)])
+def test_a_reproducer_is_written_for(tmp_path, tiny_llama, kind):
+    (tmp_path / "case.py").write_text(GOOD + WRONG_AFTER_A_STEP)
+    case = {
+        "steps": ["case.py", "--mesh=dp=1", "--steps=2", "--calls=1"],
+        "hf": [tiny_llama, "--layers=1", "--mesh=tp=2"],
+    }
+    done, _ = with_json(
+        tmp_path, "explain", *case[kind], "--ac=none", "--backend=eager", "--repro=repro.py", cwd=tmp_path
+    )
+    assert "repro.py (it ran without rankwise, and showed the fault)" in done.stdout
 
 
 def test_a_healthy_case_takes_one_run(tmp_path):

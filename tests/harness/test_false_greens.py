@@ -65,10 +65,11 @@ def test_{}(rank):
 def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester):
     pytester.makepyfile(
         helper="import torch\ntorch.manual_seed(5)",
+        tools="import torch\ndef set_seed(): torch.manual_seed(5)",
         test_a=DRAW.format("import helper", "first_importer"),
         test_b=DRAW.format("import helper", "second_importer"),
-        test_c=DRAW.format("torch.manual_seed(5)", "same_seed"),
-        test_d=DRAW.format("", "unseeded"),
+        test_c=DRAW.format("import tools\ntools.set_seed()", "same_seed"),
+        test_d=DRAW.format("import tools", "unseeded"),
         **{"seeded/conftest": "import torch\ntorch.manual_seed(5)", "seeded/test_e": DRAW.format("", "by_conftest")},
     )
 

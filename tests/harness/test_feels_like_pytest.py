@@ -14,7 +14,7 @@ def test_fixtures_classes_warnings_and_captured_output(pytester, workers):
     result = pytester.runpytest_subprocess("--junitxml=out.xml", "--ranks-backend=gloo", *workers)
 
     outcomes = read_outcomes(pytester.path / "out.xml")
-    assert len(outcomes) == 12
+    assert len(outcomes) == 13
     for name, (kind, text) in outcomes.items():
         assert kind == ("failure" if name.endswith("_fails") else "passed"), text
     assert "{'a': 1} != {'a': 0}" in outcomes["test_diff_fails"][1]

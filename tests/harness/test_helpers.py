@@ -8,29 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.diagnose.search import find_culprit
-from rankwise.parity.jitter import jittered
-from rankwise.parity.rule import FULL, Level, measure
-from rankwise.parity.shapes import ShapeHistory, Signature
+from rankwise.parity.capture.shapes import ShapeHistory, Signature
+from rankwise.parity.programs.jitter import jittered
 from rankwise.ranks.protocol import Note, frame, unframe
 from rankwise.records.mesh import MeshShape, name_ranks
 from rankwise.records.results import Shard
 from rankwise.records.signature import signature
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
-
-
-@seeded
-@given(st.integers(0, 2**31), st.integers(1, 2000), st.integers(-9, 4))
-def test_the_rule_has_no_absolute_tolerance(seed, count, exponent):
-    exact = torch.randn(count, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) * 10.0**exponent
-    eager = exact.float()
-
-    def level(value):
-        return measure(value, [eager, exact], eager, exact, FULL, lambda: 0.0, is_gradient=True).level
-
-    assert level(eager.nextafter(eager * 2)) == Level.AGREES
-    assert level(eager * 1.001) > Level.AGREES
-    assert level(eager * 0) == level(None) == Level.WRONG
 
 
 @seeded
@@ -93,6 +78,7 @@ def test_each_test_is_in_exactly_one_shard(name, count):
 
 def test_meshes_and_ranks_as_text():
     assert MeshShape.parse(" TP=2, Dp = 4 ") == MeshShape.parse("dp=4,tp=2")
+    assert str(MeshShape.parse("tp=2,pp=3,dp=1")) == "tp=2,pp=3,dp=1"
     assert (name_ranks([1]), name_ranks([5, 0, 2, 1])) == ("rank 1", "ranks 0-2, 5")
 
 

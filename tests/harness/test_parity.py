@@ -162,8 +162,8 @@ def test_one_call_in_eager_on_one_rank_is_uncompiled(rank):
     calls = itertools.count()
 
     def context():
-        # Once to look for autocast, three times in the parallel stage, then eager and compiled in turns.
-        return torch.compiler.set_stance("force_eager" if next(calls) == 9 and rank == 1 else "default")
+        # Once to look for autocast, three times in the parallel stage, and three times compiled.
+        return torch.compiler.set_stance("force_eager" if next(calls) == 6 and rank == 1 else "default")
 
     verdict = verdict_of(mlp.build, context=context)
     assert (verdict.verdict, verdict.call, verdict.ranks) == ("uncompiled", 3, (1,))

@@ -134,7 +134,7 @@ def test_bad_markers_are_refused_at_collection(pytester):
         "ranks('2')": "not '2'",
         "ranks(True)": "not True",
         "ranks": "give one rank count or a mesh",
-        "ranks(2, timout=5)": "unknown mesh axis 'timout'",
+        "ranks(2, timout=5)": "did you mean timeout?",
         "ranks(2, timeout=0)": "timeout must be",
         "ranks(2, timeout=float('nan'))": "timeout must be",
     }

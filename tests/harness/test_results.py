@@ -9,6 +9,8 @@ import pytest
 from commands import assert_refused, rankwise
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import read_results
+from rankwise.records.signature import verdict_signature
+from rankwise.records.verdict import Finding, Verdict
 
 WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
 # Format version 1, as stored. Every later release must read it.
@@ -205,3 +207,18 @@ def test_a_shard_with_no_test_leaves_a_file(pytester):
     for shard in (1, 2):
         assert pytester.runpytest_subprocess(f"--ranks-results={shard}.jsonl", f"--ranks-shard={shard}/2").ret == 0
     assert rankwise("report", "1.jsonl", "2.jsonl", cwd=pytester.path).stdout == "1 passed\n"
+
+
+def test_mismatches_of_one_stage_are_told_apart_and_old_signatures_still_compare(tmp_path):
+    def signed(name, factor):
+        finding = Finding("grad", name, (0,), 0.5, 1e-5, 1e-7, "words", factor)
+        return {"signature": verdict_signature(Verdict("mismatch", "compiled", findings=(finding,)))}
+
+    old, first = {"signature": "mismatch in the compiled stage"}, signed("a.weight", 2.0001)
+    for before, after, status in (
+        (old, first, 0),
+        (signed("a.weight", 1.9999), first, 0),
+        (first, signed("b.weight", 2), 1),
+        (first, signed("a.weight", None), 1),
+    ):
+        assert report(tmp_path, [("t::a", "failed", before)], [("t::a", "failed", after)]).returncode == status

@@ -61,6 +61,13 @@ def test_a_dead_shard_is_unfinished_until_a_resume_has_run_its_tests(project, di
     assert project.report() == (0, "8 passed\n")
 
 
+def test_a_shard_that_was_resumed_into_a_run_starts_a_new_one_when_it_runs_again(project):
+    project.run("--ranks-shard=1/2")
+    project.run("--ranks-shard=2/2", "--ranks-resume")
+    project.run("--ranks-shard=2/2", dies_at=0)
+    assert project.run("--ranks-resume").parseoutcomes()["passed"] == 8
+
+
 def test_a_resume_finishes_a_shard_that_died_before_another_ran(project):
     project.run("--ranks-shard=1/2", dies_at=1)
     project.run("--ranks-shard=2/2")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rankwise.records.results import Result
 from rankwise.records.runs import Pass, passes
+from rankwise.records.signature import same_cause
 
 # Each test's results on each torch version, oldest first.
 History = dict[str, dict[str, list[Result]]]
@@ -114,7 +115,7 @@ def _classify(results: list[Result], past: Result | None, changes: Changes) -> N
     if flaky:
         changes.flaky.append(last)
     if last.failed:
-        known = past is not None and past.failed and past.signature == last.signature
+        known = past is not None and past.failed and same_cause(past.signature, last.signature)
         (changes.still_failing if known else changes.newly_failing).append(last)
     elif past is None:
         return

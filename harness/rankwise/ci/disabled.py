@@ -35,7 +35,7 @@ class Entry:
 
     @property
     def key(self) -> str:
-        return f"{self.test} (__main__{'.' * bool(self.cls)}{self.cls})"
+        return f"{self.test} (__main__.{self.cls})" if self.cls else f"{self.test} (__main__)"
 
     def covers(self, name: str, cls: str) -> bool:
         """A name without parameters covers all of them, and the class matches by prefix."""

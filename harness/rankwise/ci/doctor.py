@@ -175,7 +175,7 @@ def _exercise(member: Member) -> None:
     import torch
     import torch.distributed as dist
 
-    from rankwise.internals.dynamo import watched_backend
+    from rankwise.internals.dynamo import watching_graphs
 
     member.join()
     total = torch.full((4,), member.seat.rank + 1.0, device=member.device)
@@ -188,9 +188,10 @@ def _exercise(member: Member) -> None:
         return (x @ x).tanh().sum()
 
     executed = []
-    backend = watched_backend("aot_eager_decomp_partition", lambda graph: None, lambda graph, _: executed.append(graph))
+    compiled = torch.compile(function, backend="aot_eager_decomp_partition")
     x = torch.randn(4, 4, device=member.device, requires_grad=True)
-    gradients = [torch.autograd.grad(run(x), x) for run in (torch.compile(function, backend=backend), function)]
+    with watching_graphs(lambda graph: None, lambda graph, _: executed.append(graph)):
+        gradients = [torch.autograd.grad(run(x), x) for run in (compiled, function)]
     if not executed:
         raise RuntimeError("torch.compile ran the function in eager")
     torch.testing.assert_close(*gradients)

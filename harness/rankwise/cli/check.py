@@ -7,23 +7,17 @@ import typer
 
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, open_runner, write_json
+from rankwise.internals.allocator import use_huge_pages
 from rankwise.records.errors import UsageError
 from rankwise.records.known_bugs import describe_matches
+from rankwise.records.recipe import Recipe
 from rankwise.runner.source import CaseSource
 
 
+@options.takes_recipe
 def check(
     case: options.CaseName,
-    mesh: options.Mesh = None,
-    data_parallel: options.DataParallel = "fsdp2",
-    ac: options.Checkpointing = None,
-    compile_scope: options.CompileScope = "block",
-    dynamic: options.Dynamic = None,
-    backend: options.Backend = None,
-    dtype: options.Dtype = "float32",
-    eval: options.Eval = False,
-    steps: options.Steps = 0,
-    device: options.DeviceName = None,
+    recipe: Recipe,
     layers: options.Layers = None,
     calls: options.Calls = None,
     ranks_backend: options.RanksBackend = "auto",
@@ -34,11 +28,11 @@ def check(
 ) -> None:
     """Check that a model, sharded and compiled, computes what plain eager does."""
     source = CaseSource(case, layers, options.parse_calls(calls))
-    recipe = options.make_recipe(mesh, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
     source.precheck()
     check_writable(json, plot, keep=source.path)
-    if plot and not (steps and plot.suffix.lower() in (".png", ".svg", ".pdf")):
+    if plot and not (recipe.steps and plot.suffix.lower() in (".png", ".svg", ".pdf")):
         raise UsageError("--plot needs --steps, and a file that ends in .png, .svg or .pdf")
+    use_huge_pages()
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         recipe = runner.settle(source, recipe)
         verdict = runner.check(source, recipe)

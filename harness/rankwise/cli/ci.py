@@ -36,7 +36,7 @@ def report(
     lines = [", ".join(f"{totals[outcome]} {outcome}" for outcome in OUTCOMES if totals[outcome]) or "no results"]
     for title, failures in (("newly failing", changes.newly_failing), ("still failing", changes.still_failing)):
         causes = [
-            f"{len(group)} × {cause}   ({', '.join(result.test for result in group[:3])}{', ...' * (len(group) > 3)})"
+            f"{len(group)} × {cause}   ({', '.join(result.test for result in group[:3])}{', ...' if group[3:] else ''})"
             for cause, group in by_cause(failures)
         ]
         lines += _listing(f"{title} ({len(failures)})", causes)
@@ -51,7 +51,7 @@ def report(
 
 
 def _listing(title: str, rows: list[str]) -> list[str]:
-    more = [f"and {len(rows) - _SHOWN} more"] * (len(rows) > _SHOWN)
+    more = [f"and {len(rows) - _SHOWN} more"] if len(rows) > _SHOWN else []
     return [f"{title}:", *(f"  {row}" for row in rows[:_SHOWN] + more)] if rows else []
 
 

@@ -14,24 +14,17 @@ from rankwise.cli.session import check_writable, open_runner, write_json
 from rankwise.diagnose.explain import Explainer
 from rankwise.diagnose.explanation import Explanation
 from rankwise.diagnose.trials import OutOfBudget, Setting, Trials
-from rankwise.internals.startup import compile_caches_in
+from rankwise.internals.caches import compile_caches_in
 from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
+from rankwise.records.recipe import Recipe
 from rankwise.runner.source import CaseSource
 
 
+@options.takes_recipe
 def explain(
     case: options.CaseName,
-    mesh: options.Mesh = None,
-    data_parallel: options.DataParallel = "fsdp2",
-    ac: options.Checkpointing = None,
-    compile_scope: options.CompileScope = "block",
-    dynamic: options.Dynamic = None,
-    backend: options.Backend = None,
-    dtype: options.Dtype = "float32",
-    eval: options.Eval = False,
-    steps: options.Steps = 0,
-    device: options.DeviceName = None,
+    recipe: Recipe,
     layers: options.Layers = None,
     calls: options.Calls = None,
     ranks_backend: options.RanksBackend = "auto",
@@ -44,7 +37,6 @@ def explain(
 ) -> None:
     """Find the ingredient, the backend, the compiler part and the module behind a failed check."""
     source = CaseSource(case, layers, options.parse_calls(calls))
-    recipe = options.make_recipe(mesh, data_parallel, ac, compile_scope, dynamic, backend, dtype, eval, steps, device)
     source.precheck()
     check_writable(json, repro, report, keep=source.path)
     if not budget > 0:

@@ -9,7 +9,7 @@ import typer
 from rankwise.cli import check, ci, explain, revisions, sweep
 from rankwise.cli.session import LAUNCH
 from rankwise.cli.stale import remove_stale_outputs
-from rankwise.records.errors import UsageError
+from rankwise.records.errors import InternalError, UsageError
 
 app = typer.Typer(
     help="Does this model, sharded and compiled, still compute what plain eager computes?",
@@ -42,11 +42,11 @@ def main() -> None:
         app(prog_name="rankwise")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2
-    except UsageError as error:
+    except (UsageError, InternalError) as error:
         if not LAUNCH or LAUNCH.leads:
             print(f"rankwise: {error}", file=sys.stderr)
-    except Exception:
-        traceback.print_exc()  # Status 1 would claim that a fault was found.
+    except Exception as error:  # Status 1 would claim that a fault was found.
+        print(f"rankwise: {InternalError.of(repr(error), traceback.format_exc())}", file=sys.stderr)
     if LAUNCH and LAUNCH.leads:
         sys.stdout.flush()
         LAUNCH.announce(status)

@@ -1,42 +1,18 @@
 """The options that several subcommands take."""
 
-from dataclasses import fields
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rankwise.records.errors import UsageError
-from rankwise.records.mesh import MeshShape
-from rankwise.records.recipe import CHOICES, Recipe
-
-RECIPE_HELP = {
-    "mesh": "Such as dp=2,tp=2; a replicate axis gives HSDP. Default: dp=2, plus tp=2 if the case has a plan.",
-    "data_parallel": "Applied when there is more than one dp rank.",
-    "ac": "Activation checkpointing. Default: full.",
-    "compile_scope": "block: checkpoint inside the compiled block; inner: around it; model: compile the whole model.",
-    "dynamic": "Dynamic shapes. Default: auto.",
-    "backend": "Any torch.compile backend. Default: inductor.",
-    "dtype": "bfloat16 is FSDP's mixed precision.",
-    "device": "xla: run the model through torch_xla. Default: the ranks' own CPU or GPU.",
-}
-
-
-def recipe_option(name: str) -> Any:
-    return Option(help=RECIPE_HELP[name], metavar="|".join(CHOICES.get(name, [name.upper()])))
-
+from rankwise.records.recipe import Recipe
 
 CaseName = Annotated[str, Argument(metavar="CASE", help="A case file, hf:NAME, or builtin:mlp|llama|bert|moco.")]
-Mesh = Annotated[str | None, recipe_option("mesh")]
-DataParallel = Annotated[str, recipe_option("data_parallel")]
-Checkpointing = Annotated[str | None, recipe_option("ac")]
-CompileScope = Annotated[str, recipe_option("compile_scope")]
-Dynamic = Annotated[str | None, recipe_option("dynamic")]
-Backend = Annotated[str | None, recipe_option("backend")]
-Dtype = Annotated[str, recipe_option("dtype")]
-DeviceName = Annotated[str | None, recipe_option("device")]
-Eval = Annotated[bool, Option("--eval", help="Evaluation mode, with no backward.")]
-Steps = Annotated[int, Option(metavar="N", help="Train with AdamW for N steps, then evaluate, save and load.")]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep the first N layers of an hf: model.")]
 Calls = Annotated[str | None, Option(metavar="1,2", help="Keep only these calls of inputs().")]
 RanksBackend = Annotated[
@@ -48,10 +24,45 @@ Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the r
 DEFAULT_TIMEOUT = 600.0
 
 
-def make_recipe(mesh: str | None, *rest: Any) -> Recipe:
-    """From the recipe's options, in the order of its fields."""
-    values = (None if mesh is None else MeshShape.parse(mesh), *rest)
-    return Recipe.of(**{field.name: value for field, value in zip(fields(Recipe), values, strict=True)})
+Command = Callable[..., None]
+
+
+def takes_recipe(command: Command) -> Command:
+    """Replace the command's parameter `recipe` by a flag for each of a recipe's fields."""
+    return _with_flags(command, "recipe", fields(Recipe), many=False, gather=lambda values: Recipe.of(**values))
+
+
+def takes_recipe_axes(command: Command) -> Command:
+    """As `takes_recipe`, but each flag may be repeated, and `axes` gets their lists. `eval` is the command's own."""
+    return _with_flags(command, "axes", tuple(f for f in fields(Recipe) if f.name != "eval"), many=True, gather=dict)
+
+
+def _with_flags(
+    command: Command, name: str, options: tuple[Field[Any], ...], many: bool, gather: Callable[[dict[str, Any]], Any]
+) -> Command:
+    @functools.wraps(command)
+    def gathering(**values: Any) -> None:
+        given = {option.name: values.pop(option.name) for option in options}
+        command(**values, **{name: gather(given)})
+
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        parameters += [_flag(option, many) for option in options] if parameter.name == name else [parameter]
+    signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+    vars(gathering)["__signature__"] = signature
+    gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathering
+
+
+def _flag(option: Field[Any], many: bool) -> inspect.Parameter:
+    kind: Any = type(option.default) if isinstance(option.default, int) else str
+    if many or isinstance(option.default, tuple):
+        kind = list[kind]
+    flag = Option(
+        "--" + option.name.replace("_", "-"), help=option.metadata["help"], metavar=option.metadata["metavar"]
+    )
+    annotation = Annotated[kind | None, flag]
+    return inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def parse_calls(text: str | None) -> tuple[int, ...]:

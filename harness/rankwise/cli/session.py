@@ -46,7 +46,7 @@ def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runn
         if LAUNCH and not LAUNCH.leads:
             raise typer.Exit(pool.follow())
         with progress_line() as progress:
-            yield Runner(pool, seconds, progress)
+            yield Runner(pool, seconds, progress, lambda text: _errors.print(Text(f"... {text}")))
 
 
 def check_writable(*paths: Path | None, keep: Path | None = None) -> None:

@@ -10,8 +10,8 @@ import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
-from rankwise.cli.options import recipe_option
 from rankwise.cli.session import open_runner
+from rankwise.parity.layout import Layout
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
@@ -23,19 +23,12 @@ from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_hold
 Many = list[str] | None
 
 
+@options.takes_recipe_axes
 def sweep(
     cases: Annotated[list[str], Argument(metavar="CASE...", help="Case files, hf:NAME, or builtin:NAME.")],
-    mesh: Annotated[Many, recipe_option("mesh")] = None,
-    data_parallel: Annotated[Many, recipe_option("data_parallel")] = None,
-    ac: Annotated[Many, recipe_option("ac")] = None,
-    compile_scope: Annotated[Many, recipe_option("compile_scope")] = None,
-    dynamic: Annotated[Many, recipe_option("dynamic")] = None,
-    backend: Annotated[Many, recipe_option("backend")] = None,
-    dtype: Annotated[Many, recipe_option("dtype")] = None,
-    device: Annotated[Many, recipe_option("device")] = None,
+    axes: dict[str, list[Any] | None],
     train: Annotated[bool, Option("--train", help="Training mode: the default, unless --eval is given.")] = False,
     eval: Annotated[bool, Option("--eval", help="Evaluation mode. With --train, both.")] = False,
-    steps: Annotated[list[int] | None, Option(metavar="N", help="Optimizer steps, in the training cells.")] = None,
     layers: options.Layers = None,
     filter: Annotated[Many, Option(metavar="REGEX", help="Keep the cells whose name matches.")] = None,
     exclude: Annotated[Many, Option(metavar="REGEX", help="Drop the cells whose name matches.")] = None,
@@ -54,19 +47,20 @@ def sweep(
     sources = [CaseSource(name, layers if name.startswith("hf:") else None) for name in cases]
     for source in sources:
         source.precheck()
-    given: dict[str, list[Any] | None] = {
-        "backend": backend,
-        "eval": [False] * train + [True] * eval,
-        "mesh": [MeshShape.parse(text) for text in mesh or ()],
-        **{"data_parallel": data_parallel, "ac": ac, "compile_scope": compile_scope, "dynamic": dynamic},
-        **{"dtype": dtype, "steps": steps, "device": device},
+    given = {
+        "backend": axes["backend"],
+        "eval": [mode for mode, asked in ((False, train), (True, eval)) if asked],
+        **axes,
     }
-    axes = {name: values or [None] for name, values in given.items()}
-    for name, values in axes.items():
+    given["mesh"] = [MeshShape.parse(text) for text in axes["mesh"] or ()]
+    given["ignore"] = [tuple(axes["ignore"] or ())]  # All patterns hold for every cell.
+    choices = {name: values or [None] for name, values in given.items()}
+    for name, values in choices.items():
         for value in values:
-            Recipe.of(**{name: value})  # Refused before any cell runs. Not so a backend, which a case may register.
+            # Refused before any cell runs. Not so a backend, which a case may register.
+            Layout.of(Recipe.of(**{name: value}))
     part = None if shard is None else Shard.parse(shard)
-    selected = _select(make_cells(sources, axes), filter, exclude)
+    selected = _select(make_cells(sources, choices), filter, exclude)
     cells = [cell for cell in selected if not part or part.holds(cell.name)]
     if (resume or retry_failed) and not results:
         raise UsageError("--resume and --retry-failed need --results FILE")
@@ -100,7 +94,7 @@ def sweep(
             else:
                 result = earlier[cell.name]
             outcomes.append(result.outcome)
-            print(_line(result) + "   (earlier result)" * (result is earlier.get(cell.name)), flush=True)
+            print(_line(result) + ("   (earlier result)" if result is earlier.get(cell.name) else ""), flush=True)
     if log:
         log.close()
     typer.echo(f"{outcomes.count('passed')} of {len(outcomes)} cells passed")

@@ -8,8 +8,9 @@ from rankwise.diagnose.explanation import Explanation
 from rankwise.diagnose.reproducer import shows_fault, write_script
 from rankwise.diagnose.search import find_culprit
 from rankwise.diagnose.trials import Setting, Trials, same_failure
-from rankwise.diagnose.work import Locate, defined_hooks
+from rankwise.diagnose.work import Locate, outline
 from rankwise.internals.compiler_parts import Part
+from rankwise.parity.layout import DATA, REPLICATE, TENSOR, Layout
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
@@ -31,10 +32,12 @@ class Explainer:
     def run(self) -> None:
         if self.verdict.verdict == "hang":
             return  # Each further trial would cost a whole timeout, and the flight recorder has told the story.
-        if self.verdict.stage == "compiled":
+        # A case that compiles by itself gets its own backend on every rung.
+        has_ladder = self.verdict.stage == "compiled" and "compiled" not in self.verdict.proof.by_case
+        if has_ladder:
             self.climb_ladder()
         self.shrink()
-        if self.verdict.stage == "compiled":
+        if has_ladder:
             self.search_parts()
         if self.verdict.verdict == "mismatch":
             self.locate()
@@ -49,7 +52,9 @@ class Explainer:
             if (verdict := self.trials.check(setting, f"backend {backend}")) is None:
                 continue
             differently = not (verdict.passed or same_failure(self.verdict, verdict))
-            found.ladder[backend] = verdict.verdict + f" (another failure: {_gist(verdict)})" * differently
+            found.ladder[backend] = (
+                f"{verdict.verdict} (another failure: {_gist(verdict)})" if differently else verdict.verdict
+            )
             if not verdict.passed and not found.first_bad_backend:
                 found.first_bad_backend = backend
             if same_failure(self.verdict, verdict) and not lowered:
@@ -74,10 +79,10 @@ class Explainer:
             return lambda setting: replace(setting, source=replace(setting.source, calls=numbers))
 
         yield "optimizer steps", lambda setting: setting.having(steps=0)
-        yield "replication", functools.partial(_resized, "replicate", 1)
-        yield "data parallelism", functools.partial(_resized, "dp", 1)
-        yield "tensor parallelism", functools.partial(_resized, "tp", 1)
-        for axis in ("dp", "tp"):
+        yield "replication", functools.partial(_resized, REPLICATE, 1)
+        yield "data parallelism", functools.partial(_resized, DATA, 1)
+        yield "tensor parallelism", functools.partial(_resized, TENSOR, 1)
+        for axis in (DATA, TENSOR):
             yield f"more than two {axis} ranks", functools.partial(_resized, axis, 2)
         yield "checkpointing", lambda setting: setting.having(ac="none")
         if self.verdict.stage == "compiled":
@@ -111,6 +116,9 @@ class Explainer:
 
     def locate(self) -> None:
         found, verdict = self.found, self.smallest_verdict
+        if verdict.call is None and not found.smallest.recipe.steps:
+            found.where = f"the weights differ before any module runs; the first is {_gist(verdict)}"
+            return
         if found.smallest.recipe.steps:
             found.where = f"modules are not observed across steps; the first wrong tensor is {_gist(verdict)}"
             return
@@ -129,8 +137,8 @@ class Explainer:
         # A wrong compiler part is wrong in every scope.
         if self.verdict.stage == "compiled" and not self.found.culprit:
             changes += [{"dynamic": "off"}, *({"compile_scope": scope} for scope in ("inner", "model", "block"))]
-        if original.recipe.sharding:
-            changes.append({"data_parallel": "fsdp1" if original.recipe.sharding == "fsdp2" else "fsdp2"})
+        if sharding := Layout.of(original.recipe).sharding(original.recipe):
+            changes.append({"data_parallel": "fsdp1" if sharding == "fsdp2" else "fsdp2"})
         # A fault that survives without an ingredient is not cured by changing that ingredient.
         spared = {"ac": "checkpointing", "dynamic": "dynamic shapes", "data_parallel": "data parallelism"}
         for change in changes:
@@ -146,11 +154,11 @@ class Explainer:
     def reproduce(self) -> bool:
         """Make a standalone script, and keep it only if running it shows the fault."""
         found, setting = self.found, self.found.smallest
-        if setting.source.hub_name is not None or setting.recipe.device or setting.recipe.steps:
-            found.reproducer_note = "not written: a script with torch alone cannot use hf:, --device or --steps"
+        if setting.recipe.device:
+            found.reproducer_note = "not written: a script with torch alone cannot use --device"
             return False
-        hooks = self.trials.ask(setting.having(mesh=MeshShape.of({"dp": 1})), defined_hooks, "reading the case")
-        script = write_script(setting, self.smallest_verdict, hooks)
+        case = self.trials.ask(setting.having(mesh=Layout().shape), outline, "reading the case")
+        script = write_script(setting, self.smallest_verdict, case)
         self.trials.show("running the reproducer")
         if shows_fault(script, self.smallest_verdict, min(self.trials.seconds_left(), self.trials.runner.timeout)):
             found.reproducer = script
@@ -161,10 +169,10 @@ class Explainer:
 
 def _resized(axis: str, limit: int, setting: Setting) -> Setting:
     shape = setting.recipe.shape
-    if shape.size(axis) <= limit:
+    if dict(shape.axes).get(axis, 1) <= limit:
         return setting
     sizes = {name: size for name, size in (dict(shape.axes) | {axis: limit}).items() if size > 1}
-    return setting.having(mesh=MeshShape.of(sizes or {"dp": 1}))
+    return setting.having(mesh=MeshShape.of(sizes or {DATA: 1}))
 
 
 def _gist(verdict: Verdict) -> str:

@@ -52,10 +52,10 @@ class Explanation:
         verdict = self.verdict
         if verdict.passed:
             return []
-        ingredients = [f"needs: {', '.join(self.needed)}"] * bool(self.needed)
-        ingredients += [f"does not need: {', '.join(self.dropped)}"] * bool(self.dropped)
+        lists = {"needs": self.needed, "does not need": self.dropped}
+        ingredients = [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
         rungs = [
-            f"{backend:<28}{result}{'   <- first bad backend' * (backend == self.first_bad_backend)}"
+            f"{backend:<28}{result}{'   <- first bad backend' if backend == self.first_bad_backend else ''}"
             for backend, result in self.ladder.items()
         ]
         culprit = "none confirmed" if self.searched else ""
@@ -86,8 +86,10 @@ class Explanation:
         verdict = self.verdict
         versions = f"torch {verdict.torch}\nPython {platform.python_version()} on {platform.platform()}"
         parts = [("What happens", f"$ {self.original.command}\n{verdict}"), *self.sections()]
-        parts += [("Traceback", verdict.detail)] * (verdict.verdict == "error")
-        parts += [("Script", self.reproducer)] if self.reproducer else []
+        if verdict.verdict == "error":
+            parts.append(("Traceback", verdict.detail))
+        if self.reproducer:
+            parts.append(("Script", self.reproducer))
         parts.append(("Versions", f"{versions}\nprocess group: {verdict.ranks_backend}"))
         title = f"# {verdict.verdict}" + (f" in the {verdict.stage} stage" if verdict.stage else "")
         return "\n\n".join([title, *(f"## {name.capitalize()}\n\n{_fenced(text)}" for name, text in parts)]) + "\n"

@@ -7,41 +7,54 @@ import subprocess
 import sys
 import tempfile
 import tokenize
+from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
 from rankwise.diagnose.trials import Setting
+from rankwise.diagnose.work import Outline
+from rankwise.parity.layout import Layout
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 from rankwise.records.files import template
 from rankwise.records.signature import signature
 from rankwise.records.verdict import Verdict
+from rankwise.runner.source import CaseSource
 
 # In the trial run, importing rankwise fails as it would where it is not installed.
 _BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
 
 
-def write_script(setting: Setting, verdict: Verdict, hooks: set[str]) -> str:
-    """`hooks` are the optional names that the case defines."""
-    recipe = setting.recipe
-    with tokenize.open(setting.source.path) as file:
-        case = file.read()
-    figures = [finding for finding in verdict.findings if finding.error and finding.allowed]
+def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
+    recipe, layout, done = setting.recipe, Layout.of(setting.recipe), verdict.proof.by_case
+    finding = verdict.findings[0] if verdict.findings else None
     # Half-way, on a logarithmic scale, between rounding and the fault.
-    threshold = max(((f.error or 0) * (f.allowed or 0)) ** 0.5 for f in figures[:1]) if figures else 0.02
+    threshold = (finding.error * finding.allowed) ** 0.5 if finding and finding.error and finding.allowed else 0.02
     return template(__package__, "reproducer.py.jinja").render(
-        case=case.strip().replace("__name__ ==", "False and __name__ =="),
+        case=_source_of(setting.source).strip().replace("__name__ ==", "False and __name__ =="),
         recipe=recipe,
-        shape=recipe.shape,
+        layout=layout,
         verdict=verdict,
-        backend=repr(verdict.recipe["backend"]),
-        compiles=verdict.stage == "compiled",
-        parallel=verdict.stage != "reference",
-        hooks=hooks,
-        group_backend=BACKEND_CONFIGS[cast(Backend, verdict.ranks_backend)],
-        calls=[number - 1 for number in setting.source.calls],
+        finding=finding,
         threshold=f"{threshold:.1e}",
-        on_gpus=verdict.ranks_backend != "gloo",
+        hooks=outline.hooks,
+        blocks=outline.blocks,
+        calls=[number - 1 for number in setting.source.calls],
+        sharding=None if "sharded" in done else layout.sharding(recipe),
+        ac="none" if "checkpointed" in done else recipe.ac,
+        scope="inner" if "sharded" in done and recipe.compile_scope == "block" else recipe.compile_scope,
+        backend=None if "compiled" in done else repr(verdict.recipe["backend"]),
+        group_backend=BACKEND_CONFIGS[cast(Backend, verdict.ranks_backend)],
     )
+
+
+def _source_of(source: CaseSource) -> str:
+    if source.hub_name is None:
+        with tokenize.open(source.path) as file:
+            return file.read()
+    name = str(Path(source.hub_name).absolute()) if Path(source.hub_name).is_dir() else source.hub_name
+    adapter = files("rankwise.models").joinpath("hf_model.py").read_text(encoding="utf-8")
+    hooks = "build, inputs, TP_PLAN = HUB.build, HUB.inputs, HUB.tp_plan()"
+    return f"{adapter}\n\nHUB = HubModel({name!r}, {source.layers})\n{hooks}"
 
 
 def shows_fault(script: str, verdict: Verdict, seconds: float) -> bool:
@@ -68,8 +81,7 @@ def shows_fault(script: str, verdict: Verdict, seconds: float) -> bool:
     if verdict.verdict == "error":
         shown = any(signature(line) == signature(verdict.message) for line in output.splitlines())
     elif verdict.findings:
-        first = verdict.findings[0]
-        shown = f"FAULT: {first.kind} {first.name if first.kind in ('grad', 'buffer') else ''}" in output
+        shown = f"FAULT: {verdict.findings[0].label}" in output
     else:
         clues = {"crash": "ProcessExitedException", "hang": "Timed out"}
         shown = clues.get(verdict.verdict, f"FAULT: {verdict.verdict}") in output

@@ -45,8 +45,17 @@ class Locate:
         return locate(case, recipe, member.device, self.stage, self.turn)
 
 
-def defined_hooks(case: "Case", recipe: Recipe, member: Member) -> set[str]:
-    hooks = {"TP_PLAN": case.tp_plan} | {
-        name: getattr(case, name) for name in ("parallelize", "shard_inputs", "loss", "context")
-    }
-    return {name for name, hook in hooks.items() if hook}
+@dataclass(frozen=True)
+class Outline:
+    # The optional names that the case defines, and the paths of its model's blocks.
+    hooks: set[str]
+    blocks: list[str]
+
+
+def outline(case: "Case", recipe: Recipe, member: Member) -> Outline:
+    from rankwise.parity.programs.blocks import blocks
+
+    hooks = {name for name in ("parallelize", "shard_inputs", "loss", "context") if getattr(case, name)}
+    if case.tp_plan:
+        hooks.add("TP_PLAN")
+    return Outline(hooks, [path for path, _, _ in blocks(case.new_model())])

@@ -2,19 +2,21 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._composable import _get_registry
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper, checkpoint_wrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor
 
-__all__ = ["checkpoint_wrapper"]
+__all__ = ["AsyncCollectiveTensor", "checkpoint_wrapper"]
 
 _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
@@ -23,10 +25,25 @@ def plain_name(name: str) -> str:
     return _WRAPPER_NAMES.sub("", name).removesuffix(".")
 
 
+def class_as_built(module: nn.Module) -> type:
+    """Without the wrappers and the subclasses that compile, checkpointing and FSDP add."""
+    for name, child in module.named_children():
+        if _WRAPPER_NAMES.fullmatch(name):
+            return class_as_built(child)
+    own = (kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule) and "_rankwise" not in vars(kind))
+    return next(own)
+
+
+def outer_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
+    inner = getattr(model, "_orig_mod", model)
+    return inner if isinstance(inner, nn.parallel.DistributedDataParallel) else None
+
+
 def without_ddp(model: nn.Module) -> nn.Module:
     """DDP's `module.` would be in every name, and unlike the other wrappers' parts it could be the user's own."""
-    inner = getattr(model, "_orig_mod", model)
-    return inner.module if isinstance(inner, nn.parallel.DistributedDataParallel) else model
+    ddp = outer_ddp(model)
+    inner: nn.Module = model if ddp is None else ddp.module
+    return inner
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
@@ -37,10 +54,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A dense copy of the full value on the CPU."""
     with torch.no_grad():
-        value = whole(tensor.detach())
-        if isinstance(value, AsyncCollectiveTensor):
-            value = value.wait()
-        return value.detach().to_dense().to("cpu", copy=True).contiguous()
+        return _settled(whole(tensor.detach())).to("cpu", copy=True).contiguous()
 
 
 @contextlib.contextmanager
@@ -62,42 +76,92 @@ def forget_sharding_decisions() -> None:
 
 
 def _fsdp1_units(model: nn.Module) -> list[Any]:
-    return [unit for unit in model.modules() if type(unit) is FullyShardedDataParallel]
+    return [unit for unit in model.modules() if issubclass(type(unit), FullyShardedDataParallel)]
 
 
-def full_parameters(model: nn.Module, gradients: bool) -> dict[str, torch.Tensor | None]:
-    """Every parameter's full value or gradient, under each of its names in the plain model."""
-    units = _fsdp1_units(model)
-    gathered: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-    if units:
-        gathered = FullyShardedDataParallel.summon_full_params(units[0], writeback=False, with_grads=gradients)
-    copies: dict[int, torch.Tensor | None] = {}
-    named = {}
-    with gathered:
-        flat = _flat_gradients(units) if gradients else {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            if name.endswith("_flat_param"):
-                continue
-            if id(parameter) not in copies:
-                value = flat.get(id(parameter), parameter.grad) if gradients else parameter
-                copies[id(parameter)] = None if value is None else snapshot(value)
-            named[plain_name(name)] = copies[id(parameter)]
-    return named
+@dataclass(frozen=True, eq=False)
+class Local:
+    """A rank's own memory for the box at `offset`, of size `extent`, in a tensor of `shape`."""
+
+    values: torch.Tensor
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    extent: tuple[int, ...]
+    # Under FSDP1 it holds only a run of the flattened box, from this element on.
+    flat_start: int | None = None
 
 
-def _flat_gradients(units: list[Any]) -> dict[int, torch.Tensor | None]:
-    """FSDP1 does not give a DTensor parameter its gradient, so cut it out of the gathered flat one."""
-    found: dict[int, torch.Tensor | None] = {}
-    for handle in (unit._handle for unit in units if unit._handle):
-        flat = handle.flat_param
-        if flat.grad is None:
+def _settled(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).detach().to_dense()
+
+
+def _box(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The offset and extent of this rank's shard, or None if it is no box. Every rank gives None or none does."""
+    offset, extent = [0] * len(spec.shape), list(spec.shape)
+    cuts = list(zip(spec.placements, spec.mesh.shape, spec.mesh.get_coordinate(), strict=True))
+    # FSDP2 cuts what TP has already cut, and calls that strided. So TP's cut comes first.
+    cuts.sort(key=lambda cut: getattr(cut[0], "split_factor", 1))
+    parts = [1] * len(extent)
+    for placement, size, coordinate in cuts:
+        if placement.is_replicate():
             continue
-        views = handle._get_unflat_views(flat.grad)
-        for view, (name, module, _) in zip(views, flat._param_infos, strict=True):
-            parameter = getattr(module, name)
-            if isinstance(parameter, DTensor):
-                found[id(parameter)] = view if parameter.grad is not None else None
+        dim = getattr(placement, "dim", None)
+        if dim is None or getattr(placement, "split_factor", 1) not in (1, parts[dim]):
+            return None
+        length = -(-extent[dim] // size)
+        start = min(coordinate * length, extent[dim])
+        offset[dim], extent[dim], parts[dim] = offset[dim] + start, min(length, extent[dim] - start), parts[dim] * size
+    return tuple(offset), tuple(extent)
+
+
+def local_part(tensor: torch.Tensor) -> Local:
+    """Without a copy. A DTensor whose shards are no boxes, or are partial sums, is gathered."""
+    if isinstance(tensor, DTensor) and (box := _box(tensor._spec)):
+        return Local(_settled(tensor._local_tensor), tuple(tensor.shape), *box)
+    values = _settled(whole(tensor.detach()))
+    return Local(values, tuple(values.shape), (0,) * values.ndim, tuple(values.shape))
+
+
+def placed_like(gradient: DTensor, parameter: DTensor) -> torch.Tensor:
+    if gradient.device_mesh != parameter.device_mesh or gradient.placements == parameter.placements:
+        return gradient
+    with torch.no_grad():
+        return gradient.redistribute(parameter.device_mesh, parameter.placements)
+
+
+def flat_parameters(model: nn.Module) -> list[tuple[list[str], Local, Local | None]]:
+    """For each parameter that FSDP1 has flattened: its names, and this rank's run of it and of its gradient."""
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths.setdefault(module, []).append(path)
+    found = []
+    for handle in (unit._handle for unit in _fsdp1_units(model) if unit._handle):
+        flat, gradients = handle.flat_param, handle.sharded_grad
+        for index, (name, module, _) in enumerate(flat._param_infos):
+            tied = [(i.param_name, i.module) for i in flat._shared_param_infos if i[3:5] == (name, module)]
+            names = [f"{path}.{own}".lstrip(".") for own, owner in ((name, module), *tied) for path in paths[owner]]
+            spec, extent, info = (
+                flat._param_extensions[index],
+                tuple(flat._shapes[index]),
+                flat._shard_param_infos[index],
+            )
+            offset = box[0] if spec and (box := _box(spec)) else (0,) * len(extent)
+            place = tuple(spec.shape) if spec else extent, offset, extent, info.intra_param_start_idx or 0
+            run = slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else slice(0)
+            is_none = gradients is None or (flat._params is not None and _has_no_gradient(flat, index))
+            gradient = None if is_none else Local(gradients.detach()[run], *place)
+            found.append((names, Local(_flat_shard(flat)[run], *place), gradient))
     return found
+
+
+def _flat_shard(flat: Any) -> torch.Tensor:
+    """The attribute comes with the first forward."""
+    shard: torch.Tensor = getattr(flat, "_local_shard", flat).detach()
+    return shard
+
+
+def _has_no_gradient(flat: Any, index: int) -> bool:
+    return not flat._params[index].requires_grad or bool(flat._is_grad_none_mask[index])
 
 
 def reshard(model: nn.Module) -> None:
@@ -111,10 +175,12 @@ def local_weights(model: nn.Module) -> list[torch.Tensor]:
     """This rank's part of every parameter, to be changed in place."""
     handles = [(unit, unit._handle) for unit in _fsdp1_units(model) if unit._handle]
     for unit, handle in handles:
-        _reshard(unit, handle, True)  # The root would go on using its gathered copy.
+        if hasattr(handle.flat_param, "_local_shard"):
+            _reshard(unit, handle, True)  # The root would go on using its gathered copy.
     if handles:
-        return [handle.flat_param._local_shard for _, handle in handles]
-    return [(p._local_tensor if isinstance(p, DTensor) else p).detach() for p in model.parameters()]
+        return [_flat_shard(handle.flat_param) for _, handle in handles]
+    made = (p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter))
+    return [(p._local_tensor if isinstance(p, DTensor) else p).detach() for p in made]
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:
@@ -125,3 +191,69 @@ def own_tensors(module: nn.Module) -> Iterator[Any]:
     """A module's parameters as its forward sees them. Under FSDP1 they are plain attributes."""
     yield from module._parameters.values()
     yield from (value for value in vars(module).values() if isinstance(value, torch.Tensor))
+
+
+def replace_local(parameter: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Give this rank's part of a parameter other memory."""
+    local = parameter._local_tensor if isinstance(parameter, DTensor) else parameter
+    local.data = change(local.data)
+
+
+@dataclass(frozen=True)
+class MixedPrecision:
+    """What an FSDP unit does to dtypes."""
+
+    parameters: torch.dtype | None = None
+    casts_inputs: bool = False
+    outputs: torch.dtype | None = None
+
+
+def fsdp_units(model: nn.Module) -> dict[str, MixedPrecision]:
+    """By the module's name in the plain model."""
+    units = {}
+    module: Any
+    for name, module in model.named_modules():
+        if issubclass(type(module), FSDPModule):
+            policy = module._get_fsdp_state()._mp_policy
+            units[plain_name(name)] = MixedPrecision(
+                policy.param_dtype, policy.cast_forward_inputs, policy.output_dtype
+            )
+        elif issubclass(type(module), FullyShardedDataParallel):
+            policy = module.mixed_precision
+            casts = policy.cast_forward_inputs or (policy.cast_root_forward_inputs and not plain_name(name))
+            units[plain_name(name)] = MixedPrecision(policy.param_dtype, casts)
+    return units
+
+
+def data_parallelism_in(model: nn.Module) -> str | None:
+    for module in model.modules():
+        if issubclass(type(module), FSDPModule):
+            return "fsdp2"
+        if issubclass(type(module), FullyShardedDataParallel):
+            return "fsdp1"
+        if isinstance(module, nn.parallel.DistributedDataParallel) or "replicate" in (_get_registry(module) or ()):
+            return "ddp"
+    return None
+
+
+def is_checkpointed(model: nn.Module) -> bool:
+    """By a wrapper, by the composable API, or by transformers' switch."""
+    return any(
+        isinstance(module, CheckpointWrapper)
+        or "checkpoint" in (_get_registry(module) or ())
+        or vars(module).get("gradient_checkpointing") is True
+        for module in model.modules()
+    )
+
+
+@contextlib.contextmanager
+def pretended_world(size: int) -> Iterator[None]:
+    """In a process that is alone: be the first of `size` ranks, whose collectives do nothing. It leaves no group."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

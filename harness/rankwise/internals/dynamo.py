@@ -4,20 +4,29 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import nn
 from torch._dynamo import trace_rules
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters, guard_failures
+
+from rankwise.internals.caches import graph_caches_in
 
 Backend = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    backend: str
+    # The `dynamic` that it was compiled with: auto, on or off.
+    dynamic: str
     symbols: int
     checkpointed: bool
 
@@ -26,20 +35,24 @@ def backend_names() -> list[str]:
     return list(torch._dynamo.list_backends(exclude_tags=()))
 
 
-def watched_backend(
-    backend: str | Backend, compiled: Callable[[Graph], None], executed: Callable[[Graph, Sequence[Any]], None]
-) -> Backend:
-    """`backend`, reporting each graph that it compiles and each time that one runs."""
-    real: Backend = torch._dynamo.lookup_backend(backend)
+@contextlib.contextmanager
+def watching_graphs(
+    compiled: Callable[[Graph], None], executed: Callable[[Graph, Sequence[Any]], None]
+) -> Iterator[None]:
+    """Report each graph that any backend compiles meanwhile, and from then on each time that it runs."""
+    call_backend = OutputGraph.call_user_compiler
 
-    def compile_graph(module: torch.fx.GraphModule, example_inputs: list[Any]) -> Backend:
+    def compile_graph(output: Any, module: torch.fx.GraphModule, example_inputs: list[Any]) -> Backend:
         nodes = list(module.graph.nodes)
         values = [node.meta.get("example_value") for node in nodes if node.op == "placeholder"]
         sizes = [size for value in [*values, *example_inputs] for size in getattr(value, "shape", ())]
-        function = real(module, example_inputs)
+        config = torch._dynamo.config
+        dynamic = ("auto" if config.automatic_dynamic_shapes else "off") if config.assume_static_by_default else "on"
+        function: Backend = call_backend(output, module, example_inputs)
         # Counted afterwards, since a backend may specialise a size as well.
         symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
-        graph = Graph(len(symbols), any("tag_activation_checkpoint" in str(node.target) for node in nodes))
+        checkpointed = any("tag_activation_checkpoint" in str(node.target) for node in nodes)
+        graph = Graph(getattr(output.compiler_fn, "__name__", "unnamed"), dynamic, len(symbols), checkpointed)
         compiled(graph)
 
         def run(*args: Any) -> Any:
@@ -48,8 +61,28 @@ def watched_backend(
 
         return run
 
-    compile_graph.__name__ = getattr(backend, "__name__", str(backend))
-    return compile_graph
+    with mock.patch.object(OutputGraph, "call_user_compiler", compile_graph):
+        yield
+
+
+def compiled_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that are compiled: by `torch.compile`, by `.compile()`, or through their forward."""
+    if isinstance(model, OptimizedModule) or model._compiled_call_impl or _is_compiled(model.forward):
+        yield path, model
+    else:
+        for name, child in model.named_children():
+            yield from compiled_modules(child, f"{path}.{name}".lstrip("."))
+
+
+def _is_compiled(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
+def around_compiled_calls(module: Any, around: Callable[..., Any]) -> None:
+    """From outside the compiled region, call `around(function, args, kwargs)` in place of the module's function."""
+    name = "_compiled_call_impl" if module._compiled_call_impl else "forward"
+    function = getattr(module, name)
+    setattr(module, name, lambda *args, **kwargs: around(function, args, kwargs))
 
 
 class _LimitListener(logging.Handler):
@@ -63,7 +96,7 @@ class _LimitListener(logging.Handler):
 
 
 @contextlib.contextmanager
-def strict_compiler() -> Iterator[list[str]]:
+def strict_compiler(caches: Path) -> Iterator[list[str]]:
     """A fresh Dynamo that hides no error and draws eager's random numbers. Yields each hit of the recompile limit."""
     torch._dynamo.reset()
     counters.clear()
@@ -71,7 +104,11 @@ def strict_compiler() -> Iterator[list[str]]:
     logger, listener = logging.getLogger("torch._dynamo.convert_frame"), _LimitListener(hits)
     logger.addHandler(listener)
     try:
-        with torch._dynamo.config.patch(suppress_errors=False), torch._inductor.config.patch(fallback_random=True):
+        with (
+            torch._dynamo.config.patch(suppress_errors=False),
+            torch._inductor.config.patch(fallback_random=True),
+            graph_caches_in(caches),
+        ):
             yield hits
     finally:
         logger.removeHandler(listener)
@@ -98,7 +135,7 @@ def make_traceable(module: nn.Module) -> None:
         def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             return base.forward(self, *args, **kwargs)
 
-        module.__class__ = type(base.__name__, (base,), {"forward": forward})
+        module.__class__ = type(base.__name__, (base,), {"forward": forward, "_rankwise": True})
 
 
 def unwrap_error(error: BaseException) -> BaseException:

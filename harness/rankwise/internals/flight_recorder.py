@@ -88,7 +88,7 @@ def _as_all_must_issue(entry: dict[str, Any]) -> str:
 
 def _traffic(entries: list[dict[str, Any]]) -> Traffic:
     groups = {
-        (name, index): replace(account, collectives={})
+        (name, index): replace(account, collectives={}, times={})
         for name, made in list(_groups.items())
         for index, (_, account) in enumerate(made)
     }
@@ -98,6 +98,7 @@ def _traffic(entries: list[dict[str, Any]]) -> Traffic:
         if (name, index) in groups and not entry["is_p2p"]:
             key = entry["profiling_name"].partition(":")[0], entry["collective_seq_id"]
             groups[name, index].collectives[key] = _as_all_must_issue(entry)
+            groups[name, index].times[key] = entry["time_created_ns"]
     return Traffic(groups, overflowed=any(entry["overflowed"] for entry in entries))
 
 

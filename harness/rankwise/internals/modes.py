@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -17,6 +17,19 @@ _WIDER = dict.fromkeys((torch.float32, *HALF_TYPES), torch.float64) | {torch.com
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For rankwise's own work on tensors in the midst of the model's."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In its own dtype, with the values that a cast would leave. This holds under `float64_throughout` too."""
+    with torch._C.DisableTorchFunction():
+        return tensor.to(dtype).to(tensor.dtype)
 
 
 class _Float64(TorchFunctionMode):

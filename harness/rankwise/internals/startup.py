@@ -4,11 +4,10 @@ import contextlib
 import functools
 import importlib
 import logging
-import os
-import sys
 import warnings
 from datetime import timedelta
-from pathlib import Path
+
+from rankwise.internals.caches import compile_on_one_thread
 
 # What torch imports lazily during a first compile. Importing a module that some version lacks is no error.
 _LAZY_MODULES = {
@@ -41,7 +40,7 @@ def warm_up(part: str) -> None:
 
     Errors are left for the rank to meet, where they reach the user with a traceback.
     """
-    isolate_compile_caches()
+    compile_on_one_thread()
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -69,25 +68,6 @@ def _probe_toolchain() -> None:
 
     torch_key()
     pick_vec_isa()
-
-
-def isolate_compile_caches() -> None:
-    """Share only built kernels. A graph cache can hand a rank another rank's graph, and hides a patch to torch."""
-    os.environ.update(TORCHINDUCTOR_FX_GRAPH_CACHE="0", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
-    threads = int(os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1"))
-    # torch reads those variables on import, which may have happened.
-    for module, name, value in (
-        ("torch._inductor.config", "fx_graph_cache", False),
-        ("torch._inductor.config", "compile_threads", threads),
-        ("torch._functorch.config", "enable_autograd_cache", False),
-    ):
-        if module in sys.modules:
-            setattr(sys.modules[module], name, value)
-
-
-def compile_caches_in(folder: Path) -> dict[str, str]:
-    """The variables that move all of torch's compile caches, built kernels included."""
-    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
 
 
 def hide_structured_trace() -> None:

@@ -1,6 +1,6 @@
 """`assert_parity`, for use in a `ranks` test."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.parity.case import Call, Case
 from rankwise.parity.engine import Check, RankError
-from rankwise.parity.world import shape_of
+from rankwise.parity.layout import DATA
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
@@ -47,6 +47,8 @@ def assert_parity(
     eval: bool = False,
     steps: int = 0,
     device: str | None = None,
+    reference: str = "ranks",
+    ignore: str | Sequence[str] = (),
 ) -> Verdict:
     """Check that the sharded, checkpointed and compiled model computes what the plain one does.
 
@@ -56,7 +58,7 @@ def assert_parity(
     __tracebackhide__ = True
     if not dist.is_initialized():
         raise UsageError("assert_parity needs a process group: mark the test with @pytest.mark.ranks")
-    shape = MeshShape.of({"dp": dist.get_world_size()}) if mesh is None else shape_of(mesh)
+    shape = MeshShape.of({DATA: dist.get_world_size()}) if mesh is None else _shape_of(mesh)
     on_gpu = (
         mesh.device_type == "cuda" if mesh is not None else any(word in dist.get_backend() for word in ("nccl", "cuda"))
     )
@@ -75,6 +77,8 @@ def assert_parity(
         eval=eval,
         steps=steps,
         device=device,
+        reference=reference,
+        ignore=ignore,
     )
     try:
         verdict = Check(case, recipe, home).run()
@@ -83,3 +87,14 @@ def assert_parity(
     if not verdict.passed:
         raise ParityError(verdict)
     return verdict
+
+
+def _shape_of(mesh: DeviceMesh) -> MeshShape:
+    names = mesh.mesh_dim_names or ((DATA,) if mesh.ndim == 1 else None)
+    if names is None:
+        raise UsageError("the mesh needs names for its axes, such as dp and tp")
+    shape = MeshShape.of(dict(zip(names, mesh.shape, strict=True)))
+    in_order = mesh.mesh.flatten().tolist() == list(range(dist.get_world_size()))
+    if tuple(name for name, _ in shape.axes) != names or not in_order:
+        raise UsageError("the mesh must hold all ranks in order, with its axes in the order replicate, dp, tp")
+    return shape

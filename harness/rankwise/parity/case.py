@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import random
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -14,8 +14,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.parity.errors import describe_error, user_line
 from rankwise.records.errors import UsageError
-from rankwise.records.mesh import MeshShape
-from rankwise.records.recipe import Recipe
 
 Call = Any
 BUILD_SEED = 0
@@ -56,6 +54,9 @@ class Case:
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
     # Not the user's: `explain` attaches its observers with it.
     after_sharding: Callable[[nn.Module], nn.Module] = lambda model: model
+    # Of an `hf:` case: a `build` for the meta device, and what speaks against a tp degree, as `: a reason`.
+    outline: Callable[[], nn.Module] | None = None
+    why_no_tp: Callable[[int], str] = lambda degree: ""
 
     def __post_init__(self) -> None:
         if isinstance(self.build, nn.Module):
@@ -69,15 +70,7 @@ class Case:
 
     @property
     def can_shard(self) -> bool:
-        return bool(self.tp_plan or self.parallelize)
-
-    def settle_mesh(self, recipe: Recipe) -> Recipe:
-        """Fill in the default mesh, and refuse one that this case cannot use."""
-        if recipe.mesh is None:
-            return replace(recipe, mesh=MeshShape.of({"dp": 2, "tp": 2} if self.can_shard else {"dp": 2}))
-        if recipe.mesh.size("tp") > 1 and not self.can_shard:
-            raise UsageError(f"the mesh {recipe.mesh} has tp > 1, but the case has neither TP_PLAN nor parallelize")
-        return recipe
+        return bool(self.tp_plan or self.parallelize or self.shard_inputs)
 
     def new_model(self) -> nn.Module:
         seed_all(BUILD_SEED)

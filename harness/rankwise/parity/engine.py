@@ -1,35 +1,44 @@
 """The three stages of a check, in order. Every rank runs this, and they reach the same verdict."""
 
+import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
+from rankwise.internals.allocator import release_memory, return_large_blocks_at_once
 from rankwise.internals.dynamo import strict_compiler
 from rankwise.internals.startup import backend_of
 from rankwise.internals.trees import tensors
+from rankwise.parity.capture.evidence import Evidence, Gap
+from rankwise.parity.capture.scratch import Scratch
 from rankwise.parity.case import Case
-from rankwise.parity.compare import Comparison
-from rankwise.parity.devices import device_class
-from rankwise.parity.errors import describe_error, user_line
-from rankwise.parity.observation import Key, Turn
-from rankwise.parity.rule import Level
-from rankwise.parity.setup import Setup
-from rankwise.parity.stage import Float64Unusable, StageRun
-from rankwise.parity.subject import Subject
-from rankwise.parity.training import Training
-from rankwise.parity.watch import Gap, Watch
+from rankwise.parity.defaults import settle
+from rankwise.parity.errors import ModelError, describe_error, torch_frames
+from rankwise.parity.judge.compare import Comparison, findings_in
+from rankwise.parity.judge.pattern import patterns_in
+from rankwise.parity.layout import Layout
+from rankwise.parity.plan import Plan, Planner
+from rankwise.parity.programs.calls import are_the_same_everywhere
+from rankwise.parity.referee import Referee
+from rankwise.parity.setup import UNTIED_BY_PLAN, Setup
+from rankwise.parity.stage import ParallelStage, StageRun
+from rankwise.parity.stages import Stages
+from rankwise.parity.tally import Tally, has_gradients, limits_of_a_pass, notes_on, nothing_to_compare
+from rankwise.parity.turns import Turn
 from rankwise.parity.world import World
-from rankwise.records.errors import UsageError
+from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Finding, Kind, Proof, Stage, StepRecord, Verdict
 
+T = TypeVar("T")
 Progress = Callable[[Stage, str], None]
+BROKEN_TIE = "only tied weights are wrong, and their tie is broken"
+UNTIED_BY_SHARDING = "data parallelism broke a tie"
 
 
 class RankError(Exception):
@@ -41,194 +50,221 @@ class RankError(Exception):
         self.at = time.time()
 
 
-@dataclass
-class _Tally:
-    """What one stage has shown so far."""
-
-    tensors: int = 0
-    worst: tuple[float, Finding] | None = None
-    noisy: dict[str, None] = field(default_factory=dict)
-    # Each gradient, and whether the reference's was ever anything but zero.
-    nonzero: dict[str, bool] = field(default_factory=dict)
-    steps: list[StepRecord] = field(default_factory=list)
-
-    def add(self, comparison: Comparison) -> None:
-        self.tensors += sum(judged.measure.is_tensor for judged in comparison.values())
-        for key, judged in comparison.items():
-            if judged.measure.noisy and key.kind not in ("weight", "saved"):
-                self.noisy[str(key)] = None
-            if key.kind == "grad" and judged.measure.size is not None:
-                self.nonzero[key.name] = self.nonzero.get(key.name, False) or bool(judged.size)
-            if judged.measure.ratio > (self.worst[0] if self.worst else 0):
-                self.worst = judged.measure.ratio, judged.finding(key)
-
-
-def settle(case: Case, recipe: Recipe) -> Recipe:
-    """The recipe with its mesh, if the device and the case can run it."""
-    device_class(recipe).accept(recipe)
-    return case.settle_mesh(recipe)
+def _print_once(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"rankwise: {text}", file=sys.stderr)
 
 
 class Check:
-    def __init__(self, case: Case, recipe: Recipe, device: torch.device, progress: Progress | None = None) -> None:
+    """`stage`, `where` and `turn` always say how far it has got, so that any fault can be placed."""
+
+    def __init__(
+        self,
+        case: Case,
+        recipe: Recipe,
+        device: torch.device,
+        progress: Progress = lambda stage, where: None,
+        announce: Callable[[str], None] = _print_once,
+    ) -> None:
         self.case, self.recipe, self.device = case, settle(case, recipe), device
-        self.progress = progress or (lambda stage, where: None)
+        self.progress, self.announce = progress, announce
         self.stage: Stage = "reference"
         self.where = ""
         self.turn: Turn | None = None
-        self.watch: Watch | None = None
-        self.tallies: dict[Stage, _Tally] = {}
+        self.setup: Setup | None = None
+        self.plan: Plan | None = None
+        self.evidence: Evidence | None = None
+        self.tallies: dict[Stage, Tally] = {stage: Tally() for stage in ("reference", "parallel", "compiled")}
         self.notes: list[str] = []
         self.proof = Proof()
 
     def run(self) -> Verdict:
+        return self.guarded(self._stages)
+
+    def guarded(self, work: Callable[[Stages], T]) -> T:
+        """Plan the check, and do `work` with its stages. Only what the model or torch raised becomes a verdict."""
+        scratch = None
         try:
-            return self._stages()
+            self._enter("reference", "building")
+            scratch = Scratch(World(Layout.of(self.recipe), self.device))
+            result = work(self._planned(scratch))
+            scratch.world.meet()
+            return result
         except UsageError:
             raise
-        except (Exception, CheckpointException) as error:
-            rank = dist.get_rank()
-            described = {"message": describe_error(error), "user_line": user_line(error)}
-            verdict = self._verdict("error", ranks=(rank,), first_rank=rank, detail=traceback.format_exc(), **described)
-            raise RankError(verdict) from error
+        except ModelError as error:
+            raise RankError(self._error(error)) from error.error
+        except Exception as error:
+            raise InternalError.of(describe_error(error), traceback.format_exc()) from error
+        finally:
+            if scratch:
+                scratch.remove()
 
-    def _stages(self) -> Verdict:
-        self._enter("reference", "building and first run")
-        self.setup = setup = Setup(self.case, self.recipe, World(self.recipe.shape, self.device))
-        setup.probe()
-        if fault := self._reference() or self._parallel():
+    def _planned(self, scratch: Scratch) -> Stages:
+        self.setup = setup = Setup(self.case, self.recipe, scratch, self._enter, self.announce)
+        if setup.builder.is_large:
+            return_large_blocks_at_once()
+        referee = Referee(setup.world, self.recipe.ignore)
+        if are_the_same_everywhere(setup.calls.calls, setup.world):
+            self.notes.append("inputs() gave every dp rank the same data, which can hide a fault in gradient reduction")
+        self.plan, references = Planner(setup, referee, self._enter_turn).make()
+        return Stages(setup, self.plan, referee, references)
+
+    def _stages(self, stages: Stages) -> Verdict:
+        if fault := self._reference(stages) or self._parallel(stages):
             return fault
-        gaps = self._gaps()
-        if self.recipe.backend:
-            with strict_compiler() as limit_hits:
-                if fault := self._compiled(limit_hits):
+        gap = self._gap(stages.setup.world)
+        for recipe, proves in stages.compiled_recipes():
+            with strict_compiler(stages.setup.scratch.new_folder() / str(dist.get_rank())) as limit_hits:
+                self._start("compiled")
+                self.evidence = Evidence(recipe, True, limit_hits)
+                if fault := self._turns(stages.compiled(recipe, self.evidence)):
                     return fault
-                gaps = gaps or self._gaps()
-        if blank := [name for name, nonzero in self.tallies["parallel"].nonzero.items() if not nonzero]:
-            count = f"{len(blank)} gradients, such as {blank[0]}, are"
-            self.notes.append(f"{count} zero in the reference on every call, which hides any scaling; try --steps")
-        return replace(self._verdict("pass"), stage=None, where="", step=None, call=None) if gaps is None else gaps
+                if proves:
+                    gap = gap or self._gap(stages.setup.world)
+        self.notes += limits_of_a_pass(stages.setup, stages.plan, self.tallies["parallel"])
+        return gap or replace(self._verdict("pass"), stage=None, where="", step=None, call=None)
 
-    def _reference(self) -> Verdict | None:
-        setup = self.setup
-        fault = self._stage("reference", lambda: (setup.plain(averaged=True), None))
-        if fault and fault.findings and setup.world.shape.data_ranks > 1 and not setup.traits.per_rank:
-            setup.traits.per_rank = True  # Perhaps it only reads its rank.
-            return self._reference()
+    def _reference(self, stages: Stages) -> Verdict | None:
+        if stages.plan.is_steady and not self.recipe.steps:
+            return None
+        self._start("reference")
+        run = stages.reference()
+        fault = self._turns(run)
+        run.again.forget()
         if fault and fault.findings:
-            return replace(fault, verdict="nondeterministic", message="two runs of the plain model disagree")
+            return replace(
+                fault, verdict="nondeterministic", message="two runs of the plain model disagree", patterns=()
+            )
         return fault
 
-    def _parallel(self) -> Verdict | None:
-        setup, traits = self.setup, self.setup.traits
-        traits.sharding_changes_draws |= traits.draws and not setup.target.shares_draws()
-        draws = not traits.sharding_changes_draws
-        fault = self._stage("parallel", lambda: (setup.parallel(Watch(self.recipe, False), draws), None), draws)
-        outputs_differ = fault and any(finding.kind in ("output", "buffer") for finding in fault.findings)
-        if outputs_differ and draws and traits.draws and setup.world.tp > 1:
-            traits.sharding_changes_draws = True
-            return self._parallel()
-        return fault
+    def _parallel(self, stages: Stages) -> Verdict | None:
+        self._start("parallel")
+        self.evidence = Evidence(stages.plan.recipe, False)
+        run = stages.parallel(self.evidence)
+        self._enter("parallel", "before the first call")
+        if unequal := findings_in(run.unequal_replicas()):
+            return self._mismatch(unequal, "replicas start from different values: does a seed depend on the rank?")
+        if stages.plan.cast_damage:
+            turn, findings = stages.plan.cast_damage
+            self._enter_turn("parallel", turn)
+            return self._mismatch(
+                list(findings),
+                "FSDP casts floating-point inputs to the parameters' dtype, and that alone moves these by more than"
+                " rounding;\npass positions and time steps as integers, or set cast_forward_inputs=False",
+            )
+        return self._turns(run)
 
-    def _compiled(self, limit_hits: list[str]) -> Verdict | None:
-        def versions() -> tuple[Subject, Subject]:
-            twin = self.setup.parallel(Watch(self.recipe, False))
-            return self.setup.parallel(Watch(self.recipe, True, limit_hits)), twin
-
-        return self._stage("compiled", versions)
-
-    def _stage(
-        self, stage: Stage, versions: Callable[[], tuple[Subject, Subject | None]], draws: bool = True
-    ) -> Verdict | None:
+    def _start(self, stage: Stage) -> None:
+        self.evidence = None
+        release_memory()
         self._enter(stage, "building")
-        self.tallies[stage] = _Tally()
-        run = StageRun(self.setup, *versions(), draws)
-        self.watch = run.subject.watch
-        try:
-            return self._turns(run)
-        except Float64Unusable as obstacle:
-            self.setup.traits.no_float64 = str(obstacle)
-        del run
-        return self._stage(stage, versions, draws)
 
     def _turns(self, run: StageRun) -> Verdict | None:
-        training = Training(run) if self.recipe.steps else None
-        for turn in self.setup.turns:
-            self._enter(self.stage, self._describe(turn), turn)
+        for turn in run.setup.turns:
+            self._enter_turn(self.stage, turn)
             comparison = run.judge(turn, lambda doing: self.progress(self.stage, f"{self.where}: {doing}"))
             if turn.step:
-                losses = self.setup.world.everyone(run.subject.objective)
-                ratio = max((j.measure.ratio for key, j in comparison.items() if key.kind == "grad"), default=0.0)
-                self.tallies[self.stage].steps.append(
-                    StepRecord(self.stage, turn.step, sum(losses) / len(losses), ratio)
-                )
-            if fault := self._fault(run, comparison) or self._emptiness(comparison, turn):
+                self._record_step(run, turn.step, comparison)
+            if fault := self._fault(run, comparison, turn.number):
                 return fault
-            if training and turn.step and (fault := self._fault(run, training.step())):
+            if why := nothing_to_compare(comparison):
+                return self._verdict("error", message=why)
+            if turn.training and not has_gradients(comparison):
+                self.notes.append("nothing got a gradient, so backward was not checked")
+            if turn.step and (fault := self._fault(run, run.step(), turn.number)):
                 return fault
-        if training:
-            self._enter(self.stage, "saving and loading into the plain model")
-            return self._fault(run, training.save_and_load())
-        return None
+        if not self.recipe.steps:
+            return None
+        self._enter(self.stage, "saving and loading into the plain model")
+        return self._fault(run, run.save_and_load(), 0)
+
+    def _record_step(self, run: StageRun, step: int, comparison: Comparison) -> None:
+        losses = [loss for loss in run.setup.world.everyone(run.objective) if loss is not None]
+        ratio = max((judged.measure.ratio for key, judged in comparison.items() if key.kind == "grad"), default=0.0)
+        self.tallies[self.stage].steps.append(StepRecord(self.stage, step, sum(losses) / len(losses), ratio))
 
     def _enter(self, stage: Stage, where: str, turn: Turn | None = None) -> None:
         self.stage, self.where, self.turn = stage, where, turn
         self.progress(stage, where)
 
+    def _enter_turn(self, stage: Stage, turn: Turn) -> None:
+        self._enter(stage, self._describe(turn), turn)
+
     def _describe(self, turn: Turn) -> str:
-        shapes = dict.fromkeys(str(tuple(tensor.shape)) for _, tensor in tensors(self.setup.calls[0][turn.call]))
+        assert self.setup
+        shapes = dict.fromkeys(str(tuple(tensor.shape)) for _, tensor in tensors(self.setup.calls.calls[turn.call]))
         return f"{turn.label}, input {' '.join(list(shapes)[:3])}" if shapes else turn.label
 
-    def _fault(self, run: StageRun, comparison: Comparison) -> Verdict | None:
+    def _fault(self, run: StageRun, comparison: Comparison, agreed_before: int) -> Verdict | None:
         self.tallies[self.stage].add(comparison)
-        findings = [judged.finding(key) for key, judged in comparison.items() if judged.measure.level > Level.AGREES]
-        if not findings:
+        if not (findings := findings_in(comparison)):
             return None
-        wrong = {finding.name for finding in findings if finding.kind == "grad"}
-        # The names of one parameter share one gradient object.
-        split = [names for names in self.setup.ties if len({id(run.observed.get(Key("grad", n))) for n in names}) > 1]
-        broken = [names for names in split if wrong.intersection(names)]
-        message = "\n".join(f"the tie between {' and '.join(names)} was broken" for names in broken)
+        setup, wrong = run.setup, {(finding.kind, finding.name) for finding in findings}
+        layout = setup.world.layout
+        patterns = patterns_in(comparison, layout.axes | {"data": layout.data_ranks}, agreed_before)
+        patterns += [pattern for key, pattern in run.rows.items() if key in wrong]
+        ties = run.broken_ties() if isinstance(run, ParallelStage) else []
+        ties = [names for names in ties if any(("grad", name) in wrong for name in names)]
+        lines = [f"the tie between {' and '.join(names)} was broken" for names in ties]
+        if setup.builds_differ and self.stage == "parallel" and setup.is_fsdp:
+            lines.append("build() gives the dp ranks different weights, and FSDP joins a shard of each")
+        clues = set(self.evidence.clues if self.evidence else ())
+        if ties and wrong <= {("grad", name) for names in ties for name in names}:
+            clues.add(BROKEN_TIE)
+        if ties and UNTIED_BY_PLAN not in clues:
+            clues.add(UNTIED_BY_SHARDING)
+        seen = setup.world.everyone((run.subject.warnings, clues))
+        return replace(
+            self._mismatch(findings, "\n".join(lines)),
+            patterns=tuple(patterns),
+            warnings=tuple(dict.fromkeys(warning for theirs, _ in seen for warning in theirs)),
+            clues=tuple(sorted({clue for _, theirs in seen for clue in theirs})),
+        )
+
+    def _mismatch(self, findings: list[Finding], message: str) -> Verdict:
         ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
         return self._verdict("mismatch", findings=tuple(findings), ranks=ranks, message=message)
 
-    def _emptiness(self, comparison: Comparison, turn: Turn) -> Verdict | None:
-        """Agreement shows nothing where the reference itself gives nothing to agree with."""
-        floats = {key: j.measure for key, j in comparison.items() if j.measure.eager is not None or j.measure.noisy}
-        for kind in ("output", "grad"):
-            measures = [measure for key, measure in floats.items() if key.kind == kind]
-            if measures and not any(measure.informative for measure in measures):
-                return self._verdict("error", message=f"every {kind} of the plain model is NaN or Inf")
-        if not any(judged.measure.is_tensor for judged in comparison.values()):
-            return self._verdict("error", message="the model gave no tensor to compare")
-        if turn.training and not any("grad" in key.kind for key in floats):
-            self.notes.append("nothing got a gradient, so backward was not checked")
-        return None
-
-    def _gaps(self) -> Verdict | None:
-        """Gather every rank's proof of the stage that just ended."""
-        assert self.watch
-        everyone: list[tuple[Proof, list[Gap]]] = self.setup.world.everyone(
-            (self.watch.proof(), self.watch.final_gaps())
+    def _error(self, failure: ModelError) -> Verdict:
+        rank = dist.get_rank()
+        return self._verdict(
+            "error",
+            ranks=(rank,),
+            first_rank=rank,
+            message=str(failure),
+            detail="".join(traceback.format_exception(failure.error)),
+            user_line=failure.user_line,
+            warnings=failure.warnings,
+            frames=torch_frames(failure.error),
+            clues=tuple(sorted(self.evidence.clues)) if self.evidence else (),
         )
+
+    def _gap(self, world: World) -> Verdict | None:
+        """Gather every rank's proof of the stage that just ended."""
+        assert self.evidence and self.setup
+        everyone: list[tuple[Proof, list[Gap]]] = world.everyone((self.evidence.proof(), self.evidence.final_gaps()))
         self.proof = max((proof for proof, _ in everyone), key=lambda p: (p.dynamic_shapes == "proven", p.graphs))
         firsts = {rank: gaps[0] for rank, (_, gaps) in enumerate(everyone) if gaps}
         if not firsts:
             return None
-        gap = min(firsts.values(), key=lambda gap: gap.turn.number if gap.turn else len(self.setup.turns))
+        last = len(self.setup.turns)
+        gap = min(firsts.values(), key=lambda gap: gap.turn.number if gap.turn else last)
         self.where, self.turn = self._describe(gap.turn) if gap.turn else "", gap.turn
         ranks = tuple(rank for rank, theirs in firsts.items() if (theirs.kind, theirs.turn) == (gap.kind, gap.turn))
         return self._verdict(gap.kind, message=gap.message, ranks=ranks)
 
     def _verdict(self, kind: Kind, **details: Any) -> Verdict:
-        tallies = [tally for stage, tally in self.tallies.items() if stage != "reference"]
+        setup, plan = self.setup, self.plan
+        tallies = [self.tallies["parallel"], self.tallies["compiled"]]
         worst = max((tally.worst for tally in tallies if tally.worst), key=lambda pair: pair[0], default=None)
-        known = hasattr(self, "setup")
         proof = replace(
             self.proof,
-            calls=len(self.setup.turns) if known else 0,
+            calls=len(setup.turns) if setup else 0,
             tensors=sum(tally.tensors for tally in tallies),
             worst=worst and worst[1],
+            backends=self.evidence.proof().backends if self.evidence else (),
+            by_case=setup.done_by_case().words if setup else (),
         )
         return Verdict(
             kind,
@@ -237,40 +273,12 @@ class Check:
             self.turn.step if self.turn else None,
             self.turn.call + 1 if self.turn else None,
             too_noisy=tuple(dict.fromkeys(name for tally in tallies for name in tally.noisy)),
-            notes=tuple(dict.fromkeys([*(_notes(self.setup, proof) if known else ()), *self.notes])),
+            notes=tuple(dict.fromkeys([*(notes_on(setup, plan, proof) if setup and plan else ()), *self.notes])),
             proof=proof,
             steps=tuple(record for tally in self.tallies.values() for record in tally.steps),
             recipe=self.recipe.as_json(),
             torch=str(torch.__version__),
             ranks_backend=backend_of(dist.get_backend(), self.device.type),
+            ignored=plan.ignored if plan else (),
             **details,
         )
-
-
-def _notes(setup: Setup, proof: Proof) -> list[str]:
-    traits, notes = setup.traits, []
-    if traits.sharding_changes_draws:
-        notes.append(
-            "randomness: the recipe changes the draws, so parallel was compared with the reference with"
-            " randomness off, and compiled with parallel with it on"
-        )
-    elif traits.draws:
-        notes.append("randomness: on, with the same seed in every stage")
-    if traits.no_float64:
-        notes.append(f"the working dtype stands in for float64 ({traits.no_float64})")
-    if traits.half_precision and not setup.lowered:
-        notes.append("parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach")
-    if setup.idle_autocast:
-        notes.append(f"context()'s autocast is for another device, and had no effect on {setup.world.device.type}")
-    if setup.case.tp_plan and setup.world.tp == 1:
-        notes.append("the mesh has one tp rank, so the TP plan was not checked")
-    if traits.per_rank:
-        notes.append("the model uses its process group, so the reference ran on the dp ranks")
-    if proof.dynamic_shapes == "not exercised":
-        needed = "two" if setup.recipe.dynamic == "on" else "three"
-        notes.append(f"dynamic shapes were not exercised: that takes {needed} different sizes, above 1, of a dimension")
-    if setup.data_is_the_same_everywhere():
-        notes.append("inputs() gave every dp rank the same data, which can hide a fault in gradient reduction")
-    if proof.fallbacks:
-        notes.append(f"operators that fell back from {setup.recipe.device}: {', '.join(proof.fallbacks)}")
-    return notes

@@ -1,13 +1,86 @@
-"""Say what an exception was, and where in the user's own code it arose."""
+"""Tell the model's exceptions from rankwise's own, and say where in the user's code one arose."""
 
+import contextlib
+import linecache
 import sysconfig
 import traceback
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
-from rankwise.internals.dynamo import traced_stack, unwrap_error
+import torch
+from torch.distributed.checkpoint import CheckpointException
 
-_PACKAGE = Path(__file__).parents[1]
+from rankwise.internals.autograd import ANOMALY_WARNING, forward_line_in
+from rankwise.internals.dynamo import traced_stack, unwrap_error
+from rankwise.records.errors import UsageError
+
+_PACKAGE = str(Path(__file__).parents[1])
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# These observe the model in the midst of its work. What fails in them is rankwise's own fault,
+_OBSERVERS = tuple(f"{_PACKAGE}/{path}" for path in ("parity/capture/", "parity/judge/", "internals/distributed.py"))
+# except in these functions, which only hand over to the model, or ask DTensor or FSDP to do their part.
+_HANDING_OVER = ("_call_unit", "whole", "placed_like", "_settled", "reshard")
+_shown: dict[object, object] = {}
+
+
+class ModelError(Exception):
+    """The user's code or torch raised `error`, while running the model or applying the recipe."""
+
+    def __init__(self, error: BaseException, warned: list[str]) -> None:
+        super().__init__(describe_error(error))
+        self.error = error
+        self.warnings = tuple(text for text in warned if ANOMALY_WARNING not in text)
+        self.forward_line = next(filter(None, map(forward_line_in, warned)), None)
+
+    @property
+    def user_line(self) -> str | None:
+        if self.forward_line is None:
+            return user_line(self.error)
+        file, number = self.forward_line
+        return f"{file}:{number}: {linecache.getline(file, number).strip()} (in its backward)"
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return is_out_of_memory(self.error)
+
+
+@contextlib.contextmanager
+def model_code() -> Iterator[list[str]]:
+    """Around all that may fail through the model's fault. The list gets the warnings, when the block ends."""
+    warned: list[str] = []
+    recorded: list[warnings.WarningMessage] = []
+    try:
+        try:
+            with warnings.catch_warnings(record=True) as recorded:
+                warnings.filterwarnings("always", ANOMALY_WARNING)
+                yield warned
+        finally:
+            warned += _pass_on(recorded)
+    except (UsageError, ModelError):
+        raise
+    except (Exception, SystemExit, CheckpointException) as error:
+        last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(_PACKAGE)][-1]
+        if last.filename.startswith(_OBSERVERS) and last.name not in _HANDING_OVER:
+            raise
+        raise ModelError(error, warned) from error
+
+
+def _pass_on(recorded: list[warnings.WarningMessage]) -> list[str]:
+    """Show each warning as it would have been shown, and return their texts, deprecations last."""
+    texts: dict[str, None] = {}
+    for each in sorted(recorded, key=lambda each: issubclass(each.category, DeprecationWarning | FutureWarning)):
+        text = str(each.message)
+        if ANOMALY_WARNING not in text:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno, registry=_shown)  # type: ignore[arg-type]
+            text = _shortened(" ".join(text.split()))
+        texts[text] = None
+    return list(texts)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    inner = unwrap_error(error)
+    return isinstance(inner, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(inner)
 
 
 def describe_error(error: BaseException) -> str:
@@ -22,12 +95,33 @@ def _shortened(line: str) -> str:
 
 
 def is_users(filename: str) -> bool:
-    if filename.startswith(str(_PACKAGE)):
-        return filename.startswith(str(_PACKAGE / "models"))
+    if filename.startswith(_PACKAGE):
+        return filename.startswith(f"{_PACKAGE}/models")
     return not filename.startswith(("<", *_LIBRARIES)) and "/torch/" not in filename and "torchinductor" not in filename
+
+
+def is_models(filename: str) -> bool:
+    return is_users(filename) or "/transformers/models/" in filename
 
 
 def user_line(error: BaseException) -> str | None:
     frames = [*traceback.extract_tb(error.__traceback__), *traced_stack(error)]
-    own = [f for f in frames if is_users(f.filename)] or [f for f in frames if "/transformers/models/" in f.filename]
+    own = [f for f in frames if is_users(f.filename)] or [f for f in frames if is_models(f.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else None
+
+
+def torch_frames(error: BaseException) -> tuple[str, ...]:
+    """Each function of torch in the traceback of the error or of its causes, once, as `path/in/torch.py:function`."""
+    frames: dict[str, None] = {}
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        if (link := pending.pop()) is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        pending += [link.__context__, link.__cause__, unwrap_error(link)]
+        for frame, _ in traceback.walk_tb(link.__traceback__):
+            # An overlay of torch has its files in two places.
+            if "/torch/" in (file := frame.f_code.co_filename):
+                frames[f"{file.rpartition('/torch/')[2]}:{frame.f_code.co_name}"] = None
+    return tuple(frames)

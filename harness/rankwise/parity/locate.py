@@ -1,109 +1,69 @@
 """Find the first module whose output, or whose gradient on the way back, goes wrong."""
 
 import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
-from rankwise.internals.distributed import forget_sharding_decisions, snapshot
+from rankwise.internals.distributed import forget_sharding_decisions
 from rankwise.internals.dynamo import strict_compiler
+from rankwise.parity.capture.evidence import Evidence
+from rankwise.parity.capture.taps import Taps
 from rankwise.parity.case import Case
-from rankwise.parity.compare import compare
-from rankwise.parity.engine import settle
+from rankwise.parity.engine import Check
 from rankwise.parity.errors import is_users
-from rankwise.parity.observation import Key, Observation, Turn
-from rankwise.parity.rule import Level
-from rankwise.parity.setup import Setup
-from rankwise.parity.subject import Subject
-from rankwise.parity.watch import Watch
-from rankwise.parity.world import World
+from rankwise.parity.judge.compare import Baseline, compare, findings_in
+from rankwise.parity.judge.piece import Key, Piece, Value
+from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.setup import Setup, Version
+from rankwise.parity.stage import ParallelStage
+from rankwise.parity.stages import Stages
+from rankwise.parity.turns import Turn
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Location
 
-# What the taps saw in the current run, in order: (module number, direction) -> value.
-_seen: dict[tuple[int, str], torch.Tensor] = {}
-
-
-# An operator of its own is opaque to the compiler, so it runs in compiled code exactly where it was put.
-@torch.library.custom_op("rankwise::tap", mutates_args=())
-def _tap(value: torch.Tensor, number: int, direction: str) -> torch.Tensor:
-    if (number, direction) not in _seen:  # Recomputation comes by again.
-        _seen[number, direction] = snapshot(value)
-    return value.clone()
-
-
-_tap.register_fake(lambda value, number, direction: torch.empty_like(value))
-_tap.register_autograd(
-    lambda ctx, gradient: (_tap(gradient, ctx.number, "gradient"), None, None),
-    setup_context=lambda ctx, inputs, output: setattr(ctx, "number", inputs[1]),
-)
-
-
-def _tapping(number: int) -> Callable[..., Any]:
-    def hook(module: nn.Module, args: Any, output: Any) -> Any:
-        first = output[0] if type(output) is tuple and output else output
-        if not isinstance(first, torch.Tensor) or isinstance(first, DTensor) or not first.is_floating_point():
-            return output
-        tapped = _tap(first, number, "output")
-        return (tapped, *output[1:]) if type(output) is tuple else tapped
-
-    return hook
-
-
-class _Tapped:
-    """A case whose modules report their outputs and gradients. The taps go on last, after any TP hooks."""
-
-    def __init__(self, case: Case) -> None:
-        self.names = [name for name, _ in case.new_model().named_modules()]
-        self.case = case
-
-    def attach(self, model: nn.Module) -> nn.Module:
-        for name, module in model.named_modules():
-            if name in self.names:
-                module.register_forward_hook(_tapping(self.names.index(name)))
-        return model
-
-    def parallel_case(self) -> Case:
-        return replace(self.case, after_sharding=self.attach)
-
-    def run(self, subject: Subject, setup: Setup, turns: list[Turn]) -> tuple[Observation, Observation]:
-        forget_sharding_decisions()
-        for turn in turns:
-            _seen.clear()
-            observed = subject.run(setup.call(turn, setup.world.data_rank), turn, setup.world.data_rank)
-        return {Key(direction, self.names[number]): value for (number, direction), value in _seen.items()}, observed
-
 
 def locate(case: Case, recipe: Recipe, device: torch.device, stage: str, turn: int) -> Location | None:
-    """None if the fault does not show while the modules are observed."""
-    recipe = settle(case, recipe)
-    tapped = _Tapped(case)
-    setup = Setup(tapped.parallel_case(), recipe, World(recipe.shape, device))
-    setup.probe()
-    turns, draws = setup.turns[: turn + 1], stage == "compiled" or setup.world.tp == 1
-    plain, exact = setup.plain(True, draws), setup.exact(True, draws)
-    for reference in (plain, exact):
-        tapped.attach(reference.model)
-    eager = good = tapped.run(plain, setup, turns)
-    truth = eager if setup.traits.draws else tapped.run(exact, setup, turns)
-    bad = tapped.run(setup.parallel(Watch(recipe, False), draws), setup, turns)
-    if stage == "compiled":
-        with strict_compiler():
-            good, bad = bad, tapped.run(setup.parallel(Watch(recipe, True)), setup, turns)
+    """None if the fault does not show while the modules are observed. The taps go on last, after any TP hooks."""
+    taps = Taps()
+    check = Check(replace(case, after_sharding=taps.attach), recipe, device)
+    return check.guarded(functools.partial(_locate, taps, stage == "compiled", turn))
 
-    wrong: list[Key] = []
-    for seen, like, working, wide in zip(bad, good, eager, truth, strict=True):
+
+def _locate(taps: Taps, compiles: bool, last: int, stages: Stages) -> Location | None:
+    setup, plan = stages.setup, stages.plan
+    turns, draws = setup.turns[: last + 1], compiles or not plan.recipe_changes_draws
+
+    def tapped(run: ModelRun) -> dict[Key, Value]:
+        forget_sharding_decisions()
+        return [taps.record(functools.partial(run.run, turn)) for turn in turns][-1]
+
+    def results(stage: ParallelStage) -> list[Key]:
+        comparisons = [stage.judge(turn, lambda doing: None) for turn in turns]
+        return [Key(finding.kind, finding.name) for finding in findings_in(comparisons[-1])]
+
+    plain, wide = (setup.plain_from(setup.builder.build(), version) for version in (Version(draws), plan.exact(draws)))
+    for reference in (plain, wide):
+        taps.attach(reference.model)
+    working = good = tapped(plain)
+    exact, bad = tapped(wide), tapped(setup.parallel(plan.recipe, None, compiles=False, draws=draws))
+    with strict_compiler(setup.scratch.new_folder() / str(setup.world.rank)):
+        if compiles:
+            good, bad = bad, tapped(setup.parallel(plan.recipe, None, compiles=True))
         # A rank's part of a sharded activation has no counterpart in the plain model.
-        like = {k: v for k, v in like.items() if k.kind == "grad" or _shape(seen.get(k)) == _shape(v)}
-        comparison = compare([{key: seen.get(key) for key in like}], [[like]], [working], [wide], setup.precision)
-        wrong += [key for key, judged in comparison.items() if judged.measure.level > Level.AGREES]
-    suspect = next(filter(None, setup.world.everyone(_first_wrong(wrong, list(good[0]), plain.model))), None)
+        likes = [Piece.whole(key, value) for key, value in good.items() if _shape(bad.get(key)) == _shape(value)]
+        baseline = Baseline(working, exact, {(like.key, like.box): like for like in likes}, ())
+        shares = [baseline.share(Piece.whole(like.key, bad[like.key]), plan.precision) for like in likes]
+        wrong = [Key(finding.kind, finding.name) for finding in findings_in(compare([shares], plan.precision))]
+        if not any(setup.world.everyone(wrong)):
+            evidence = Evidence(plan.recipe, compiles)
+            wrong = results(stages.compiled(plan.recipe, evidence) if compiles else stages.parallel(evidence))
+    suspect = next(filter(None, setup.world.everyone(_first_wrong(wrong, list(good), plain.model))), None)
     line = _source_line(plain, setup, turns[-1], suspect[0] if suspect else "")
     return suspect and Location(*suspect, line)
 
@@ -134,7 +94,7 @@ def _first_wrong(wrong: list[Key], order: list[Key], model: nn.Module) -> tuple[
     return (owner, f"{first.kind} {own_name}") if first.kind in ("grad", "buffer") else ("", str(first))
 
 
-def _source_line(plain: Subject, setup: Setup, turn: Turn, name: str) -> str | None:
+def _source_line(plain: ModelRun, setup: Setup, turn: Turn, name: str) -> str | None:
     """The module's own forward if the user wrote it; else the user's line that calls it, or that builds the model."""
     module = plain.model.get_submodule(name)
     places: list[tuple[str, int]] = []
@@ -144,7 +104,7 @@ def _source_line(plain: Subject, setup: Setup, turn: Turn, name: str) -> str | N
         places.extend((f.filename, f.lineno) for f in frames if is_users(f.filename) and f.function == "forward")
 
     module.register_forward_pre_hook(note_caller)
-    plain.run(setup.call(turn, setup.world.data_rank), turn, setup.world.data_rank)
+    plain.run(turn)
     for function, position in ((type(module).forward, 0), (setup.case.build, len(places) + 1)):
         with contextlib.suppress(AttributeError):
             code = inspect.unwrap(function).__code__

@@ -3,140 +3,230 @@
 import contextlib
 import functools
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cloudpickle
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from rankwise.internals.distributed import default_group, own_buffers
-from rankwise.internals.dynamo import forbid_suppression
-from rankwise.internals.modes import NoRandomness, Probe, float64_throughout, widen
-from rankwise.internals.trees import copy_with, tensors
-from rankwise.parity.apply import apply_recipe, lower_precision, to_bfloat16
-from rankwise.parity.case import Call, Case
-from rankwise.parity.devices import Device, device_class
-from rankwise.parity.jitter import jittered, last_place_changed
-from rankwise.parity.observation import Turn, schedule
-from rankwise.parity.rule import FULL, HALF, Precision
-from rankwise.parity.subject import Context, Subject
-from rankwise.parity.watch import Watch
-from rankwise.parity.world import World
+from rankwise.internals import distributed
+from rankwise.internals.distributed import MixedPrecision, default_group, plain_name
+from rankwise.internals.modes import NoRandomness, float64_throughout, widen, without_modes
+from rankwise.internals.switches import Bypassed, checkpointing_off, compile_off
+from rankwise.parity.budget import Budget, Room
+from rankwise.parity.capture import live
+from rankwise.parity.capture.evidence import Evidence
+from rankwise.parity.capture.scratch import Scratch, digest
+from rankwise.parity.case import Case
+from rankwise.parity.errors import model_code
+from rankwise.parity.programs.blocks import blocks
+from rankwise.parity.programs.builder import Builder, size_of, size_without_building
+from rankwise.parity.programs.calls import Calls, own_calls
+from rankwise.parity.programs.devices import Device
+from rankwise.parity.programs.jitter import last_place_changed
+from rankwise.parity.programs.model import Context, ModelRun
+from rankwise.parity.programs.plain import PlainRun, widen_all_but_parameters
+from rankwise.parity.programs.precision import Casts, Lowering, lowered
+from rankwise.parity.programs.recipe import DoneByCase, apply_case, apply_recipe
+from rankwise.parity.programs.targets import device_class
+from rankwise.parity.turns import schedule
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
+from rankwise.records.verdict import Stage
+
+UNTIED_BY_PLAN = "tensor parallelism broke a tie"
 
 
-@dataclass
-class Traits:
-    """What the check has learnt about the model. It is the same on every rank."""
+@dataclass(frozen=True)
+class Version:
+    """Which of the plain model's versions to make. By default, the one in the working dtype."""
 
-    draws: bool = False
-    half_precision: bool = False
-    # Each rank runs its own reference, since the model communicates or reads its rank.
-    per_rank: bool = False
-    # Why the working dtype stands in for float64.
-    no_float64: str | None = None
-    sharding_changes_draws: bool = False
+    draws: bool = True
+    float64: bool = False
+    # In place of float64: the working dtype, with every number one rounding error of this dtype away.
+    stand_in: torch.dtype | None = None
+    # Only float64 can do without mixed precision's casts of the inputs, or of the weights.
+    casts: bool = True
+    rounds_weights: bool = True
 
 
 class Setup:
-    def __init__(self, case: Case, recipe: Recipe, world: World) -> None:
-        self.case, self.recipe, self.world = case, recipe, world
-        self.lowered = recipe.dtype == "bfloat16"
-        self.home = Device(world.device)
-        self.target = device_class(recipe)(world.device)
-        self.traits = Traits()
-        self.idle_autocast = False
-        self.ties: list[list[str]] = []
-        self.calls = self._share_calls()
-        self.turns = schedule(len(self.calls[0]), not recipe.eval, recipe.steps)
+    """Making it is a collective, and so is making any version of the model."""
 
-    def _share_calls(self) -> list[list[Call]]:
-        """Every dp rank's calls. The ranks of a tp group all take their first member's."""
-        world = self.world
-        lower = to_bfloat16 if self.lowered else lambda tensor: tensor
-        mine = [copy_with(call, lambda tensor: lower(tensor.cpu())) for call in self.case.new_calls(world.data_rank)]
-        pickled = world.everyone(cloudpickle.dumps(mine) if world.size > 1 and world.rank % world.tp == 0 else b"")
-        calls = [mine if r == world.rank else cloudpickle.loads(pickled[r]) for r in range(0, world.size, world.tp)]
-        if len(counts := {len(theirs) for theirs in calls}) > 1:
-            raise UsageError(f"inputs() must give every dp rank the same number of calls, not {sorted(counts)}")
-        return calls
+    def __init__(
+        self,
+        case: Case,
+        recipe: Recipe,
+        scratch: Scratch,
+        enter: Callable[[Stage, str], None] = lambda stage, where: None,
+        announce: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self.case, self.recipe, self.scratch, self.world = case, recipe, scratch, scratch.world
+        self.home, self.target = Device(self.world.device), device_class(recipe)(self.world.device)
+        self.calls = Calls(own_calls(case, self.world), self.world.data_rank, recipe.reference == "joined")
+        self.turns = schedule(len(self.calls.calls), not recipe.eval, recipe.steps)
+        self.casts, self.bypassed = Casts(), Bypassed()
+        self.idle_autocast = False
+
+        self.builder = Builder(case, scratch)
+        sample = self._first_model(announce)
+        facts = self.world.from_rank(0, self._read(sample) if sample is not None else ([], [], DoneByCase()))
+        self.ties, block_names, self.done = facts
+        self.builds_differ = self._differs_between_leads(sample)
+        self.builder.put_back(sample)
+        made_equal = False
+        if case.parallelize:
+            enter("parallel", "building")
+            model = self.target.place(self.builder.build())
+            with model_code():
+                model = apply_case(model, case, self.world.mesh, self.builder.shelf)
+            self.done = DoneByCase.of(model)
+            made_equal = self.builds_differ and not self._differs_between_leads(model)
+            self.world.meet()  # So that a rank that hangs in `parallelize` holds the others in this stage.
+            enter("reference", "building")
+        self.sharding = self.done.data_parallel or self.world.layout.sharding(recipe)
+        # By DDP, or by the case's own broadcast.
+        self.takes_first_ranks_weights = made_equal or (self.builds_differ and self.sharding == "ddp")
+        self.lowering = self._lowering(block_names)
+
+    def _differs_between_leads(self, model: nn.Module | None) -> bool:
+        weights = distributed.local_weights(model) if model is not None and self.world.leads else None
+        digests = None if weights is None else tuple(digest(weight) for weight in weights if not weight.is_meta)
+        return len(set(self.world.everyone(digests)) - {None}) > 1
+
+    def _first_model(self, announce: Callable[[str], None]) -> nn.Module | None:
+        """For a large model, after it is known to fit. It is built for that only if the meta device will not do."""
+        if not self.builder.is_large:
+            return self.builder.build()
+        world, sample = self.world, None
+        room = Room.here(self.scratch.folder)
+        size = world.from_rank(0, size_without_building(self.case) if world.is_judge else None)
+        if size is None:
+            sample = self.builder.on_leads()
+            size = world.from_rank(0, size_of(nn.Identity() if sample is None else sample))
+        budget = Budget(self.recipe, len(self.calls.calls), len(self.scratch.neighbours), world.device.type != "cpu")
+        for theirs in world.everyone(room):
+            words = budget.check(size, theirs)
+        announce(words)
+        return self.builder.on_leads() if sample is None else sample
+
+    def _read(self, model: nn.Module) -> tuple[list[tuple[str, ...]], list[str], DoneByCase]:
+        self.case.check_plan(model)
+        done = DoneByCase.of(model)
+        if done.fsdp_units:
+            raise UsageError(
+                "build() must return an unsharded model, since that is the reference; shard it in parallelize()"
+            )
+        return live.ties(model), [plain_name(path) for path, _, _ in blocks(model)], done
+
+    def _lowering(self, block_names: Sequence[str]) -> Lowering:
+        if self.done.fsdp_units:
+            own = Lowering(self.done.fsdp_units)
+            if self.recipe.dtype != "float32" and not own.is_in_effect:
+                raise UsageError(
+                    f"the case shards the model itself, with no mixed precision, so dtype cannot be {self.recipe.dtype}"
+                )
+            return own
+        if self.recipe.dtype == "float32":
+            return Lowering()
+        casts = MixedPrecision(torch.bfloat16, casts_inputs=True)
+        units = dict.fromkeys(block_names, casts) if self.is_fsdp else {}
+        return Lowering({"": MixedPrecision(torch.bfloat16), **units}, torch.bfloat16)
 
     @property
-    def precision(self) -> Precision:
-        return replace(HALF, in_parts=not self.lowered) if self.traits.half_precision else FULL
+    def is_fsdp(self) -> bool:
+        return self.sharding in ("fsdp1", "fsdp2")
 
-    def call(self, turn: Turn, data_rank: int) -> Call:
-        call = self.calls[data_rank][turn.call]
-        if not turn.round:
-            return call
-        return copy_with(call, lambda tensor: jittered(tensor, turn.round, self.traits.half_precision))
+    def plain(self, version: Version, calls: Calls | None = None, group: Any = None) -> PlainRun | None:
+        """On the leads. Its default process group is `group`, or else has one rank for each batch."""
+        model = self.builder.on_leads()
+        return None if model is None else self.plain_from(model, version, calls, group)
 
-    def data_is_the_same_everywhere(self) -> bool:
-        first, *others = ([tensor for _, tensor in tensors(calls)] for calls in self.calls)
-        return bool(others) and all(len(first) == len(o) and all(map(torch.equal, first, o)) for o in others)
+    def plain_from(self, model: nn.Module, version: Version, calls: Calls | None = None, group: Any = None) -> PlainRun:
+        model, shelf = self.home.place(model), self.builder.shelf
+        if self.done.broadcasts_buffers:
+            model.register_forward_pre_hook(_take_first_ranks_buffers)
+        if self.takes_first_ranks_weights:
+            for parameter in model.parameters():
+                dist.broadcast(parameter.data, group=self.world.data_group, group_src=0)
+        self.lowering.lower_statistics(model)
+        if version.rounds_weights:
+            self.lowering.lower_parameters(model, shelf.keep)
+        convert: Callable[[torch.Tensor], torch.Tensor] | None = None
+        if version.float64:
+            convert = widen
+            widen_all_but_parameters(model)
+        elif version.stand_in:
+            convert = functools.partial(last_place_changed, half_precision=version.stand_in != torch.float32)
+        if version.casts:
+            self.lowering.add_casts(model, self.casts.imitate if version.float64 else self.casts.make)
 
-    def probe(self) -> None:
-        """Run the plain model once on every rank, to learn its traits."""
-        subject, probe = self.plain(), Probe()
-        self.case.check_plan(subject.model)
-        names: dict[nn.Parameter, list[str]] = {}
-        for name, parameter in subject.model.named_parameters(remove_duplicate=False):
-            names.setdefault(parameter, []).append(name)
-        self.ties = [group for group in names.values() if len(group) > 1]
-        subject.contexts.append(lambda: probe)
-        for turn in self.turns[: len(self.calls[0])]:
-            subject.execute(subject.prepare(self.call(turn, self.world.data_rank), turn)[1], turn, self.world.data_rank)
-        seen = self.world.everyone((probe.draws, probe.half_precision or self.lowered, probe.communicates))
-        self.traits = Traits(*map(any, zip(*seen, strict=True)))  # type: ignore[arg-type]
-        if self.traits.draws and self.world.device.type == "cuda":
-            self.traits.no_float64 = "on a GPU, the random numbers depend on the dtype"
+        def convert_input(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = lowered(tensor, self.lowering.overall) if version.casts else tensor
+            return convert(tensor) if convert else tensor
 
-    def plain(self, averaged: bool = False, draws: bool = True) -> Subject:
-        """The model as built, in the working dtype."""
-        model = self.home.place(self.case.new_model())
-        if self.lowered:
-            lower_precision(model, self.recipe, under_fsdp=False)
-        on_dp_group = functools.partial(default_group, self.world.data_group)
-        contexts: list[Context] = [on_dp_group, self._autocast, *_randomness(draws), _never_compiled]
-        group = self.world.data_group if averaged and self.world.shape.data_ranks > 1 else None
-        return Subject(model, self.home, self.case.loss, contexts, average_over=group)
+        contexts: list[Context] = [
+            functools.partial(default_group, group or self.world.data_group),
+            float64_throughout if version.float64 else self._autocast,
+            *_randomness(version.draws),
+            functools.partial(compile_off, self.bypassed),
+            functools.partial(checkpointing_off, self.bypassed),
+        ]
+        return PlainRun(
+            model=model,
+            calls=calls or self.calls,
+            device=self.home,
+            shelf=shelf,
+            loss=self.case.loss,
+            contexts=contexts,
+            convert_input=convert_input,
+            convert_weight=convert,
+        )
 
-    def exact(self, averaged: bool, draws: bool) -> Subject:
-        """The model in float64. Its stand-in is the working dtype, with every number one rounding error away."""
-        subject = self.plain(averaged, draws)
-        nudged = functools.partial(last_place_changed, half_precision=self.traits.half_precision)
-        subject.convert = nudged if self.traits.no_float64 else widen
-        for parameter in subject.model.parameters():
-            parameter.data = subject.convert(parameter.data)
-        if self.traits.no_float64:
-            return subject
-        for module in subject.model.modules():
-            for store in (own_buffers(module), vars(module)):
-                store.update({name: widen(value) for name, value in store.items() if type(value) is torch.Tensor})
-        subject.contexts[1] = float64_throughout
-        return subject
+    def done_by_case(self) -> DoneByCase:
+        """A checkpoint inside a forward shows only once that has run."""
+        return replace(self.done, checkpoints=True) if self.bypassed.checkpointed else self.done
 
-    def parallel(self, watch: Watch, draws: bool = True) -> Subject:
-        """The model under the recipe; compiled if `watch` has a backend."""
-        case, world = self.case, self.world
-        model = self.target.place(case.new_model())
-        if self.lowered:
-            lower_precision(model, self.recipe, under_fsdp=self.recipe.sharding in ("fsdp1", "fsdp2"))
-        model = apply_recipe(model, case, self.recipe, world, watch)
+    def parallel(self, recipe: Recipe, evidence: Evidence | None, compiles: bool, draws: bool = True) -> ModelRun:
+        """The model under the case's `parallelize` and the recipe."""
+        case, world, shelf = self.case, self.world, self.builder.shelf
+        model = self.target.place(self.builder.build())
+        self.lowering.lower_statistics(model)
+        if not self.is_fsdp:
+            self.lowering.lower_parameters(model, shelf.keep)
+        with model_code():
+            model = case.after_sharding(apply_case(model, case, world.mesh, shelf))
+            if evidence:
+                evidence.see_sharding(model)
+                if len(live.ties(model)) < len(self.ties):
+                    evidence.clues.add(UNTIED_BY_PLAN)
+            model = apply_recipe(model, recipe, world, evidence, compiles)
         contexts = [case.context or contextlib.nullcontext, *_randomness(draws)]
-        contexts.append(_unsuppressed if watch.backend else _never_compiled)
+        if not compiles:  # Or what a model compiles by itself would be compared with itself.
+            contexts.append(functools.partial(compile_off, self.bypassed))
+        elif evidence:
+            contexts.append(evidence.watching_graphs)
         shard = case.shard_inputs
-        subject = Subject(model, self.target, case.loss, contexts, tp_group=world.mesh["tp"].get_group(), watch=watch)
-        subject.shard_inputs = (lambda call: shard(call, world.mesh)) if shard else None
-        return subject
+        return ModelRun(
+            model=model,
+            calls=self.calls,
+            device=self.target,
+            shelf=shelf,
+            loss=case.loss,
+            contexts=contexts,
+            convert_input=functools.partial(lowered, dtype=self.lowering.overall),
+            shard_inputs=(lambda call: shard(call, world.mesh)) if shard else None,
+            tp_group=world.tensor_mesh.get_group(),
+            evidence=evidence,
+        )
 
     @functools.cached_property
     def _autocast(self) -> Context:
         """The autocast that `context()` switches on, without whatever else it does."""
         kind = self.world.device.type
-        with warnings.catch_warnings(record=True) as warned, contextlib.ExitStack() as stack:
+        with model_code(), warnings.catch_warnings(record=True) as warned, contextlib.ExitStack() as stack:
             warnings.simplefilter("always")
             stack.enter_context((self.case.context or contextlib.nullcontext)())
             if torch.is_autocast_enabled(kind):
@@ -151,12 +241,7 @@ def _randomness(draws: bool) -> list[Context]:
     return [] if draws else [NoRandomness]
 
 
-def _never_compiled() -> contextlib.AbstractContextManager[Any]:
-    """What a model compiles by itself would otherwise be compared with itself."""
-    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
-    return stance
-
-
-def _unsuppressed() -> contextlib.AbstractContextManager[None]:
-    forbid_suppression()
-    return contextlib.nullcontext()
+def _take_first_ranks_buffers(model: nn.Module, args: Any) -> None:
+    with without_modes():
+        for buffer in model.buffers():
+            dist.broadcast(buffer, group_src=0)

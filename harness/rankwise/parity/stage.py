@@ -1,159 +1,225 @@
-"""One stage: take a version of the model through every turn, next to its references."""
+"""One stage: take a program through every turn, next to its references."""
 
-import contextlib
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from rankwise.internals.distributed import forget_sharding_decisions, local_weights
-from rankwise.parity.compare import Comparison, compare
-from rankwise.parity.jitter import jittered
-from rankwise.parity.observation import Key, Observation, Turn
-from rankwise.parity.reference import Reference
-from rankwise.parity.rule import Level
+from rankwise.internals.distributed import forget_sharding_decisions
+from rankwise.parity.capture import live
+from rankwise.parity.capture.table import Table
+from rankwise.parity.errors import model_code
+from rankwise.parity.judge.compare import Baseline, Comparison, compare
+from rankwise.parity.judge.confirm import settle
+from rankwise.parity.judge.piece import Key, Piece, Value
+from rankwise.parity.judge.rule import Level
+from rankwise.parity.plan import Plan
+from rankwise.parity.programs import training
+from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.programs.program import Program
+from rankwise.parity.programs.reference import Reference, References
+from rankwise.parity.programs.twin import Twin
+from rankwise.parity.referee import Referee
 from rankwise.parity.setup import Setup
-from rankwise.parity.subject import Subject
-
-# A suspect tensor is at fault if it is suspect again in 6 of 8 rounds.
-TO_CONVICT, TO_ACQUIT = 6, 3
-
-
-class Float64Unusable(Exception):
-    """Raised on every rank."""
+from rankwise.parity.turns import Turn
+from rankwise.records.verdict import Pattern
 
 
 class StageRun:
-    def __init__(self, setup: Setup, subject: Subject, twin: Subject | None, draws: bool) -> None:
-        """`twin` is the eager counterpart of a compiled subject."""
-        self.setup, self.subject, self.twin = setup, subject, twin
-        self.eager = Reference(setup, lambda averaged: setup.plain(averaged, draws))
-        self.exact = Reference(setup, lambda averaged: setup.exact(averaged, draws))
-        self.twin_only = draws and setup.traits.sharding_changes_draws
-        self.observed: Observation = {}
+    """What the three stages share. Where `references` overlap, the last one counts."""
 
-    @property
-    def _subjects(self) -> list[Subject]:
-        return [self.subject, *([self.twin] if self.twin else []), *self.eager.replicas, *self.exact.replicas]
+    def __init__(
+        self, setup: Setup, plan: Plan, referee: Referee, subject: Program, references: Sequence[References]
+    ) -> None:
+        self.setup, self.plan, self.referee = setup, plan, referee
+        self.subject, self.references = subject, references
+        self.precision = plan.precision
+        # Of the last turn.
+        self.pieces: list[Piece] = []
+        self.objective: float | None = None
+        self.rows: dict[Key, Pattern] = {}
 
     def judge(self, turn: Turn, progress: Callable[[str], None]) -> Comparison:
         """Play a turn, and settle every suspect: afterwards a key agrees, or it is wrong."""
-        restore_buffers = self._save_buffers()
-        comparison = self._play(turn)
-        if watch := self.subject.watch:
-            watch.end(turn, self.twin.watch.entered if self.twin and self.twin.watch else set())
-        suspects = {key for key, judged in comparison.items() if judged.measure.level == Level.SUSPECT}
-        if not suspects:
-            return comparison
-        if any(judged.measure.level == Level.WRONG for judged in comparison.values()):
-            guilty = suspects
-        else:
+        comparison, baseline = self._play(turn)
+        self.objective = self.subject.objective
+        self.rows = self.referee.rows_at_fault(comparison, self.pieces, baseline)
+        self._after_first_play(turn, comparison)
+
+        def replay(number: int) -> Comparison:
             progress("confirming a difference")
-            guilty = self._confirm(turn, comparison, suspects, restore_buffers)
-        for key in suspects:
-            measure = comparison[key].measure
-            if key in guilty:
-                measure = replace(measure, level=Level.WRONG)
-            else:  # An accident of rounding: it is listed, but its figures must not stand as the check's worst.
-                measure = replace(measure, level=Level.AGREES, error=None, noisy=True)
-            comparison[key] = replace(comparison[key], measure=measure)
-        return comparison
+            again = replace(turn, round=number, is_coarse=self.plan.is_coarse) if number else turn
+            result, _ = self._play(again)
+            if number:
+                self._forget(again)
+            return result
 
-    def _confirm(
-        self, turn: Turn, first: Comparison, suspects: set[Key], restore_buffers: Callable[[], None]
-    ) -> set[Key]:
-        """An accident of rounding, such as a ReLU input that changes sign, goes away on nearby numbers."""
-        flagged: Counter[Key] = Counter()
-        for number in range(1, TO_CONVICT + TO_ACQUIT):
-            restore_buffers()
-            with self._jittered_weights(number):
-                again = self._play(replace(turn, round=number))
-            flagged.update(key for key in suspects if key in again and again[key].measure.level > Level.AGREES)
-            if max(flagged.values(), default=0) >= TO_CONVICT:
-                return {key for key in suspects if number - flagged[key] < TO_ACQUIT}
-            if all(number - flagged[key] >= TO_ACQUIT for key in suspects):
-                break
-        # Rounding repeats itself on the same numbers. A fault that depends on the call's number does not.
-        restore_buffers()
-        replay = self._play(turn)
-        return {
-            key
-            for key in suspects & replay.keys()
-            if replay[key].measure.level == Level.AGREES
-            and math.isclose(replay[key].size, first[key].size, rel_tol=1e-4)
-        }
+        return settle(comparison, replay)
 
-    def _play(self, turn: Turn) -> Comparison:
+    def _play(self, turn: Turn) -> tuple[Comparison, Baseline]:
+        self.pieces = []
+        baseline = self._baseline(turn)
+        self.pieces = self.subject.run(turn)
+        return self.referee.compare(self.pieces, baseline, self.precision), baseline
+
+    def _baseline(self, turn: Turn) -> Baseline:
+        working: list[Any] = [references.working.table(turn) for references in self.references]
+        exact: list[Any] = [references.exact.table(turn) for references in self.references]
+        return Baseline(ChainMap(*reversed(working)), ChainMap(*reversed(exact)))
+
+    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
+        pass
+
+    def _forget(self, turn: Turn | None = None) -> None:
+        for references in self.references:
+            for reference in references.both:
+                reference.forget(turn)
+
+    def _adopt(self, weights: Table) -> None:
+        """Healthy runs drift apart, so the next turn is judged at the subject's weights."""
+        self._forget()
+        for references in self.references:
+            for reference in references.both:
+                reference.adopt(weights)
+
+    def step(self) -> Comparison:
+        """Take an optimizer step with the last turn's gradients."""
+        raise NotImplementedError
+
+    def save_and_load(self) -> Comparison:
+        return {}
+
+
+class ReferenceStage(StageRun):
+    """A second plain model against the first. Its own unsteadiness must not pass for rounding."""
+
+    def __init__(self, setup: Setup, plan: Plan, referee: Referee, again: Reference, references: References) -> None:
+        super().__init__(setup, plan, referee, again, [references])
+        self.again, self.precision = again, replace(plan.precision, trusts_noise=False)
+        self.steps: training.PlainSteps | None = None
+        if setup.recipe.steps and again.plain:
+            training.optimizer_for(again.plain.model)
+            if setup.world.is_judge:
+                self.steps = training.PlainSteps(training.current_weights(again.plain))
+        self._turn: Turn | None = None
+
+    def _baseline(self, turn: Turn) -> Baseline:
+        self._turn = turn
+        return replace(super()._baseline(turn), agrees_with=("working",))
+
+    def step(self) -> Comparison:
+        assert self._turn
+        gradients = self.again.table(self._turn)
+        stepped = self.steps.step(Piece.whole(key, gradients[key]) for key in gradients) if self.steps else {}
+        weights = Table.of_shards(self.setup.scratch, list(stepped.values()))
+        self._adopt(weights)
+        self.again.adopt(weights)
+        self.setup.world.meet()
+        weights.discard()
+        return {}
+
+
+class ParallelStage(StageRun):
+    """The recipe in eager against the references. It leaves its results to the `twin`, if they will serve there."""
+
+    def __init__(
+        self, setup: Setup, plan: Plan, referee: Referee, run: ModelRun, references: Sequence[References], twin: Twin
+    ) -> None:
+        super().__init__(setup, plan, referee, run, references)
+        self.run, self.twin = run, twin
+        self._weights: Table | None = None
+        if setup.recipe.steps:
+            self.optimizer = training.optimizer_for(run.model)
+            self.plain_steps = training.PlainSteps(training.current_weights(run))
+
+    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
+        assert self.run.evidence
+        self.twin.entered[turn.number] = self.run.evidence.entered
+        if self.setup.recipe.backend and not (self.setup.recipe.steps or self.plan.recipe_changes_draws):
+            self.twin.remember(turn, [piece for piece in self.pieces if self._is_worth_keeping(piece, comparison)])
+
+    def _is_worth_keeping(self, piece: Piece, comparison: Comparison) -> bool:
+        """For a large model's float32 gradient that is close to the reference's, the reference serves as well."""
+        if self.plan.is_coarse or not self.setup.builder.is_large or piece.key not in comparison:
+            return True
+        measure = comparison[piece.key].measure
+        return piece.key.kind != "grad" or measure.noisy or measure.ratio > 0.25
+
+    def unequal_replicas(self) -> Comparison:
+        """Weights, and tables such as a fixed random projection. A count or a scalar may well be a rank's own."""
+        with model_code():
+            buffers = live.buffers(self.run.model)
+        tables = [
+            p
+            for p in buffers
+            if isinstance(p.values, torch.Tensor) and p.values.is_floating_point() and p.values.numel() > 1
+        ]
+        return self.referee.unequal_replicas([*training.current_weights(self.run), *tables])
+
+    def broken_ties(self) -> list[tuple[str, ...]]:
+        with model_code():
+            together = [set(held.names) for held in live.held_parameters(self.run.model)]
+        return [names for names in self.setup.ties if not any(group >= set(names) for group in together)]
+
+    def step(self) -> Comparison:
+        """The weights must be what the same step gives on plain tensors, and the same on all replicas."""
+        expected = self.plain_steps.step(self.pieces)
+        with model_code():
+            self.optimizer.step()
+            self.run.device.finish_step()
+        weights = training.current_weights(self.run)
+        table = Table.of_shards(self.setup.scratch, weights)
+        self._adopt(table)
+        comparison = self.referee.compare(weights, Baseline(table, table, expected, ()), None)
+        between_replicas = self.referee.compare(weights, Baseline(table, table), None)
+        self.plain_steps.follow(weights)
+        if self._weights:
+            self._weights.discard()
+        self._weights = table
+        return comparison | {key: j for key, j in between_replicas.items() if j.measure.level > Level.AGREES}
+
+    def save_and_load(self) -> Comparison:
         setup, world = self.setup, self.setup.world
-        call = setup.call(turn, world.data_rank)
-        twin = [world.collect(self.twin.run(call, turn, world.data_rank))] if self.twin else []
-        if self.twin:
-            forget_sharding_decisions()
-        self.observed = self.subject.run(call, turn, world.data_rank)
-        views = world.collect(self.observed)
-        eager = self.eager.by_rank(self.eager.run(turn))
-        exact = self.exact.by_rank(self._run_exact(turn))
-        peers = twin if self.twin_only else [*twin, eager, exact]
-        precision = setup.precision
-        if self.subject.watch is None:
-            peers, precision = [eager], replace(precision, trusts_noise=False)
-        comparison = world.from_judge(compare(views, peers, eager, exact, precision) if world.is_judge else {})
-        outputs = [judged.measure.eager or 0 for key, judged in comparison.items() if key.kind == "output"]
-        if not setup.traits.no_float64 and not turn.round and max(outputs, default=0) > precision.unlike:
-            raise Float64Unusable("its outputs differ by more than rounding")
+        folder = training.save(self.run, setup.scratch)
+        buffers = world.to_judge({piece.key.name: piece.values for piece in self.pieces if piece.key.kind == "buffer"})
+        model = setup.builder.on_leads()
+        comparison: Comparison = {}
+        if model is not None and self._weights is not None and world.is_judge:
+            weights = {key.name: value for key, value in self._weights.items()}
+            comparison = self._compare_loaded(training.load(model, folder), weights, buffers)
+        comparison = world.from_rank(0, comparison)
+        setup.scratch.discard(folder)
         return comparison
 
-    def _run_exact(self, turn: Turn) -> list[Observation]:
-        if self.setup.traits.no_float64:
-            return self.exact.run(turn)
-        observations, obstacle = [], None
-        try:
-            observations = self.exact.run(turn)
-            if self.exact.random_states != self.eager.random_states:
-                obstacle = "it draws other random numbers"
-        except Exception as error:
-            obstacle = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
-        if obstacle := next(filter(None, self.setup.world.everyone(obstacle)), None):
-            raise Float64Unusable(obstacle)
-        return observations
-
-    def _save_buffers(self) -> Callable[[], None]:
-        restorers = [subject.save_buffers() for subject in self._subjects]
-
-        def restore() -> None:
-            for restorer in restorers:
-                restorer()
-
-        return restore
-
-    @contextlib.contextmanager
-    def _jittered_weights(self, salt: int) -> Iterator[None]:
-        """Each version nudges its own weights, so that a difference between them survives."""
-        half = self.setup.traits.half_precision
-        stand_in = self.exact.replicas[:1] if self.setup.traits.no_float64 else []
-        owners = [self.subject, *([self.twin] if self.twin else []), *self.eager.replicas[:1], *self.exact.replicas[:1]]
-        saved = [[weight.clone() for weight in local_weights(owner.model)] for owner in owners]
-        for owner in owners:
-            source = self.eager.replicas[0] if owner in stand_in else None
-            weights = local_weights(owner.model)
-            if source:
-                _assign(weights, [owner.convert(weight) for weight in local_weights(source.model)])
-            else:
-                _assign(weights, [jittered(weight, salt, half) for weight in weights])
-        yield
-        for owner, weights in zip(owners, saved, strict=True):
-            _assign(local_weights(owner.model), weights)
-
-    def adopt_weights(self, weights: dict[str, torch.Tensor]) -> None:
-        """After an optimizer step: healthy runs drift apart, so the next turn is judged at the subject's weights."""
-        self.eager.load(weights)
-        self.exact.load(weights)
-        if self.twin:
-            _assign(local_weights(self.twin.model), local_weights(self.subject.model))
+    def _compare_loaded(
+        self, loaded: Mapping[str, Value], weights: Mapping[str, Value], buffers: Sequence[Mapping[str, Value]]
+    ) -> Comparison:
+        """Buffers may be any one rank's."""
+        attempts: list[Comparison] = []
+        for theirs in buffers:
+            state = {**(weights if not attempts else {}), **theirs}
+            expected = {Key("saved", name): value for name, value in state.items() if name in loaded}
+            expected = {key: value for key, value in expected.items() if not self.referee.ignores(key)}
+            pieces = [Piece.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
+            attempts.append(compare([Baseline(expected, expected).shares(pieces, None)], None))
+        judged = {key: [attempt[key] for attempt in attempts if key in attempt] for key in attempts[0]}
+        return {key: min(each, key=lambda j: (j.measure.level, j.measure.ratio)) for key, each in judged.items()}
 
 
-def _assign(targets: list[torch.Tensor], values: list[torch.Tensor]) -> None:
-    for target, value in zip(targets, values, strict=True):
-        target.copy_(value.cpu())  # A lazy device would make the two share one buffer.
+class CompiledStage(ParallelStage):
+    """The recipe compiled, against its twin in eager, and against the references if they draw the same numbers."""
+
+    def _baseline(self, turn: Turn) -> Baseline:
+        baseline = replace(super()._baseline(turn), twin=self.twin.pieces(turn))
+        forget_sharding_decisions()
+        return replace(baseline, agrees_with=()) if self.plan.recipe_changes_draws else baseline
+
+    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
+        assert self.run.evidence
+        self.run.evidence.end(turn, self.twin.entered.get(turn.number, set()))
+
+    def _adopt(self, weights: Table) -> None:
+        super()._adopt(weights)
+        self.twin.adopt(self.run)

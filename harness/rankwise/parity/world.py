@@ -1,90 +1,66 @@
-"""The ranks of a check: their mesh, and a side channel over which rank 0, the judge, sees what each observed."""
+"""The ranks of a check: their mesh, and a side channel over which they exchange small values."""
 
-import hashlib
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankwise.parity.observation import Key, Observation
-from rankwise.records.errors import UsageError
-from rankwise.records.mesh import MeshShape
+from rankwise.parity.layout import TENSOR, Layout
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
-def shape_of(mesh: DeviceMesh) -> MeshShape:
-    names = mesh.mesh_dim_names or (("dp",) if mesh.ndim == 1 else None)
-    if names is None:
-        raise UsageError("the mesh needs names for its axes, such as dp and tp")
-    shape = MeshShape.of(dict(zip(names, mesh.shape, strict=True)))
-    if tuple(name for name, _ in shape.axes) != names or mesh.mesh.flatten().tolist() != [
-        *range(dist.get_world_size())
-    ]:
-        raise UsageError("the mesh must hold all ranks in order, with its axes in the order replicate, dp, tp")
-    return shape
+def device_mesh(layout: Layout, device_type: str) -> DeviceMesh:
+    table = torch.arange(layout.shape.world_size).view(*layout.axes.values())
+    return DeviceMesh(device_type, table, mesh_dim_names=tuple(layout.axes))
 
 
 class World:
-    def __init__(self, shape: MeshShape, device: torch.device) -> None:
-        self.shape, self.device = shape, device
+    """Every method is a collective. Rank 0 is the judge: it adds up what the ranks have measured."""
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self.layout, self.device = layout, device
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.tp = shape.size("tp")
-        names = ("replicate", "dp", "tp") if shape.size("replicate") > 1 else ("dp", "tp")
-        table = torch.arange(self.size)
-        self.mesh = DeviceMesh(device.type, table.view([shape.size(name) for name in names]), mesh_dim_names=names)
-        self.data_mesh = self.mesh[names[:-1]]
+        self.is_judge = self.rank == 0
+        self.data_rank, self.leads = layout.data_rank(self.rank), layout.leads(self.rank)
+        self.mesh = device_mesh(layout, device.type)
+        self.data_mesh, self.tensor_mesh = self.mesh[layout.data_axes], self.mesh[TENSOR]
         self.data_group: Any = dist.group.WORLD
-        if self.tp > 1 and "replicate" in names:
-            self.data_group, _ = dist.new_subgroups_by_enumeration(table.view(-1, self.tp).T.tolist())
-        elif self.tp > 1:
+        if layout.tensor_ranks > 1 and self.data_mesh.ndim > 1:
+            self.data_group, _ = dist.new_subgroups_by_enumeration(layout.data_groups())
+        elif layout.tensor_ranks > 1:
             self.data_group = self.data_mesh.get_group()
         # A group of its own, so that a model's stray collective never pairs with one of the checker's.
-        self._side = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
-
-    @property
-    def is_judge(self) -> bool:
-        return self.rank == 0
-
-    @property
-    def data_rank(self) -> int:
-        return self.rank // self.tp
+        self.side = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
 
     def everyone(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
-        if self._side:
-            dist.all_gather_object(values, value, group=self._side)
+        if self.side:
+            dist.all_gather_object(values, value, group=self.side)
         return values
 
-    def from_judge(self, value: T) -> T:
+    def meet(self) -> None:
+        if self.side:
+            dist.barrier(self.side)
+
+    def from_rank(self, rank: int, value: T) -> T:
         box = [value]
-        if self._side:
-            dist.broadcast_object_list(box, src=0, group=self._side)
+        if self.side:
+            dist.broadcast_object_list(box, src=rank, group=self.side)
         return box[0]
 
     def to_judge(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size if self.is_judge else []
-        if self._side:
-            dist.gather_object(value, values or None, dst=0, group=self._side)
+        if self.side:
+            dist.gather_object(value, values or None, dst=0, group=self.side)
         return values
 
-    def collect(self, observation: Observation) -> list[Observation]:
-        """On the judge, every rank's observation. A value that several ranks hold travels once, and is one object."""
-        if not self._side:
-            return [observation]
-        digests = self.everyone({key: _digest(value) for key, value in observation.items()})
-        earlier = {digest for theirs in digests[: self.rank] for digest in theirs.values()}
-        new = {digest: observation[key] for key, digest in digests[self.rank].items() if digest not in earlier}
-        values = dict(new)
-        for theirs in self.to_judge({} if self.is_judge else new):
-            values |= theirs
-        views: list[dict[Key, Any]] = digests if self.is_judge else []
-        return [{key: values[digest] for key, digest in view.items()} for view in views]
-
-
-def _digest(value: object) -> str:
-    if not isinstance(value, torch.Tensor):
-        return repr(value)
-    content = value.resolve_conj().reshape(-1).view(torch.uint8).numpy().data if value.numel() else b""
-    return f"{value.dtype}{tuple(value.shape)}{hashlib.sha1(content, usedforsecurity=False).hexdigest()}"
+    def decided(self, value: T, decide: Callable[[list[T]], U]) -> U:
+        """What the judge makes of every rank's value."""
+        values = self.to_judge(value)
+        decision: Any = decide(values) if self.is_judge else None
+        answer: U = self.from_rank(0, decision)
+        return answer

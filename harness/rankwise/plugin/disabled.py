@@ -93,7 +93,9 @@ class Disabler:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         lines = [*self.complaints, *(f"{key} matches no collected test" for key in sorted(self.unmatched))]
         shown = len(lines) if terminalreporter.config.option.collectonly else _SHOWN
-        for line in lines[:shown] + [f"and {len(lines) - shown} more"] * (len(lines) > shown):
+        if len(lines) > shown:
+            lines = [*lines[:shown], f"and {len(lines) - shown} more"]
+        for line in lines:
             terminalreporter.write_line(PREFIX + line, yellow=True)
         for test, tally in self.tallies.items() if self.reruns else ():
             if tally["failed"]:

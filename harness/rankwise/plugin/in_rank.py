@@ -19,6 +19,11 @@ from rankwise.plugin.reruns import ERROR
 from rankwise.plugin.seeds import at_import
 from rankwise.ranks.member import Member
 from rankwise.records.mesh import MeshShape
+from rankwise.records.signature import verdict_signature
+from rankwise.records.verdict import Verdict
+
+# On the report of a failed check.
+SIGNATURE = "rankwise_signature"
 
 # In a rank only the relay hears these; the terminal, JUnit XML and xdist hear the controller's merged version.
 _REPORTING_HOOKS = (
@@ -179,6 +184,8 @@ class _Relay:
         report = yield
         # Values that are not plain data could not be sent.
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
+        if isinstance(verdict := getattr(call.excinfo and call.excinfo.value, "verdict", None), Verdict):
+            vars(report)[SIGNATURE] = verdict_signature(verdict)
         if call.excinfo and report.failed:
             vars(report)[ERROR] = call.excinfo.typename, call.excinfo.exconly().partition(": ")[2]
         return report

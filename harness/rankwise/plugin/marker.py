@@ -1,5 +1,6 @@
 """Read and check `@pytest.mark.ranks`."""
 
+import difflib
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -58,6 +59,9 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     spawn = axes.pop("spawn", None)
     if not isinstance(spawn, bool | None):
         raise UsageError(f"spawn must be True or False, not {spawn!r}")
+    for name in axes:
+        if meant := difflib.get_close_matches(name, ("timeout", "spawn"), 1, 0.7):
+            raise UsageError(f"{name!r} would be a mesh axis; did you mean {meant[0]}?")
     if len(mark.args) > 1 or not (mark.args or axes):
         raise UsageError("give one rank count or a mesh, as in ranks(4) or ranks(dp=2, tp=2)")
     count = rank_count(mark.args[0], "the number of ranks") if mark.args else None

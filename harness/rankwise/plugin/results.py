@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from rankwise.plugin.controller import rerun_command
+from rankwise.plugin.in_rank import SIGNATURE
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
 from rankwise.records.result_log import ResultLog, refuse_other_setups
@@ -156,13 +157,15 @@ class Recorder:
         elif telling.skipped and hasattr(telling, "wasxfail"):
             outcome = "xfailed"
         message = _message(telling)
+        cause = getattr(telling, SIGNATURE, None) or signature(message)
         return Result(
             telling.nodeid,
             outcome,
             self.torch,
             self.log.run,
             seconds=round(sum(report.duration for report in whole), 3),
-            signature=signature(message) if outcome in ("failed", "error", "xfailed") else None,
+            signature=cause if outcome in ("failed", "error", "xfailed") else None,
+            details={"reason": telling.wasxfail} if outcome == "xfailed" else None,
             message=message,
             disabled=outcome == "skipped" and message.startswith(DISABLED_REASON),
             remaining=max(self.session.testscollected - len(self.ended), 0),

@@ -45,6 +45,7 @@ class SeedWatcher:
         # For each generator, the files that were on the stack when it was seeded.
         self.seeders: dict[Generator, set[str]] = {generator: set() for generator in GENERATORS}
         self.before: dict[Generator, Any] = {}
+        self.importing = False
         self.patches: pytest.MonkeyPatch | None = pytest.MonkeyPatch()
         for generator in GENERATORS:
             after_import(generator.module, functools.partial(self._watch, generator))
@@ -58,7 +59,9 @@ class SeedWatcher:
         @functools.wraps(seed)
         def noting(*args: Any, **kwargs: Any) -> Any:
             if self.patches and any(value is not None for value in (*args, *kwargs.values())):
-                self.seeders[generator].update(frame.filename for frame in inspect.stack(0))
+                # A helper's function that one test module calls seeds nothing for the others.
+                callers = [frame for frame in inspect.stack(0) if frame.function == "<module>" or not self.importing]
+                self.seeders[generator].update(frame.filename for frame in callers)
             return seed(*args, **kwargs)
 
         self.patches.setattr(module, generator.seeder, noting)
@@ -80,8 +83,9 @@ class SeedWatcher:
     ) -> Wrapper[None, pytest.CollectReport, pytest.CollectReport]:
         if not isinstance(collector, pytest.Module):
             return (yield)
-        self.before = self._states()
+        self.before, self.importing = self._states(), True
         report = yield
+        self.importing = False
         if report.passed and report.result:
             after = self._states()
             seeded = {g: state for g, state in after.items() if _concerns(self.seeders[g], collector)}

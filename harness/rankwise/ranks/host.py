@@ -117,7 +117,7 @@ class LocalHost:
             if not self._running:
                 self._parent.send_signal(signal.SIGKILL)  # Nothing to clean up, and it may be deep in an import.
             try:
-                self._parent.wait(2)
+                self._parent.wait(30)  # It may have gigabytes of scratch files to remove.
             except psutil.TimeoutExpired:
                 self._parent.kill()
                 self._parent.wait()

@@ -18,6 +18,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from rankwise.internals.caches import compile_on_one_thread, use_graph_caches_in
 from rankwise.internals.generators import seed_rank
 from rankwise.ranks.network import interface_between_nodes, local_settings
 from rankwise.ranks.protocol import (
@@ -33,6 +34,7 @@ from rankwise.ranks.protocol import (
     Withdrew,
     frame,
 )
+from rankwise.records.files import SCRATCH_VARIABLE
 from rankwise.records.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -73,12 +75,13 @@ class Member:
         import torch.distributed as dist
 
         from rankwise.internals.flight_recorder import watch_groups
-        from rankwise.internals.startup import isolate_compile_caches, set_group_timeout
+        from rankwise.internals.startup import set_group_timeout
 
         seat = self.seat
         # With more threads, a forked process hangs if its parent ever ran a parallel operator.
         torch.set_num_threads(1)
-        isolate_compile_caches()
+        compile_on_one_thread()
+        use_graph_caches_in(seat.scratch / f"graphs-{seat.rank}")
         watch_groups()
         threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
         # The controller's timeout must fire first: it is the one that explains the hang.
@@ -207,6 +210,7 @@ def _describe_seat(seat: Seat) -> None:
     # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
     asked = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
     os.environ["TORCH_FR_BUFFER_SIZE"] = str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES))
+    os.environ[SCRATCH_VARIABLE] = str(seat.scratch)
     os.environ.update(local_settings(seat, os.environ))
 
 

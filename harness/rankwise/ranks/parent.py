@@ -9,6 +9,7 @@ import gc
 import os
 import pickle
 import selectors
+import shutil
 import signal
 import sys
 import time
@@ -45,6 +46,7 @@ class _Parent:
         self.lifeline = lifeline
         self.controller = os.getppid()
         self.children: list[_Child] = []
+        self.job: Start | None = None
         self.selector = selectors.PollSelector()
         self.selector.register(control, selectors.EVENT_READ)
 
@@ -61,6 +63,7 @@ class _Parent:
             self.reap()
 
     def start(self, job: Start) -> None:
+        self.job = job
         if self.warm and not job.spawn:
             from rankwise.internals.startup import warm_up
 
@@ -155,12 +158,18 @@ class _Parent:
             kill_group(child.pid)
             if not self.children:
                 _end_descendants()
+                self.remove_files(abandoned=False)
             for stream in list(child.pipes):
                 self.relay(child, stream)  # One read empties a pipe.
                 if stream in child.pipes:
                     self.close_pipe(child, stream)
             os.close(child.orders)
             self.control.send(exited)
+
+    def remove_files(self, abandoned: bool) -> None:
+        if self.job:
+            seat = self.job.seats[0]
+            shutil.rmtree(seat.folder if abandoned and self.job.disposable else seat.scratch, ignore_errors=True)
 
 
 def kill_group(pid: int) -> None:
@@ -202,6 +211,7 @@ def serve(control: Connection, warm: bool, lifeline: str | None) -> NoReturn:
     finally:
         parent.obey("kill")
         _end_descendants()
+        parent.remove_files(abandoned=True)
         os._exit(0)
 
 

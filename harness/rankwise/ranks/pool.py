@@ -82,11 +82,12 @@ class Pool:
         on_note: OnNote | None = None,
         seed: int = 0,
         spawn: bool = False,
+        disposable: bool = False,
     ) -> Ending:
         """Run `task` on each of `world_size` new ranks. `folder` is empty and theirs to use."""
         assert self._host, "the pool is not open"
         with self._seats(world_size, str(folder), timeout) as seats:
-            job = Start(tuple(seats), pickle.dumps(task), tuple(warm), seed, spawn)
+            job = Start(tuple(seats), pickle.dumps(task), tuple(warm), seed, spawn, disposable)
             return Supervisor(self._host, job, on_output, on_note).run()
 
     @contextlib.contextmanager

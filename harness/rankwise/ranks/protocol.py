@@ -4,6 +4,7 @@ import pickle
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from rankwise.records.traffic import Traffic
@@ -35,6 +36,11 @@ class Seat:
     store: tuple[str, int, str] | None = None
 
     @property
+    def scratch(self) -> Path:
+        """The parent removes this folder when the job's ranks have ended, however they did."""
+        return Path(self.folder, "scratch")
+
+    @property
     def device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
 
@@ -50,6 +56,8 @@ class Start:
     seed: int
     # Start the ranks as new interpreters, even if the parent could fork them.
     spawn: bool = False
+    # Whether the job's whole folder is to go if the controller dies.
+    disposable: bool = False
 
 
 # Parent to controller.

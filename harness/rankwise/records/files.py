@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 MAX_TEXT_BYTES = 64 << 20
+# In a rank: a folder that is removed when the ranks have ended.
+SCRATCH_VARIABLE = "RANKWISE_SCRATCH"
 
 
 def read_text(path: Path) -> str:

@@ -10,6 +10,7 @@ from importlib.resources import files
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from rankwise.records.mesh import MeshShape
 from rankwise.records.verdict import Verdict
 
 
@@ -17,12 +18,18 @@ from rankwise.records.verdict import Verdict
 class KnownBug:
     name: str
     title: str
-    # A regular expression for the failure's text.
-    signature: str
     versions: str
     workaround: str
+    stage: str
+    # For an exception: regular expressions for its type and text, and for frames that its traceback must hold.
+    error: str = ""
+    frames: Sequence[str] = ()
+    # For a mismatch, which is of gradients only: all are `lost`, or `scrambled` (not just scaled), or `any`.
+    gradients: str = "any"
+    # What the check must have seen happen.
+    clues: Sequence[str] = ()
     link: str = ""
-    # Recipe options without which the same text has another cause. `tp` and `dp` mean more than one such rank.
+    # Recipe options without which the same signs have another cause. `tp` and `dp` mean more than one such rank.
     needs: Sequence[str] = ()
     # Where it does not occur: a device type, such as `cuda`, or one with a dtype, such as `cuda float32`.
     spares: Sequence[str] = ()
@@ -32,12 +39,29 @@ class KnownBug:
             return False
         return Version(Version(torch_version).base_version) in SpecifierSet(self.versions)
 
+    def is_error(self, text: str, frames: Sequence[str]) -> bool:
+        """`text` is the exception's type and message."""
+        passed_through = all(any(re.search(wanted, frame) for frame in frames) for wanted in self.frames)
+        return bool(self.error and re.search(self.error, text)) and passed_through
+
+    def shows_in(self, verdict: Verdict) -> bool:
+        if verdict.stage != self.stage or not {*self.clues} <= {*verdict.clues}:
+            return False
+        if self.error:
+            return verdict.verdict == "error" and self.is_error(verdict.message, verdict.frames)
+        # One tensor that is wrong in another way shows a fault of another cause.
+        factors = {finding.factor for finding in verdict.findings}
+        fits = {"lost": factors == {0}, "scrambled": factors == {None}, "any": True}[self.gradients]
+        return verdict.verdict == "mismatch" and all("grad" in finding.kind for finding in verdict.findings) and fits
+
     def explains(self, verdict: Verdict) -> bool:
         recipe = verdict.recipe
-        present = {f"{name}={value}" for name, value in recipe.items()}
-        present |= set(re.findall(r"(\w+)=(?!1\b)\d+", recipe.get("mesh") or ""))
+        present = {f"{name}={value}" for name, value in recipe.items()} | {f"backend={verdict.backend}"}
+        present |= {name for name, size in MeshShape.parse(recipe.get("mesh") or "dp=1").axes if size > 1}
         present |= {name for name in ("ac", "dynamic") if recipe.get(name) not in ("none", "off")}
-        return set(self.needs) <= present and bool(re.search(self.signature, str(verdict)))
+        if "checkpointed" in verdict.proof.by_case:
+            present.add("ac")
+        return {*self.needs} <= present and self.shows_in(verdict)
 
 
 @functools.cache

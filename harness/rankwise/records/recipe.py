@@ -1,20 +1,13 @@
-"""How a model is sharded, checkpointed and compiled for a check."""
+"""How a model is sharded, checkpointed and compiled for a check. The command line's flags are made from its fields."""
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 
-CHOICES = {
-    "data_parallel": ("fsdp2", "fsdp1", "ddp"),
-    "ac": ("full", "none", "selective"),
-    "compile_scope": ("block", "inner", "model"),
-    "dynamic": ("auto", "on", "off"),
-    "dtype": ("float32", "bfloat16"),
-}
 MAX_STEPS = 10_000
 _DEVICE_OF_BACKEND = {"openxla": "xla"}
 _DEVICE_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -22,38 +15,70 @@ _DEVICE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+def _option(default: Any, help: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "metavar": metavar})
+
+
+def _choice(help: str, *choices: str) -> Any:
+    """The first is the default."""
+    described = {"help": f"{help} Default: {choices[0]}.", "metavar": "|".join(choices), "choices": choices}
+    return field(default=choices[0], metadata=described)
+
+
 @dataclass(frozen=True)
 class Recipe:
     """`mesh` is None until the case has settled it. With no `backend` there is no compiled stage."""
 
-    mesh: MeshShape | None = None
-    data_parallel: str = "fsdp2"
-    ac: str = "full"
-    compile_scope: str = "block"
-    dynamic: str = "auto"
-    backend: str | Callable[..., Any] | None = "inductor"
-    dtype: str = "float32"
-    eval: bool = False
-    steps: int = 0
-    device: str | None = None
+    mesh: MeshShape | None = _option(
+        None, "Such as dp=2,tp=2; a replicate axis gives HSDP. Default: dp=2, plus tp=2 if the case uses it.", "MESH"
+    )
+    data_parallel: str = _choice("For several dp ranks. none leaves it to the case.", "fsdp2", "fsdp1", "ddp", "none")
+    ac: str = _choice("Activation checkpointing.", "full", "none", "selective")
+    compile_scope: str = _choice(
+        "block: checkpoint inside the compiled block; inner: around it; model: compile the whole model.",
+        "block",
+        "inner",
+        "model",
+    )
+    dynamic: str = _choice("Dynamic shapes.", "auto", "on", "off")
+    backend: str | Callable[..., Any] | None = _option(
+        "inductor", "Any torch.compile backend. Default: inductor.", "NAME"
+    )
+    dtype: str = _choice("bfloat16 is FSDP's mixed precision.", "float32", "bfloat16")
+    eval: bool = _option(False, "Evaluation mode, with no backward.")
+    steps: int = _option(0, "Train with AdamW for N steps, then evaluate, save and load.", "N")
+    device: str | None = _option(None, "xla: run the model through torch_xla. Default: the ranks' CPU or GPU.", "NAME")
+    reference: str = _choice(
+        "What gradients are held against. ranks: the mean over the ranks' batches; joined: one process on all of them.",
+        "ranks",
+        "joined",
+    )
+    ignore: tuple[str, ...] = _option((), "Leave out the tensors with such a name. Repeatable.", "PATTERN")
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
         """From a user's options, where None asks for the default. Some defaults depend on the device."""
         given = {name: value for name, value in options.items() if value is not None}
+        if isinstance(given.get("mesh"), str):
+            given["mesh"] = MeshShape.parse(given["mesh"])
+        patterns = given.get("ignore", ())
+        given["ignore"] = tuple(patterns) if isinstance(patterns, list | tuple | set) else (patterns,)
         device = given.setdefault("device", _DEVICE_OF_BACKEND.get(str(given.get("backend"))))
         return cls(**_DEVICE_DEFAULTS.get(device, {}) | given)
 
     def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
-                raise UsageError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for option in fields(self):
+            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            if choices and value not in choices:
+                raise UsageError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
         if not isinstance(self.steps, int) or not 0 <= self.steps <= MAX_STEPS:
             raise UsageError(f"steps must be a whole number from 0 to {MAX_STEPS}, not {self.steps!r}")
         if self.steps and self.eval:
             raise UsageError("steps and eval exclude each other: steps trains, and then evaluates")
-        if self.data_parallel == "ddp" and self.shape.size("tp") > 1 and self.shape.data_ranks > 1:
-            raise UsageError("DDP cannot be combined with tp > 1; use fsdp2 or fsdp1")
+        if self.reference == "joined" and self.eval:
+            raise UsageError("the joined reference judges gradients, and eval makes none")
+        if not all(isinstance(pattern, str) and pattern for pattern in self.ignore):
+            raise UsageError(f"ignore takes names of tensors, or patterns of them, not {self.ignore!r}")
 
     @property
     def shape(self) -> MeshShape:
@@ -63,13 +88,8 @@ class Recipe:
     def backend_name(self) -> str | None:
         return getattr(self.backend, "__name__", str(self.backend)) if self.backend else None
 
-    @property
-    def sharding(self) -> str | None:
-        """The data parallelism in effect. There is none on one dp rank."""
-        return self.data_parallel if self.shape.data_ranks > 1 else None
-
     def as_json(self) -> dict[str, Any]:
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {option.name: getattr(self, option.name) for option in fields(self)}
         return plain | {"mesh": self.mesh and str(self.mesh), "backend": self.backend_name}
 
     def flags(self) -> str:
@@ -78,5 +98,6 @@ class Recipe:
         words: list[str] = []
         for name, value in self.as_json().items():
             if value not in (defaults[name], None):
-                words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+                for each in value if isinstance(value, tuple) else [value]:
+                    words += ["--" + name.replace("_", "-"), *([] if each is True else [str(each)])]
         return shlex.join(words)

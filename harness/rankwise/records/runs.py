@@ -11,7 +11,7 @@ class Pass:
     """One run with its resumptions, or the runs that each took another shard. It holds a test from one run only."""
 
     results: list[Result] = field(default_factory=list)
-    # What each of its runs set out to do. None where that was not recorded.
+    # What each of its runs and their resumptions set out to do. None where that was not recorded.
     shards: list[Shard | None] = field(default_factory=list)
 
     @property
@@ -63,5 +63,5 @@ def passes(results: Iterable[Result]) -> list[Pass]:
         if not (found and found[-1].admits(shard, (result.test for result in run))):
             found.append(Pass())
         found[-1].results += run
-        found[-1].shards.append(shard)
+        found[-1].shards += dict.fromkeys(result.part if result.shard else None for result in run)
     return found

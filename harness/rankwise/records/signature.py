@@ -35,6 +35,21 @@ def signature(text: str) -> str:
 
 
 def verdict_signature(verdict: Verdict) -> str:
+    """Of a mismatch: the stage, the first wrong tensor and how it is wrong, and the kinds of its patterns."""
     if verdict.verdict in ("error", "crash"):
         return signature(verdict.message)
-    return f"{verdict.verdict} in the {verdict.stage} stage"
+    headline = f"{verdict.verdict} in the {verdict.stage} stage"
+    if verdict.verdict != "mismatch" or not verdict.findings:
+        return headline
+    first = verdict.findings[0]
+    how = f"is scaled by {first.factor:.2g}" if first.factor else signature(first.words.partition(" (such as")[0])
+    # Which call shows a fault, and on which shard, can change with the data.
+    patterns = [pattern.kind for pattern in verdict.patterns if pattern.kind in ("factor", "rows")]
+    return f"{headline}: {first.label} {how or 'differs'}" + "".join(f" [{kind}]" for kind in patterns)
+
+
+def same_cause(earlier: str | None, later: str | None) -> bool:
+    """Release 0.1.0 signed a mismatch with its stage alone."""
+    return earlier == later or bool(
+        re.fullmatch(r"mismatch in the \w+ stage", earlier or "") and f"{earlier}:" in (later or "")
+    )

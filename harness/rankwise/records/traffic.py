@@ -1,6 +1,6 @@
 """What each rank sent through its process groups, and where the ranks' accounts of that part."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -19,6 +19,7 @@ class GroupTraffic:
     member: int
     # The collectives by backend and sequence number, each as all ranks must have issued it.
     collectives: dict[tuple[str, int], str] = field(default_factory=dict)
+    times: dict[tuple[str, int], int] = field(default_factory=dict)
     # How many point-to-point messages this rank sent to, and asked for from, each member.
     sent: Counter[int] = field(default_factory=Counter)
     received: Counter[int] = field(default_factory=Counter)
@@ -37,34 +38,34 @@ class Traffic:
 
 
 def first_difference(by_rank: Mapping[int, Traffic], finished: bool) -> str | None:
-    """Until the ranks have `finished`, one that is only behind the others does not differ from them."""
+    """The earliest in any group. Until the ranks have `finished`, a message may still find its partner."""
+    partings, messages = [], []
     for key in dict.fromkeys(key for traffic in by_rank.values() for key in traffic.groups):
         accounts = {rank: traffic.groups[key] for rank, traffic in by_rank.items() if key in traffic.groups}
         size = next(iter(accounts.values())).size
         if len(accounts) > size:  # Several worlds, each of which gave a group this name.
             continue
-        forgetful = {rank for rank in accounts if by_rank[rank].overflowed}
-        difference = _other_collective(accounts, forgetful, finished)
-        if not difference and finished and len(accounts) == size:
-            difference = _unmatched_message(accounts)
-        if difference:
-            return difference
-    return None
+        partings.append(_other_collective(accounts, {rank for rank in accounts if by_rank[rank].overflowed}))
+        if finished and len(accounts) == size:
+            messages.append(_unmatched_message(accounts))
+    if earliest := min(filter(None, partings), default=None):
+        return earliest[1]
+    return next(filter(None, messages), None)
 
 
-def _other_collective(accounts: dict[int, GroupTraffic], forgetful: set[int], finished: bool) -> str | None:
+def _other_collective(accounts: dict[int, GroupTraffic], forgetful: set[int]) -> tuple[int, str] | None:
+    """When the group's first collective that differs was issued, and the difference."""
     oldest = {rank: _oldest_numbers(account) for rank, account in accounts.items()}
-    for backend, number in sorted({key for account in accounts.values() for key in account.collectives}):
-        issuers: dict[str, list[int]] = {}
+    for key in sorted({key for account in accounts.values() for key in account.collectives}):
+        (backend, number), issuers = key, defaultdict(list)
         for rank, account in accounts.items():
-            issued = account.collectives.get((backend, number))
-            forgotten = rank in forgetful and number < oldest[rank].get(backend, number + 1)
-            if issued or (finished and not forgotten):
-                issuers.setdefault(issued or "none", []).append(rank)
+            if key in account.collectives or rank not in forgetful or number > oldest[rank].get(backend, number):
+                issuers[account.collectives.get(key, "none")].append(rank)
         if len(issuers) > 1:
             label = next(iter(accounts.values())).label
             parts = "; ".join(f"{name_ranks(ranks)} issued {issued}" for issued, ranks in issuers.items())
-            return f"the ranks part at collective #{number} on {label}: {parts}"
+            at = min((account.times[key] for account in accounts.values() if key in account.times), default=0)
+            return at, f"the ranks part at collective #{number} on {label}: {parts}"
     return None
 
 

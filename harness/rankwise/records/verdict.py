@@ -22,6 +22,8 @@ class Finding:
     allowed: float | None = None
     eager: float | None = None
     words: str = ""
+    # Set if it is the reference's times this, and little else is wrong.
+    factor: float | None = None
 
     @property
     def label(self) -> str:
@@ -32,6 +34,14 @@ class Finding:
         if self.error is not None:
             figures = f"error {self.error:.1e}   allowed {self.allowed:.1e}   (eager: {self.eager:.1e})"
         return "   ".join(filter(None, [self.label, figures, self.words]))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Something regular about a mismatch. `kind` is factor, rows, shard or later call."""
+
+    kind: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,11 @@ class Proof:
     worst: Finding | None = None
     device_executions: int = 0
     fallbacks: tuple[str, ...] = ()
+    tp_inputs: int = 0
+    # The backends that compiled the graphs.
+    backends: tuple[str, ...] = ()
+    # Which of sharded, checkpointed and compiled the case did itself, in place of the recipe.
+    by_case: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +110,14 @@ class Verdict:
     recipe: dict[str, Any] = field(default_factory=dict)
     torch: str = ""
     ranks_backend: str = ""
+    patterns: tuple[Pattern, ...] = ()
+    ignored: tuple[str, ...] = ()
+    # What torch warned of in the failing call.
+    warnings: tuple[str, ...] = ()
+    # Of an error: each `path/in/torch.py:function` in its traceback.
+    frames: tuple[str, ...] = ()
+    # What the check saw happen that is the mark of a known bug.
+    clues: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -104,10 +127,14 @@ class Verdict:
         return {"schema": SCHEMA, **asdict(self)}
 
     @property
+    def backend(self) -> str:
+        return ", ".join(self.proof.backends) or str(self.recipe.get("backend"))
+
+    @property
     def headline(self) -> str:
         if self.passed:
             return f"pass on torch {self.torch}, mesh {self.recipe.get('mesh')}, {self.ranks_backend}"
-        backend = f" ({self.recipe.get('backend')})" if self.stage == "compiled" else ""
+        backend = f" ({self.backend})" if self.stage == "compiled" else ""
         parts = [
             f"{self.verdict} in the {self.stage} stage{backend}",
             self.where,
@@ -118,33 +145,54 @@ class Verdict:
     def __str__(self) -> str:
         body = self._proven() if self.passed else self._found()
         if self.too_noisy and self.passed:
-            more = f", and {len(self.too_noisy) - _SHOWN} more" * (len(self.too_noisy) > _SHOWN)
-            body.append(f"too noisy to rule out a small error: {', '.join(self.too_noisy[:_SHOWN])}{more}")
+            body.append(f"too noisy to rule out a small error: {_some(self.too_noisy)}")
+        if self.ignored:
+            body.append(f"ignored: {_some(self.ignored)}")
         return "\n  ".join([self.headline, *body, *self.notes])
 
     def _found(self) -> list[str]:
-        lines = [*self.message.splitlines()[:12], *([f"at {self.user_line}"] if self.user_line else [])]
+        lines = self.message.splitlines()[:12]
+        if self.user_line:
+            lines.append(f"at {self.user_line}")
+        lines += [pattern.text for pattern in self.patterns]
         lines += map(str, self.findings[:_SHOWN])
-        if self.findings:
-            wrong = {finding.kind for finding in self.findings}
-            rest = [f"and {len(self.findings) - _SHOWN} more"] * (len(self.findings) > _SHOWN)
-            if wrong <= {"grad", "input grad", "buffer"}:
-                rest.append("the outputs agree")
-            lines += ["; ".join(rest)] * bool(rest)
-        return lines
+        rest = []
+        if len(self.findings) > _SHOWN:
+            rest.append(f"and {len(self.findings) - _SHOWN} more")
+        if self.outputs_agree:
+            rest.append("the outputs agree")
+        if rest:
+            lines.append("; ".join(rest))
+        return lines + [f"torch warned: {warning}" for warning in self.warnings[:_SHOWN]]
+
+    @property
+    def outputs_agree(self) -> bool:
+        return bool(self.findings) and {finding.kind for finding in self.findings} <= {"grad", "input grad", "buffer"}
 
     def _proven(self) -> list[str]:
         proof = self.proof
-        lines = [f"{proof.tensors} tensors compared in {proof.calls} call{'s' * (proof.calls != 1)}"]
+        lines = [f"{proof.tensors} tensors compared in {proof.calls} {'call' if proof.calls == 1 else 'calls'}"]
         if proof.worst:
             lines.append(f"closest to its limit: {proof.worst}")
         if proof.graphs:
             lines.append(
-                f"graphs executed: {proof.graphs} ({self.recipe.get('backend')}); graph breaks: {proof.graph_breaks};"
+                f"graphs executed: {proof.graphs} ({self.backend}); graph breaks: {proof.graph_breaks};"
                 f" symbolic dimensions: {proof.symbolic_dims}; dynamic shapes: {proof.dynamic_shapes}"
             )
-        applied = [f"{proof.tp_parameters} parameters are DTensors on tp"] * bool(proof.tp_parameters)
-        applied += ["activations were recomputed"] * proof.recomputed
+        applied = []
+        if proof.tp_parameters:
+            applied.append(f"{proof.tp_parameters} parameters are DTensors on tp")
+        elif proof.tp_inputs:
+            applied.append("only inputs are DTensors on tp")
+        if proof.recomputed:
+            applied.append("activations were recomputed")
         if device := self.recipe.get("device"):
             applied.append(f"{device} executed {proof.device_executions} computations")
-        return lines + ["; ".join(applied)] * bool(applied)
+        if applied:
+            lines.append("; ".join(applied))
+        return lines
+
+
+def _some(names: tuple[str, ...]) -> str:
+    shown = ", ".join(names[:_SHOWN])
+    return f"{shown}, and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown

@@ -8,10 +8,14 @@ from rankwise.records.signature import signature
 _ERROR = re.compile(
     r"^(?:E\s+|\s*)((?:[\w.]*(?:Error|Exception)\b|assert |\w+ in the \w+ stage|rank \d+ died).*)", re.M
 )
+_LABEL = r"(?:output|loss|(?:input )?grad|buffer|weight|saved)(?: \S+)?"
 # Lines that say too little by themselves get what tells them apart: the failed statement, the first wrong tensor.
 _CONTEXT = [
     (r"^ +(\S.*)\n(?: +[~^]+\n)?(\w*Error)$", r"\2: \1"),
-    (r"(mismatch in the \w+ stage).*\n(?:.*tie between.*\n)*(?:E)? +(\S+(?: \S+)*).*", r"\1: \2"),
+    (
+        r"(mismatch in the \w+ stage).*\n(?:.*\n){0,8}?E? +(" + _LABEL + ")   .*",
+        r"\1: \2",
+    ),
 ]
 _FAILED_TEST = re.compile(r"^(?:FAILED|ERROR) (\S+?(?:\[.*?\])?)(?: - |$)", re.M)
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from rankwise.internals.startup import compile_caches_in
+from rankwise.internals.caches import compile_caches_in
 from rankwise.records.errors import UsageError
 
 

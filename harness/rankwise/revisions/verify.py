@@ -67,9 +67,11 @@ class Verification:
             "",
             f"Patched: {', '.join(map(_code, self.applied.files))}",
             *([f"Set aside: {', '.join(map(_code, self.applied.set_aside))}"] if self.applied.set_aside else []),
-            f"Tests: {_code(shlex.join(['pytest', *self.arguments]))}" + f", {self.repeat} times" * (self.repeat > 1),
+            f"Tests: {_code(shlex.join(['pytest', *self.arguments]))}"
+            + (f", {self.repeat} times" if self.repeat > 1 else ""),
         ]
-        lines += ["", "| | test | before | after |", "|---|---|---|---|"] * bool(changed)
+        if changed:
+            lines += ["", "| | test | before | after |", "|---|---|---|---|"]
         for name, tests in groups.items():
             lines += [
                 f"| {name} | {_code(t)} | {_cell(self.before.get(t))} | {_cell(self.after.get(t))} |" for t in tests
@@ -85,7 +87,7 @@ def _cell(results: list[Result] | None) -> str:
     if not results:
         return "did not run"
     worst = next((result for result in results if result.outcome != "passed"), results[0])
-    times = f" {sum(r.outcome == worst.outcome for r in results)} of {len(results)}" * (len(results) > 1)
+    times = f" {sum(r.outcome == worst.outcome for r in results)} of {len(results)}" if len(results) > 1 else ""
     return worst.outcome + times + (f": {_code(worst.signature[:90])}" if worst.signature else "")
 
 
@@ -99,7 +101,7 @@ def verify_fix(
     for name, root in (("before", None), ("after", overlay)):
         sides.append({})
         for turn in range(repeat):
-            progress(f"{name}: running the tests" + f" ({turn + 1} of {repeat})" * (repeat > 1))
+            progress(f"{name}: running the tests" + (f" ({turn + 1} of {repeat})" if repeat > 1 else ""))
             for result in _run_tests(arguments, work / name, turn, root):
                 sides[-1].setdefault(result.test, []).append(result)
     return Verification(applied, arguments, repeat, *sides)

@@ -9,15 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.internals.cuda import keep_cuda_forkable
+from rankwise.parity.layout import Layout
 from rankwise.ranks.ending import Ending, Fault
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import Pool
 from rankwise.ranks.torchrun import Launch
-from rankwise.records.errors import UsageError
+from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Verdict
 from rankwise.runner.source import CaseSource
-from rankwise.runner.tasks import Answer, CaseTask, Position, Work, check_parity, settle_recipe
+from rankwise.runner.tasks import (
+    MODEL_RAISED,
+    Announcement,
+    Answer,
+    CaseTask,
+    Position,
+    Work,
+    check_parity,
+    settle_recipe,
+)
 
 _STAGES = ("reference", "parallel", "compiled")
 
@@ -31,8 +41,11 @@ class Failed(Exception):
 
 
 class Runner:
-    def __init__(self, pool: Pool, timeout: float, progress: Callable[[str], None] = lambda text: None) -> None:
-        self.pool, self.timeout, self.progress = pool, timeout, progress
+    def __init__(
+        self, pool: Pool, timeout: float, progress: Callable[[str], None], announce: Callable[[str], None]
+    ) -> None:
+        """What `progress` shows may be overwritten. What `announce` shows stays."""
+        self.pool, self.timeout, self.progress, self.announce = pool, timeout, progress, announce
         # All that the ranks of the last run noted, even if it failed.
         self.notes: list[Any] = []
         self.devices: list[str] = []
@@ -40,6 +53,7 @@ class Runner:
     def settle(self, source: CaseSource, recipe: Recipe) -> Recipe:
         """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
         source.precheck()
+        Layout.of(recipe)
         if recipe.mesh and source.hub_name is None:  # A download should happen once, not on every rank.
             return recipe
         self.progress(f"loading {source.name}")
@@ -69,7 +83,9 @@ class Runner:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
-            ending = self.pool.run(task, size, Path(folder), timeout or self.timeout, warm, on_note=self._show)
+            ending = self.pool.run(
+                task, size, Path(folder), timeout or self.timeout, warm, on_note=self._show, disposable=True
+            )
         self.notes = [note for log in ending.logs for note in log.notes]
         self.devices = [log.seat.device for log in ending.logs]
         if faults := ending.faults:
@@ -79,12 +95,16 @@ class Runner:
     def _show(self, rank: int, note: object) -> None:
         if rank == 0 and isinstance(note, Position):
             self.progress(f"{note.stage}: {note.where}")
+        elif rank == 0 and isinstance(note, Announcement):
+            self.announce(note.text)
 
 
 def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
     cause = faults[0]
-    if isinstance(cause.payload, UsageError):
+    if isinstance(cause.payload, UsageError | InternalError):
         raise cause.payload
+    if cause.kind == "raised" and not isinstance(cause.payload, Verdict) and cause.payload != MODEL_RAISED:
+        raise InternalError.of(cause.summary, cause.detail)
     others = ending.aftermath(cause)
     if isinstance(cause.payload, Verdict):
         alike = [f.rank for f in faults if f.summary.partition("\n")[0] == cause.summary.partition("\n")[0]]

@@ -66,8 +66,8 @@ class CaseSource:
         uses_transformers = self.hub_name is not None or b"transformers" in self._read()
         return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") * uses_transformers
 
-    def load(self, recipe: Recipe) -> "Case":
-        case = self._load_whole(recipe)
+    def load(self) -> "Case":
+        case = self._load_whole()
 
         def chosen_calls() -> list[Any]:
             calls = list(case.inputs())
@@ -77,13 +77,13 @@ class CaseSource:
 
         return replace(case, inputs=chosen_calls) if self.calls else case
 
-    def _load_whole(self, recipe: Recipe) -> "Case":
+    def _load_whole(self) -> "Case":
         from rankwise.parity.case import Case
 
         if self.hub_name is not None:
             from rankwise.models.hugging_face import hugging_face_case
 
-            return hugging_face_case(self.hub_name, self.layers, recipe.mesh is None or recipe.mesh.size("tp") > 1)
+            return hugging_face_case(self.hub_name, self.layers)
         names = vars(importlib.import_module(f"rankwise.models.{self.built_in}") if self.built_in else self._execute())
         for required in ("build", "inputs"):
             if required not in names:

@@ -9,12 +9,13 @@ from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from rankwise.internals.startup import compile_caches_in
+from rankwise.internals.caches import compile_caches_in
 from rankwise.ranks.member import Member
-from rankwise.records.errors import UsageError
+from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.results import Result
 from rankwise.records.signature import signature, verdict_signature
+from rankwise.records.verdict import Verdict
 from rankwise.runner.runner import Failed, Runner
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import Position
@@ -40,9 +41,11 @@ class Cell:
         mode = "eval" if options.pop("eval") else "train"
         backend = options.pop("backend") or defaults.backend or "lazy"
         mesh = options.pop("mesh")
-        rest = [f"{name}={value}" for name, value in options.items() if value not in (None, getattr(defaults, name))]
-        layers = [f"layers={self.source.layers}"] * bool(self.source.layers)
-        return f"{self.source.name}::{'-'.join([str(backend), mode, *[str(mesh)] * bool(mesh), *rest, *layers])}"
+        changed = {name: value for name, value in options.items() if value not in (None, getattr(defaults, name))}
+        rest = [f"{name}={','.join(value) if isinstance(value, tuple) else value}" for name, value in changed.items()]
+        if self.source.layers:
+            rest.append(f"layers={self.source.layers}")
+        return f"{self.source.name}::{'-'.join(map(str, filter(None, [backend, mode, mesh, *rest])))}"
 
 
 def make_cells(sources: Sequence[CaseSource], axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
@@ -61,9 +64,10 @@ class Timing:
     repeat: int
     iterations_per_run: int
 
-    def measure(self, runner: Runner, source: CaseSource, recipe: Recipe) -> dict[str, float]:
+    def measure(self, runner: Runner, source: CaseSource, recipe: Recipe, verdict: Verdict) -> dict[str, float]:
         """Each side gets ranks of its own, so that neither's memory counts for the other."""
-        eager, compiled = (runner.ask(source, recipe, partial(self._side, compiles)) for compiles in (False, True))
+        side = partial(self._side, "checkpointed" in verdict.proof.by_case)
+        eager, compiled = (runner.ask(source, recipe, partial(side, compiles)) for compiles in (False, True))
         return asdict(self) | {
             "eager_step_seconds": eager.step_seconds,
             "eager_step_spread": eager.step_spread,
@@ -75,13 +79,15 @@ class Timing:
             "speedup": eager.step_seconds / compiled.step_seconds,
         }
 
-    def _side(self, compiles: bool, case: "Case", recipe: Recipe, member: Member) -> Any:
+    def _side(self, checkpoints_itself: bool, compiles: bool, case: "Case", recipe: Recipe, member: Member) -> Any:
         from rankwise.parity.timing import measure_speed
 
         member.note(Position("compiled" if compiles else "parallel", "while timing"))
         # The check has just built these very kernels, which would leave them out of the compile time.
         os.environ.update(compile_caches_in(member.shared_folder))
-        return measure_speed(case, recipe, member.device, compiles, self.repeat, self.iterations_per_run)
+        return measure_speed(
+            case, recipe, member.device, compiles, self.repeat, self.iterations_per_run, checkpoints_itself
+        )
 
 
 def still_holds(earlier: Result, cell: Cell, timing: Timing | None) -> bool:
@@ -104,12 +110,12 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
         rerun = cell.source.command("check", recipe)
         if timing and verdict.passed:
             try:
-                speed = timing.measure(runner, cell.source, recipe)
+                speed = timing.measure(runner, cell.source, recipe, verdict)
             except Failed as failure:
                 verdict = failure.verdict
                 flags = f"--repeat {timing.repeat} --iterations-per-run {timing.iterations_per_run}"
                 rerun = f"{cell.source.command('sweep', recipe)} {flags}"
-    except UsageError as error:
+    except (UsageError, InternalError) as error:
         return Result(cell.name, "error", torch, run, signature=signature(str(error)), message=str(error))
     return Result(
         cell.name,

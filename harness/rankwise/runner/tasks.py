@@ -1,11 +1,12 @@
 """Runs in a rank: load a case and do one thing with it."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rankwise.ranks.member import Member
-from rankwise.records.errors import UsageError
+from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Stage
 from rankwise.runner.source import CaseSource
@@ -14,12 +15,19 @@ if TYPE_CHECKING:
     from rankwise.parity.case import Case
 
 Work = Callable[["Case", Recipe, Member], Any]
+# The payload of a failure that is the model's, outside a check.
+MODEL_RAISED = "the model raised"
 
 
 @dataclass(frozen=True)
 class Position:
     stage: Stage
     where: str
+
+
+@dataclass(frozen=True)
+class Announcement:
+    text: str
 
 
 @dataclass(frozen=True)
@@ -35,25 +43,29 @@ class CaseTask:
 
     def __call__(self, member: Member) -> None:
         from rankwise.parity.engine import RankError
+        from rankwise.parity.errors import ModelError
 
         member.join()
         try:
-            member.note(Answer(self.work(self.source.load(self.recipe), self.recipe, member)))
-        except UsageError as error:
-            member.fail(str(error), payload=error)
+            member.note(Answer(self.work(self.source.load(), self.recipe, member)))
+        except (UsageError, InternalError) as error:
+            member.fail(str(error).partition("\n")[0], payload=error)
         except RankError as error:
             member.fail(error.verdict.message, at=error.at, payload=error.verdict)
+        except ModelError as error:
+            member.fail(str(error), traceback.format_exc(), payload=MODEL_RAISED)
 
 
 def settle_recipe(case: "Case", recipe: Recipe, member: Member) -> Recipe:
-    from rankwise.parity.engine import settle
+    from rankwise.parity.defaults import with_default_mesh
 
-    settled = settle(case, recipe)
-    case.check_plan(case.new_model())
-    return settled
+    return with_default_mesh(case, recipe)
 
 
 def check_parity(case: "Case", recipe: Recipe, member: Member) -> Any:
     from rankwise.parity.engine import Check
 
-    return Check(case, recipe, member.device, lambda stage, where: member.note(Position(stage, where))).run()
+    def progress(stage: Stage, where: str) -> None:
+        member.note(Position(stage, where))
+
+    return Check(case, recipe, member.device, progress, lambda text: member.note(Announcement(text))).run()

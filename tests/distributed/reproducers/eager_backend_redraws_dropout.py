@@ -12,4 +12,4 @@ ones = torch.ones(64, requires_grad=True)
 output = block(ones)
 output.sum().backward()
 # On ones, the output and the gradient are both the scaled mask.
-assert torch.equal(ones.grad, output), "mismatch in the compiled stage (eager); the outputs agree; randomness: on"
+assert torch.equal(ones.grad, output), "eager-backend-redraws-dropout"

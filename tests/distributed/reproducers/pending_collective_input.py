@@ -10,7 +10,7 @@ def show(mesh):
     embed = parallelize_module(nn.Embedding(16, 8), mesh, RowwiseParallel(input_layouts=Replicate()))
     block = torch.compile(lambda x: x.tanh(), backend="aot_eager")
     output = block(embed(torch.arange(6)))
-    assert output.requires_grad, "mismatch in the compiled stage: grad embed.weight is missing"
+    assert output.requires_grad, "pending-collective-input"
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def show(mesh):
     model = parallelize_module(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), mesh["tp"], {"*": ColwiseParallel()})
     model[1].weight = model[0].weight
     FullyShardedDataParallel(model, device_mesh=mesh["dp"], device_id=torch.device("cpu"), use_orig_params=True)
-    assert model[1].weight is model[0].weight, "mismatch in the parallel stage: the tie between 0 and 1 was broken"
+    assert model[1].weight is model[0].weight, "untied-by-fsdp1"
 
 
 if __name__ == "__main__":

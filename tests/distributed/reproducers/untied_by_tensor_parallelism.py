@@ -8,7 +8,7 @@ def show(mesh):
     model = nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 16, bias=False))
     model[1].weight = model[0].weight
     parallelize_module(model, mesh, {"0": RowwiseParallel(), "1": ColwiseParallel()})
-    assert model[1].weight is model[0].weight, "mismatch in the parallel stage: the tie between 0 and 1 was broken"
+    assert model[1].weight is model[0].weight, "untied-by-tensor-parallelism"
 
 
 if __name__ == "__main__":

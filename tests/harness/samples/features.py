@@ -48,6 +48,12 @@ def test_mesh(mesh, rank):
     assert (mesh["dp"].get_local_rank(), mesh["tp"].get_local_rank()) == divmod(rank, 2)
 
 
+@pytest.mark.ranks(tp=1, pp=2, dp=2)
+def test_mesh_with_another_axis(mesh, rank):
+    assert mesh.mesh_dim_names == ("tp", "pp", "dp")
+    assert (mesh["pp"].get_local_rank(), mesh["dp"].get_local_rank()) == divmod(rank, 2)
+
+
 class Legacy(unittest.TestCase):
     def setUp(self):
         self.rank = dist.get_rank()

@@ -1,21 +1,6 @@
-"""What is observed of one call, and the turns in which calls are made."""
+"""The turns in which a check makes its calls."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
-
-import torch
-
-
-class Key(NamedTuple):
-    kind: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.name}".strip()
-
-
-# A tensor, None for a missing gradient, or the text of a value that is no tensor.
-Observation = dict[Key, torch.Tensor | str | None]
 
 
 @dataclass(frozen=True)
@@ -28,6 +13,8 @@ class Turn:
     label: str
     step: int | None = None
     round: int = 0
+    # Whether a round nudges by enough to show in half precision.
+    is_coarse: bool = False
 
     def seed(self, data_rank: int) -> int:
         return ((self.number * 100 + self.round) * 100 + data_rank) + 10_000

@@ -1,11 +1,13 @@
 """The one interface behind which devices differ."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from rankwise.internals.dynamo import backend_names
+from rankwise.internals.modes import without_modes
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
@@ -27,6 +29,15 @@ class Device:
 
     def seed(self, seed: int) -> None:
         """Seed a generator that `torch.manual_seed` does not reach."""
+
+    def random_state(self) -> bytes:
+        state = torch.cuda.get_rng_state() if self.where.type == "cuda" else torch.get_rng_state()
+        with without_modes():
+            return state.numpy().tobytes()
+
+    def without_autocast(self) -> AbstractContextManager[Any]:
+        """Users call backward outside autocast. Inside it, eager too would round what was meant to be float32."""
+        return torch.autocast(self.where.type, enabled=False)
 
     def finish_step(self) -> None:
         """Make the device start on all that it was given."""
@@ -50,13 +61,3 @@ class Device:
     def shares_draws(self) -> bool:
         """Whether a seed gives the random numbers that the reference gets."""
         return True
-
-
-def device_class(recipe: Recipe) -> type[Device]:
-    if recipe.device == "xla":
-        from rankwise.parity.xla import Xla
-
-        return Xla
-    if recipe.device is not None:
-        raise UsageError(f"unknown device {recipe.device!r}: it is xla, or left out for the ranks' own CPU or GPU")
-    return Device

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise.parity.devices import Device
+from rankwise.parity.programs.devices import Device
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 

@@ -2,6 +2,9 @@
 
 import torch
 
+# The hash needs several times a tensor's memory, so a large one is taken in parts.
+_CHUNK = 1 << 16
+
 
 def _spread(values: torch.Tensor, salt: int) -> torch.Tensor:
     """A number in [0, 1) for each float32 value."""
@@ -20,6 +23,12 @@ def jittered(tensor: torch.Tensor, salt: int, half_precision: bool) -> torch.Ten
     """Shrink each value by up to 0.1%, or 3% in half precision. Round numbers stay as they are."""
     if not tensor.is_floating_point():
         return tensor
+    flat = tensor.detach().reshape(-1)
+    parts = [_jittered(part, salt, half_precision) for part in flat.split(_CHUNK)]
+    return torch.cat(parts).view(tensor.shape)
+
+
+def _jittered(tensor: torch.Tensor, salt: int, half_precision: bool) -> torch.Tensor:
     grid = torch.bfloat16 if half_precision else torch.float32
     values = tensor.detach().cpu().to(grid).float()
     moved = (values * (1 - (2**-5 if half_precision else 2**-10) * _spread(values, salt))).to(grid)

@@ -1,0 +1,58 @@
+"""Keep torch's graph caches on, as users have them, but in a new folder for each rank.
+
+Shared ones could hand a rank another rank's graph, and would hide a patch to torch. Built kernels stay shared.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rankwise.internals.imports import after_import
+
+_CACHES = {
+    "torch._inductor.codecache": "FxGraphCache",
+    "torch._functorch._aot_autograd.autograd_cache": "AOTAutogradCache",
+}
+# The last one is in use.
+_folders: list[Path] = []
+
+
+@functools.cache
+def _redirect() -> None:
+    def redirect(name: str, module: Any) -> None:
+        cache = getattr(module, name)
+        shared = cache._get_tmp_dir
+        cache._get_tmp_dir = staticmethod(lambda: str(_folders[-1] / name) if _folders else shared())
+
+    for module, name in _CACHES.items():
+        after_import(module, functools.partial(redirect, name))
+
+
+def use_graph_caches_in(folder: Path) -> None:
+    _redirect()
+    _folders.append(folder)
+
+
+@contextlib.contextmanager
+def graph_caches_in(folder: Path) -> Iterator[None]:
+    use_graph_caches_in(folder)
+    try:
+        yield
+    finally:
+        _folders.pop()
+
+
+def compile_on_one_thread() -> None:
+    threads = int(os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1"))
+    # torch reads that variable on import, which may have happened.
+    if config := sys.modules.get("torch._inductor.config"):
+        config.compile_threads = threads  # type: ignore[attr-defined]
+
+
+def compile_caches_in(folder: Path) -> dict[str, str]:
+    """The variables that move all of torch's compile caches, built kernels included."""
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}

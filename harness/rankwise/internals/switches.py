@@ -1,0 +1,50 @@
+"""Switch compile and checkpointing off wherever a program uses them, and count what was switched off."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.utils.checkpoint as checkpointing
+from torch._dynamo import eval_frame
+
+
+@dataclass
+class Bypassed:
+    """How many calls ran without what they asked for."""
+
+    compiled: int = 0
+    checkpointed: int = 0
+
+
+@contextlib.contextmanager
+def compile_off(count: Bypassed) -> Iterator[None]:
+    from_stance = eval_frame._callback_from_stance
+
+    def counting(callback: Any) -> Any:
+        count.compiled += callback not in (None, False)
+        return from_stance(callback)
+
+    with torch.compiler.set_stance("force_eager"), mock.patch.object(eval_frame, "_callback_from_stance", counting):
+        yield
+
+
+@contextlib.contextmanager
+def checkpointing_off(count: Bypassed) -> Iterator[None]:
+    """Many libraries bind `checkpoint` at import, so this replaces what each of its two forms looks up when it runs."""
+
+    def reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        count.checkpointed += 1
+        return function(*args)
+
+    def save_as_usual(frame: Any) -> contextlib.AbstractContextManager[None]:
+        count.checkpointed += 1
+        return contextlib.nullcontext()
+
+    with (
+        mock.patch.object(checkpointing.CheckpointFunction, "apply", reentrant),
+        mock.patch.object(checkpointing, "_checkpoint_hook", save_as_usual),
+    ):
+        yield

@@ -1,0 +1,118 @@
+"""A Hugging Face model as it is: its own class, weights, ties and TP plan. It needs only torch and transformers."""
+
+import fnmatch
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from torch import nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+
+STYLES: dict[str, Callable[[], ParallelStyle]] = {
+    "colwise": ColwiseParallel,
+    "rowwise": RowwiseParallel,
+    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
+    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
+    "embedding_rowwise": lambda: RowwiseParallel(input_layouts=Replicate()),
+}
+LAYER_COUNTS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
+HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
+# Unlike each other and any usual head count or width, since equal sizes would share a symbol.
+ROWS, LENGTHS = 3, (10, 18, 14)
+
+
+class Unsupported(Exception):
+    pass
+
+
+class HubModel:
+    def __init__(self, name: str, layers: int | None) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.name, self.downloaded = name, False
+        self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        self.config.use_cache = False
+        if layers is not None:
+            self.cut_down(layers)
+        self.kind = getattr(transformers, (self.config.architectures or [""])[0] or "AutoModel", transformers.AutoModel)
+        with torch.device("meta"):
+            outline: Any = self.with_random_weights()
+        self.main_input = outline.main_input_name
+        # The model's plan, not the config's, whose names lack the base model's prefix.
+        names = [name for name, _ in (*outline.named_modules(), *outline.named_parameters())]
+        self.styles = {key: style for key, style in (outline._tp_plan or {}).items() if fnmatch.filter(names, key)}
+
+    def cut_down(self, layers: int) -> None:
+        """Each stack keeps its first layers: an encoder, a decoder, or a stage of a convolutional network."""
+        parts = [self.config, *filter(None, (getattr(self.config, name, None) for name in self.config.sub_configs))]
+        counts: list[tuple[Any, str, Any]]
+        counts = [(part, name, getattr(part, name, None)) for part in parts for name in (*LAYER_COUNTS, "depths")]
+        counts = [(part, name, count) for part, name, count in counts if isinstance(count, int | list | tuple)]
+        if not counts:
+            raise Unsupported(f"--layers cannot be used: the config has none of {', '.join(LAYER_COUNTS)} or depths")
+        most = max(count if isinstance(count, int) else max(count) for *_, count in counts)
+        if not 1 <= layers <= most:
+            raise Unsupported(f"--layers must be from 1 to the model's {most}, not {layers}")
+        for part, name, count in counts:
+            if name == "depths":
+                part.depths = [min(depth, layers) for depth in count]
+            elif not hasattr(part, "depths"):  # Beside `depths`, the other counts are of stages.
+                setattr(part, name, min(count, layers))
+        for part in parts:
+            for name in ("layer_types", "mlp_layer_types"):
+                if vars(part).get(name):
+                    setattr(part, name, getattr(part, name)[:layers])
+
+    def with_random_weights(self) -> nn.Module:
+        from_config = getattr(self.kind, "from_config", None) or self.kind._from_config
+        return cast(nn.Module, from_config(self.config, dtype=torch.float32))
+
+    def build(self) -> nn.Module:
+        folder = Path(self.name)
+        if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
+            return self.with_random_weights()
+        options = {"config": self.config, "dtype": torch.float32, "local_files_only": self.downloaded}
+        model = self.kind.from_pretrained(self.name, **options)
+        self.downloaded = True
+        return cast(nn.Module, model)
+
+    def tp_plan(self) -> dict[str, ParallelStyle]:
+        return {key: STYLES[style]() for key, style in self.styles.items() if style in STYLES}
+
+    def why_no_tp(self, degree: int) -> str:
+        if unknown := sorted(set(self.styles.values()) - STYLES.keys()):
+            return f": the model's TP plan has styles that torch lacks ({', '.join(unknown)})"
+        for name in HEAD_COUNTS if self.styles else ():
+            count = getattr(self.config.get_text_config(), name, None)
+            if isinstance(count, int) and count % degree:
+                return f": tp={degree} does not divide the model's {count} heads ({name})"
+        return ""
+
+    def inputs(self) -> list[dict[str, torch.Tensor]]:
+        calls = [self.main_inputs(number) for number in range(len(LENGTHS))]
+        for call, length in zip(calls, LENGTHS, strict=True):
+            if self.config.is_encoder_decoder and hasattr(self.config.get_text_config(decoder=True), "vocab_size"):
+                vocabulary = self.config.get_text_config(decoder=True).vocab_size
+                call["decoder_input_ids"] = torch.randint(vocabulary, (len(call[self.main_input]), length - 1))
+        return calls
+
+    def main_inputs(self, number: int) -> dict[str, torch.Tensor]:
+        config, length = self.config, LENGTHS[number]
+        if self.main_input == "input_ids":
+            tokens = torch.randint(config.get_text_config().vocab_size, (ROWS, length))
+            mask = torch.ones_like(tokens)
+            mask[-1, int(torch.randint(2, length, ())) :] = 0
+            return {"input_ids": tokens, "attention_mask": mask}
+        if self.main_input == "pixel_values":
+            vision = getattr(config, "encoder", config)
+            side, channels = getattr(vision, "image_size", 64), getattr(vision, "num_channels", 3)
+            return {"pixel_values": torch.randn((2, 5, 4)[number], channels, side, side)}
+        if self.main_input == "input_values":  # A waveform, at 320 samples for each position.
+            return {"input_values": torch.randn(ROWS, 320 * (length + 1))}
+        if self.main_input == "input_features" and hasattr(config, "num_mel_bins"):
+            # Whisper takes exactly this many frames, so one row is already a long sequence.
+            return {"input_features": torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)}
+        raise Unsupported(f"hf: makes token, image and speech inputs, not {self.main_input}; write a case file")

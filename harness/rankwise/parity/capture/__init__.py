@@ -1,0 +1,1 @@
+"""Read live tensors as pieces, keep them on disk, and gather evidence of what was in effect."""

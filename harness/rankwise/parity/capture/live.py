@@ -1,0 +1,98 @@
+"""Read a model's parameters and gradients where they lie: in plain tensors, in DTensors, or in FSDP1's flat shards."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from rankwise.internals import distributed
+from rankwise.internals.distributed import Local, plain_name
+from rankwise.parity.judge.piece import Key, Piece
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """This rank's part of one parameter. It has several names if it is tied."""
+
+    names: tuple[str, ...]
+    weight: Local
+    gradient: Local | None
+
+
+def held_parameters(model: nn.Module) -> list[Held]:
+    """In the plain model's order. A collective, if a gradient is still a partial sum."""
+    model = distributed.without_ddp(model)
+    flat = distributed.flat_parameters(model)
+    held = [Held(tuple(map(plain_name, names)), weight, gradient) for names, weight, gradient in flat]
+    taken = {name for each in held for name in each.names}
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if plain_name(name) not in taken and not name.endswith("_flat_param"):
+            names.setdefault(parameter, []).append(plain_name(name))
+    for parameter, own in names.items():
+        gradient = parameter.grad
+        if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
+            gradient = distributed.placed_like(gradient, parameter)
+        local_gradient = None if gradient is None else distributed.local_part(gradient)
+        held.append(Held(tuple(own), distributed.local_part(parameter), local_gradient))
+    return held
+
+
+def weights(held: list[Held]) -> list[Piece]:
+    return [piece for each in held for name in each.names for piece in pieces_of(Key("weight", name), each.weight)]
+
+
+def gradients(held: list[Held]) -> list[Piece]:
+    return [piece for each in held for name in each.names for piece in pieces_of(Key("grad", name), each.gradient)]
+
+
+def pieces_of(key: Key, local: Local | None) -> list[Piece]:
+    """At least one, so that a rank with an empty shard still has its say."""
+    if local is None:
+        return [Piece(key, None)]
+    if local.flat_start is None:
+        if local.values.shape != local.extent:
+            return [Piece(key, f"a shard of shape {tuple(local.values.shape)} where {local.extent} belongs")]
+        return [Piece(key, local.values, local.shape, local.offset)]
+    pieces, done = [], 0
+    for start, extent in boxes_of_range(local.extent, local.flat_start, local.flat_start + local.values.numel()):
+        offset = tuple(outer + inner for outer, inner in zip(local.offset, start, strict=True))
+        pieces.append(Piece(key, local.values[done : done + math.prod(extent)].view(extent), local.shape, offset))
+        done += math.prod(extent)
+    if pieces or not local.shape:
+        return pieces
+    return [Piece(key, local.values.view((0,) * len(local.shape)), local.shape, local.offset)]
+
+
+def boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The offsets and extents of the boxes that hold, in order, these elements of a flattened tensor."""
+    if not shape and start < stop:
+        yield (), ()
+        return
+    size = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, size)
+        if rows := 0 if column else (stop - start) // size:
+            yield (row, *(0 for _ in shape[1:])), (rows, *shape[1:])
+            start += rows * size
+        else:
+            end = min(stop - row * size, size)
+            for offset, extent in boxes_of_range(shape[1:], column, end):
+                yield (row, *offset), (1, *extent)
+            start = row * size + end
+
+
+def buffers(model: nn.Module) -> list[Piece]:
+    named = distributed.without_ddp(model).named_buffers(remove_duplicate=False)
+    return [Piece.whole(Key("buffer", plain_name(name)), distributed.snapshot(buffer)) for name, buffer in named]
+
+
+def ties(model: nn.Module) -> list[tuple[str, ...]]:
+    """The names of each parameter that has several."""
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, parameter in distributed.without_ddp(model).named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(plain_name(name))
+    return [tuple(group) for group in names.values() if len(group) > 1]

@@ -1,0 +1,125 @@
+"""Call `build()` on the ranks without ever holding a large model more than twice on one machine."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from rankwise.internals.allocator import release_memory
+from rankwise.parity.capture.scratch import Scratch, Shelf
+from rankwise.parity.case import Case
+from rankwise.parity.errors import is_out_of_memory
+from rankwise.parity.programs.blocks import blocks
+from rankwise.parity.programs.draws import RememberedDraws
+from rankwise.parity.programs.size import Size
+from rankwise.records.errors import UsageError
+
+# A model is large if its parameters, once for each rank, are more than this.
+LARGE = 30_000_000
+_BUILDS_AT_ONCE = 2
+_META_SECONDS = 30
+
+
+class _TooLarge(BaseException):
+    """No `except Exception` in `build()` may swallow it."""
+
+
+def size_of(model: nn.Module) -> Size:
+    def count(module: nn.Module) -> int:
+        return sum(p.numel() for p in module.parameters() if not isinstance(p, nn.UninitializedParameter))
+
+    in_blocks = [count(owner.get_submodule(name)) for _, owner, name in blocks(model)]
+    return Size(count(model), len(in_blocks), max(in_blocks, default=0), max(count(model) - sum(in_blocks), 0))
+
+
+def build_if_small(case: Case, ranks: int) -> nn.Module | None:
+    """It stops `build()` as soon as that has made too many parameters."""
+    made = 0
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        nonlocal made
+        made += 0 if parameter is None or isinstance(parameter, nn.UninitializedParameter) else parameter.numel()
+        if made * ranks > LARGE:
+            raise _TooLarge
+
+    try:
+        with register_module_parameter_registration_hook(count):
+            model = case.new_model()
+    except _TooLarge:
+        return None
+    except UsageError as error:
+        if error.__cause__ and is_out_of_memory(error.__cause__):
+            return None
+        raise
+    return model if size_of(model).parameters * ranks <= LARGE else None
+
+
+def size_without_building(case: Case) -> Size | None:
+    """On the meta device, if `build()` works there. In a fork, or it could leave meta tensors in caches."""
+    answers, answer = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About threads, which the child has no use for.
+        if (pid := os.fork()) == 0:
+            try:
+                os.dup2(answer, 1)
+                os.closerange(2, os.sysconf("SC_OPEN_MAX"))  # It must not talk to this rank's peers.
+                with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None), torch.device("meta"):
+                    os.write(1, b"\n" + size_of((case.outline or case.build)()).as_text().encode())
+            finally:
+                os._exit(0)
+    os.close(answer)
+    with open(answers, "rb") as pipe:
+        text = pipe.read1().decode(errors="replace") if select.select([pipe], [], [], _META_SECONDS)[0] else ""
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    return Size.parse(text.rpartition("\n")[2])
+
+
+class Builder:
+    """A small model is built by all ranks at once. A large one is built in turns, and its weights go to the shelf."""
+
+    def __init__(self, case: Case, scratch: Scratch) -> None:
+        self.case, self.scratch, self.world = case, scratch, scratch.world
+        self._spare = build_if_small(case, self.world.size)
+        self.is_large = any(self.world.everyone(self._spare is None))
+        self.shelf = Shelf(scratch.new_folder() if self.is_large else None)
+        if self.is_large:
+            self._spare = None
+
+    def on_leads(self) -> nn.Module | None:
+        """A small model's `build()` may call collectives, so all ranks call it."""
+        if self.is_large and not self.world.leads:
+            return None
+        model = self.build(self.world.data_rank)
+        return model if self.world.leads else None
+
+    def build(self, place_in_line: int | None = None) -> nn.Module:
+        if self._spare is not None:
+            model, self._spare = self._spare, None
+            return model
+        if not self.is_large:
+            return self.case.new_model()
+        with self._turn(self.world.rank if place_in_line is None else place_in_line):
+            with RememberedDraws(self.shelf):
+                model = self.case.new_model()
+            for parameter in model.parameters():
+                parameter.data = self.shelf.keep(parameter.data)
+            release_memory()
+        return model
+
+    def put_back(self, model: nn.Module | None) -> None:
+        """An untouched model serves for the next build."""
+        self._spare = model
+
+    @contextlib.contextmanager
+    def _turn(self, place_in_line: int) -> Iterator[None]:
+        with (self.scratch.folder / f"building.{place_in_line % _BUILDS_AT_ONCE}").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield

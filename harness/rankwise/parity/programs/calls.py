@@ -1,0 +1,142 @@
+"""The calls that a rank makes, and the direction along which their outputs are differentiated."""
+
+import io
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy
+import torch
+import torch.distributed as dist
+
+from rankwise.internals.trees import copy_with, tensors, zip_leaves
+from rankwise.parity.capture.scratch import digest
+from rankwise.parity.case import Call, Case
+from rankwise.parity.judge.piece import Key, Value
+from rankwise.parity.programs.jitter import jittered
+from rankwise.parity.turns import Turn
+from rankwise.parity.world import World
+from rankwise.records.errors import UsageError
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Calls:
+    calls: list[Call]
+    data_rank: int
+    # If a batch is held against joined batches, all ranks' outputs are differentiated along the same direction.
+    shares_direction: bool
+
+    def at(self, turn: Turn) -> Call:
+        call = self.calls[turn.call]
+        return copy_with(call, lambda tensor: jittered(tensor, turn.round, turn.is_coarse)) if turn.round else call
+
+    def projection(self, outputs: Mapping[Key, Value], turn: Turn) -> torch.Tensor:
+        """The outputs along a random direction. A plain sum would hide faults, such as any behind a softmax."""
+        terms = []
+        for key, output in outputs.items():
+            if isinstance(output, torch.Tensor) and output.requires_grad:
+                parts = [output.real, output.imag] if output.is_complex() else [output]
+                for number, part in enumerate(parts):
+                    direction = self._direction(key, number, tuple(part.shape), turn)
+                    terms.append((part * direction.to(part.dtype).to(part.device)).sum())
+        return sum(terms[1:], terms[0]) if terms else torch.zeros(())
+
+    def _direction(self, key: Key, part: int, shape: Shape, turn: Turn) -> torch.Tensor:
+        seed = turn.cotangent_seed(0 if self.shares_direction else self.data_rank)
+        # Not torch's generator: these draws are not the model's.
+        generator = numpy.random.default_rng([seed, zlib.crc32(key.name.encode()), part])
+        # Sixty-fourths are exact in every dtype, so that all versions get the very same direction. None is zero.
+        steps = generator.integers(-128, 128, shape, dtype=numpy.int16)
+        return torch.from_numpy(numpy.asarray(steps + (steps >= 0), dtype=numpy.float32)) / 64
+
+
+@dataclass(frozen=True)
+class JoinedCalls(Calls):
+    """All ranks' batches in one. Their outputs' direction is the mean of the ranks' own."""
+
+    # The shape of an output on each data rank.
+    shapes: Callable[[Turn, Key], list[Shape]]
+
+    def _direction(self, key: Key, part: int, shape: Shape, turn: Turn) -> torch.Tensor:
+        shapes = self.shapes(turn, key)
+        directions = [Calls._direction(self, key, part, own, turn) for own in shapes]
+        if shapes and all(own == shape for own in shapes):
+            return directions[0]
+        if not (
+            shapes and all(own and own[1:] == shape[1:] for own in shapes) and sum(s[0] for s in shapes) == shape[0]
+        ):
+            raise UsageError(f"cannot join the batches: {key} has no batch in dimension 0; give the case a loss()")
+        return torch.cat(directions).double() / len(shapes)
+
+
+def _packed(calls: list[Call]) -> bytes:
+    """Unlike a plain pickle, this keeps views of one storage together."""
+    torch.save(calls, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpacked(data: bytes) -> list[Call]:
+    calls: list[Call] = torch.load(io.BytesIO(data), weights_only=False)
+    return calls
+
+
+def own_calls(case: Case, world: World) -> list[Call]:
+    """A collective. The ranks of a tp group all take their first member's."""
+    calls = [copy_with(call, torch.Tensor.cpu) for call in case.new_calls(world.data_rank)]
+    if world.layout.tensor_ranks > 1:
+        box = [_packed(calls) if world.leads else b""]
+        dist.broadcast_object_list(box, world.layout.lead_of(world.rank), world.tensor_mesh.get_group())
+        calls = calls if world.leads else _unpacked(box[0])
+    if len(counts := set(world.everyone(len(calls)))) > 1:
+        raise UsageError(f"inputs() must give every dp rank the same number of calls, not {sorted(counts)}")
+    return calls
+
+
+def are_the_same_everywhere(calls: list[Call], world: World) -> bool:
+    """A collective."""
+    digests = tuple(digest(tensor.to_dense()) for _, tensor in tensors(calls))
+    return world.layout.data_ranks > 1 and len(set(world.everyone(digests))) == 1
+
+
+def joined_calls(calls: list[Call], world: World) -> list[Call]:
+    """A collective. On the judge, every data rank's calls joined along dimension 0."""
+    batches = [_unpacked(data) for data in world.to_judge(_packed(calls) if world.leads else b"") if data]
+    joined, obstacle = [], None
+    for number, call in enumerate(zip(*batches, strict=True), 1):
+        try:
+            joined.append(_join([dict(each) if isinstance(each, Mapping) else each for each in call]))
+        except ValueError as error:
+            obstacle = obstacle or f"cannot join the ranks' inputs of call {number} along dimension 0: {error}"
+    if obstacle := world.from_rank(0, obstacle):
+        raise UsageError(obstacle)
+    return joined
+
+
+def _join(calls: list[Call]) -> Call:
+    columns = zip(*([tensor for _, tensor in tensors(call)] for call in calls), strict=False)
+    batch_sizes = {len(parts[0]) for parts in columns if parts[0].ndim and not _all_equal(list(parts))}
+
+    def join(path: str, parts: list[Any]) -> Any:
+        first, name = parts[0], f"input{path}"
+        is_batch = isinstance(first, torch.Tensor) and first.ndim > 0
+        # What all ranks have alike and has not the batch's size, such as a causal mask, is passed on once.
+        if _all_equal(parts) and not (is_batch and (len(first) in batch_sizes or not batch_sizes)):
+            return first
+        if not is_batch:
+            raise ValueError(f"{name} is no batch of tensors, and differs between the ranks")
+        if len({(getattr(part, "shape", ())[1:], getattr(part, "dtype", None)) for part in parts}) > 1:
+            shapes = ", ".join(str(tuple(getattr(part, "shape", ()))) for part in parts)
+            raise ValueError(f"{name} has the shapes {shapes}; pad them to one size")
+        return torch.cat(parts).detach().requires_grad_(first.requires_grad)
+
+    return zip_leaves(join, calls)
+
+
+def _all_equal(parts: list[Any]) -> bool:
+    if all(isinstance(part, torch.Tensor) for part in parts):
+        return all(torch.equal(parts[0], part) for part in parts)
+    return not any(True for _ in tensors(parts)) and len({cloudpickle.dumps(part) for part in parts}) == 1

@@ -1,0 +1,103 @@
+"""What `steps` adds to a stage: optimizer steps, and a checkpoint that must load into the plain model."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+from rankwise.internals.distributed import plain_name, reshard, snapshot
+from rankwise.parity.capture import live
+from rankwise.parity.capture.scratch import Scratch, writing
+from rankwise.parity.errors import model_code
+from rankwise.parity.judge.piece import Box, Key, Piece, Value
+from rankwise.parity.programs.model import ModelRun
+from rankwise.records.errors import UsageError
+
+_SENT_AT_ONCE = 1 << 26
+
+
+def _adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
+    # `foreach` fails on a mix of plain tensors and DTensors.
+    return torch.optim.AdamW(parameters, lr=1e-3, foreach=False)
+
+
+def optimizer_for(model: nn.Module) -> torch.optim.AdamW:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise UsageError("steps needs a parameter that requires a gradient")
+    return _adamw(trainable)
+
+
+class PlainSteps:
+    """The same optimizer, on plain copies of some pieces of the weights."""
+
+    def __init__(self, weights: Sequence[Piece]) -> None:
+        self.pieces = {
+            (piece.key, piece.box): replace(piece, values=piece.values.to("cpu", copy=True))
+            for piece in weights
+            if isinstance(piece.values, torch.Tensor)
+        }
+        self._optimizers = {place: _adamw([piece.values]) for place, piece in self.pieces.items()}  # type: ignore[list-item]
+
+    def step(self, gradients: Iterable[Piece]) -> dict[tuple[Key, Box], Piece]:
+        for gradient in gradients:
+            optimizer = self._optimizers.get((Key("weight", gradient.key.name), gradient.box))
+            if optimizer and gradient.key.kind == "grad" and isinstance(gradient.values, torch.Tensor):
+                (weight,) = optimizer.param_groups[0]["params"]
+                weight.grad = gradient.values.cpu().to(weight.dtype)
+                optimizer.step()
+                weight.grad = None
+        return self.pieces
+
+    def follow(self, weights: Sequence[Piece]) -> None:
+        """So that rounding does not add up over the steps."""
+        for piece in weights:
+            own = self.pieces.get((piece.key, piece.box))
+            if own and isinstance(own.values, torch.Tensor) and isinstance(piece.values, torch.Tensor):
+                own.values.copy_(piece.values.cpu())
+
+
+def current_weights(run: ModelRun) -> list[Piece]:
+    with model_code():
+        reshard(run.model)
+        return live.weights(live.held_parameters(run.model))
+
+
+def save(run: ModelRun, scratch: Scratch) -> Path:
+    """A collective. The judge gets all files, even if the nodes have no disk in common."""
+    folder, world = scratch.new_folder(), scratch.world
+    with model_code():
+        # Under FSDP1 the names keep the compile wrapper's part, which the recipe put there, not the user.
+        state = {plain_name(name): value for name, value in get_model_state_dict(run.model).items()}
+        dcp.save(run.device.portable(state), checkpoint_id=folder)
+    elsewhere = scratch.is_keeper and not world.is_judge
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()} if elsewhere else {}
+    for rank, files in enumerate(world.everyone(sizes)):
+        for name, start in ((name, start) for name, size in files.items() for start in range(0, size, _SENT_AT_ONCE)):
+            part = b""
+            if rank == world.rank:
+                with (folder / name).open("rb") as file:
+                    file.seek(start)
+                    part = file.read(_SENT_AT_ONCE)
+            if parts := world.to_judge(part):
+                with writing(), (folder / name).open("ab") as target:
+                    target.write(parts[rank])
+    return folder
+
+
+def load(model: nn.Module, folder: Path) -> Mapping[str, Value]:
+    """The state of a plain model after it has loaded the checkpoint."""
+    with model_code():
+        original = model.state_dict()
+        state = {plain_name(name): value for name, value in original.items()}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That it loads in a single process, as it is asked to.
+            dcp.load(state, checkpoint_id=folder, no_dist=True)
+        model.load_state_dict({name: state[plain_name(name)] for name in original})
+        loaded = model.state_dict().items()
+    return {plain_name(name): snapshot(value) for name, value in loaded if isinstance(value, torch.Tensor)}

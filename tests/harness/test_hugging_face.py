@@ -1,0 +1,59 @@
+"""`hf:` makes inputs and a mesh for each kind of model. The configurations are small, and the weights random."""
+
+import json
+
+import pytest
+
+from commands import with_json
+from rankwise import UsageError
+from rankwise.models.hugging_face import hugging_face_case
+from rankwise.parity.defaults import with_default_mesh
+from rankwise.records.recipe import Recipe
+
+TEXT = {"vocab_size": 64, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 3}
+CONFIGS = {
+    "LlamaForCausalLM": {"model_type": "llama", **TEXT, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "Qwen3MoeForCausalLM": {"model_type": "qwen3_moe", **TEXT, "num_attention_heads": 2, "num_key_value_heads": 2}
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "T5ForConditionalGeneration": {"model_type": "t5", "vocab_size": 64, "d_model": 16, "d_kv": 8, "d_ff": 24}
+    | {"num_layers": 3, "num_heads": 2},
+    "WhisperForConditionalGeneration": {"model_type": "whisper", "d_model": 12, "num_mel_bins": 8}
+    | {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "max_source_positions": 20},
+    "ResNetForImageClassification": {
+        "model_type": "resnet",
+        "embedding_size": 8,
+        "hidden_sizes": [8, 16],
+        "depths": [2, 3],
+    },
+}
+
+
+def folder_of(tmp_path, architecture):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[architecture] | {"architectures": [architecture]}))
+    return str(tmp_path)
+
+
+@pytest.mark.parametrize("architecture", CONFIGS)
+def test_inputs_fit_and_layers_cut_every_stack(tmp_path, architecture):
+    whole, case = (hugging_face_case(folder_of(tmp_path, architecture), layers) for layers in (None, 1))
+    model = case.new_model()
+    assert all(model(**call).logits.isfinite().all() for call in case.new_calls(0))
+    later_layers = [name for name, _ in model.named_modules() if name.endswith(("layers.1", "block.1"))]
+    assert later_layers == []
+    assert len(list(model.parameters())) < len(list(whole.new_model().parameters()))
+    assert str(with_default_mesh(case, Recipe()).mesh) == "dp=2"
+
+
+def test_a_tp_degree_that_the_heads_do_not_allow_is_refused_at_once(tmp_path):
+    case = hugging_face_case(folder_of(tmp_path, "LlamaForCausalLM"), 1)
+    with pytest.raises(UsageError, match="tp=2 does not divide the model's 9 heads"):
+        with_default_mesh(case, Recipe.of(mesh="tp=2"))
+    assert with_default_mesh(case, Recipe.of(mesh="tp=3")).shape.world_size == 3
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize("architecture", CONFIGS)
+def test_each_kind_of_model_passes(tmp_path, architecture):
+    flags = ["--layers=1", "--ac=none", "--dynamic=off", "--backend=aot_eager", "--calls=1"]
+    done, verdict = with_json(tmp_path, "check", f"hf:{folder_of(tmp_path, architecture)}", *flags)
+    assert verdict["verdict"] == "pass", done.stdout
