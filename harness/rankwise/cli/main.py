@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from rankwise.cli import check, ci, explain, revisions, sweep
+from rankwise.cli import audit, check, ci, explain, revisions, sweep
 from rankwise.cli.session import LAUNCH
 from rankwise.cli.stale import remove_stale_outputs
 from rankwise.records.errors import InternalError, UsageError
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 for command in (
     check.check,
+    audit.audit,
     explain.explain,
     sweep.sweep,
     ci.report,

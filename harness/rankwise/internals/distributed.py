@@ -2,8 +2,10 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -154,6 +156,14 @@ def flat_parameters(model: nn.Module) -> list[tuple[list[str], Local, Local | No
     return found
 
 
+def flat_names(model: nn.Module) -> Iterator[tuple[torch.Tensor, list[str]]]:
+    """Each of FSDP1's flat parameters, and the names of the parameters in it."""
+    paths = {module: path for path, module in model.named_modules()}
+    for flat in (unit._handle.flat_param for unit in _fsdp1_units(model) if unit._handle):
+        infos = (*flat._param_infos, *flat._shared_param_infos)
+        yield flat, [f"{paths[info.module]}.{info.param_name}".lstrip(".") for info in infos]
+
+
 def _flat_shard(flat: Any) -> torch.Tensor:
     """The attribute comes with the first forward."""
     shard: torch.Tensor = getattr(flat, "_local_shard", flat).detach()
@@ -181,6 +191,14 @@ def local_weights(model: nn.Module) -> list[torch.Tensor]:
         return [_flat_shard(handle.flat_param) for _, handle in handles]
     made = (p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter))
     return [(p._local_tensor if isinstance(p, DTensor) else p).detach() for p in made]
+
+
+def keywords_of_module_call() -> dict[str, Any]:
+    """In a hook: those of the module call that runs it."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith("nn/modules/module.py"):
+        frame = frame.f_back
+    return dict(frame.f_locals.get("kwargs", {})) if frame else {}
 
 
 def own_buffers(module: nn.Module) -> dict[str, torch.Tensor | None]:

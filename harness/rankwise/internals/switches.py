@@ -48,3 +48,22 @@ def checkpointing_off(count: Bypassed) -> Iterator[None]:
         mock.patch.object(checkpointing, "_checkpoint_hook", save_as_usual),
     ):
         yield
+
+
+@contextlib.contextmanager
+def counting_checkpoints(count: Bypassed) -> Iterator[None]:
+    """Count the same calls as `checkpointing_off`, and leave them as they are."""
+
+    def counting(function: Any) -> Any:
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            count.checkpointed += 1
+            return function(*args, **kwargs)
+
+        return counted
+
+    reentrant, hook = checkpointing.CheckpointFunction, checkpointing._checkpoint_hook
+    with (
+        mock.patch.object(reentrant, "apply", counting(reentrant.apply)),
+        mock.patch.object(hook, "__init__", counting(hook.__init__)),
+    ):
+        yield

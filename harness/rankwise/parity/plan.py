@@ -68,7 +68,7 @@ class Planner:
     def make(self) -> tuple[Plan, References]:
         setup = self.setup
         working, probe = self._first_run()
-        ignored = self.referee.ignored_among(
+        ignored = self.referee.ignored.among(
             list(dict.fromkeys(k for t in self.turns for k in working.table(t).all_keys))
         )
         is_coarse = probe.half_precision or setup.lowering.is_in_effect

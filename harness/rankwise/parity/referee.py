@@ -1,50 +1,28 @@
 """Hold every rank's pieces against a baseline, leaving out what the user has asked to ignore."""
 
-import fnmatch
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from rankwise.parity.capture.scratch import digest
 from rankwise.parity.judge.compare import Baseline, Comparison, Judged, compare
+from rankwise.parity.judge.ignore import Ignored
 from rankwise.parity.judge.pattern import row_errors, wrong_rows
 from rankwise.parity.judge.piece import Box, Key, Piece
 from rankwise.parity.judge.rule import Level, Measure, Precision
 from rankwise.parity.world import World
-from rankwise.records.errors import UsageError
 from rankwise.records.verdict import Pattern
-
-
-def _matches(pattern: str, key: Key) -> bool:
-    """A shell pattern for the label, or for a run of the name's dotted parts: `counts` covers `router.counts`."""
-    if pattern in (key.name, str(key)) or fnmatch.fnmatchcase(str(key), pattern):
-        return True
-    return fnmatch.fnmatchcase(f".{key.name}.", f"*.{pattern}.*")
 
 
 class Referee:
     """Its methods are collectives, and give every rank the same answer."""
 
     def __init__(self, world: World, ignore: Sequence[str]) -> None:
-        self.world, self.ignore = world, ignore
-
-    def ignores(self, key: Key) -> bool:
-        return any(_matches(pattern, key) for pattern in self.ignore)
-
-    def ignored_among(self, keys: Sequence[Key]) -> tuple[str, ...]:
-        for pattern in self.ignore:
-            if not any(_matches(pattern, key) for key in keys):
-                by_rarity = sorted(keys, key=lambda key: key.kind == "grad")
-                raise UsageError(
-                    f"--ignore {pattern!r} matches no tensor (there are: {', '.join(map(str, by_rarity[:8]))})"
-                )
-        if keys and all(map(self.ignores, keys)):
-            raise UsageError("--ignore leaves no tensor to compare")
-        return tuple(str(key) for key in keys if self.ignores(key))
+        self.world, self.ignored = world, Ignored(ignore)
 
     def compare(self, pieces: Sequence[Piece], baseline: Baseline, precision: Precision | None) -> Comparison:
-        shares = [share for share in baseline.shares(pieces, precision) if not self.ignores(share.key)]
-        expected = [key for key in baseline.working if not self.ignores(key)]
+        shares = [share for share in baseline.shares(pieces, precision) if not self.ignored.covers(share.key)]
+        expected = [key for key in baseline.working if not self.ignored.covers(key)]
         return self.world.decided(shares, lambda by_rank: compare(by_rank, precision, expected))
 
     def rows_at_fault(self, comparison: Comparison, pieces: Iterable[Piece], baseline: Baseline) -> dict[Key, Pattern]:
@@ -60,7 +38,7 @@ class Referee:
 
     def unequal_replicas(self, pieces: Sequence[Piece]) -> Comparison:
         """The pieces that claim to be replicas, and are not equal bit for bit."""
-        kept = [piece for piece in pieces if not self.ignores(piece.key)]
+        kept = [piece for piece in pieces if not self.ignored.covers(piece.key)]
         digests = {(p.key, p.box): digest(p.values) for p in kept if isinstance(p.values, torch.Tensor)}
         return self.world.decided(digests, _unequal)
 

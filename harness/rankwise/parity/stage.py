@@ -201,7 +201,7 @@ class ParallelStage(StageRun):
         for theirs in buffers:
             state = {**(weights if not attempts else {}), **theirs}
             expected = {Key("saved", name): value for name, value in state.items() if name in loaded}
-            expected = {key: value for key, value in expected.items() if not self.referee.ignores(key)}
+            expected = {key: value for key, value in expected.items() if not self.referee.ignored.covers(key)}
             pieces = [Piece.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
             attempts.append(compare([Baseline(expected, expected).shares(pieces, None)], None))
         judged = {key: [attempt[key] for attempt in attempts if key in attempt] for key in attempts[0]}

@@ -19,6 +19,10 @@ _PEER_IS_GONE = re.compile(
 )
 
 
+def lost_a_peer(error: str) -> bool:
+    return bool(_PEER_IS_GONE.search(error))
+
+
 @dataclass
 class RankLog:
     """All that the controller has heard from one rank."""
@@ -136,7 +140,7 @@ class Ending:
 
 
 def _raised(rank: int, failure: Failure) -> Fault:
-    consequence = bool(_PEER_IS_GONE.search(failure.summary))
+    consequence = lost_a_peer(failure.summary)
     return Fault(
         rank, "raised", failure.summary, failure.detail, failure.at, consequence, failure.payload, failure.expected
     )
@@ -159,5 +163,5 @@ def _crash(log: RankLog) -> Fault | None:
     if last_words:
         detail += ["End of its stderr:", last_words]
     # Gloo and NCCL abort the process when a background thread loses a peer.
-    consequence = log.status == -signal.SIGABRT and bool(_PEER_IS_GONE.search(last_words))
+    consequence = log.status == -signal.SIGABRT and lost_a_peer(last_words)
     return Fault(log.rank, "crash", summary, "\n".join(detail), log.exited_at or 0, consequence)

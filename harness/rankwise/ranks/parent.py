@@ -157,7 +157,7 @@ class _Parent:
             self.children.remove(child)
             kill_group(child.pid)
             if not self.children:
-                _end_descendants()
+                end_descendants()
                 self.remove_files(abandoned=False)
             for stream in list(child.pipes):
                 self.relay(child, stream)  # One read empties a pipe.
@@ -177,7 +177,11 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _end_descendants() -> None:
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_descendants() -> None:
     """End what the ranks started outside their process groups; as a subreaper, the parent inherits those."""
     with contextlib.suppress(ChildProcessError):
         while True:
@@ -195,7 +199,7 @@ def serve(control: Connection, warm: bool, lifeline: str | None) -> NoReturn:
         # In a session of its own, the parent outlives a signal to the controller's group, and cleans up after it.
         with contextlib.suppress(PermissionError):
             os.setsid()
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         # A rank that is inspected before it has installed its handler must not die of it.
@@ -210,7 +214,7 @@ def serve(control: Connection, warm: bool, lifeline: str | None) -> NoReturn:
         traceback.print_exc()
     finally:
         parent.obey("kill")
-        _end_descendants()
+        end_descendants()
         parent.remove_files(abandoned=True)
         os._exit(0)
 

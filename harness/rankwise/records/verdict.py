@@ -127,13 +127,19 @@ class Verdict:
         return {"schema": SCHEMA, **asdict(self)}
 
     @property
+    def is_audit(self) -> bool:
+        """An audit's recipe is its commands. It sees no outputs, and says in its notes what was in effect."""
+        return "command" in self.recipe
+
+    @property
     def backend(self) -> str:
         return ", ".join(self.proof.backends) or str(self.recipe.get("backend"))
 
     @property
     def headline(self) -> str:
         if self.passed:
-            return f"pass on torch {self.torch}, mesh {self.recipe.get('mesh')}, {self.ranks_backend}"
+            mesh = self.recipe.get("mesh") and f"mesh {self.recipe['mesh']}"
+            return ", ".join(filter(None, [f"pass on torch {self.torch}", mesh, self.ranks_backend]))
         backend = f" ({self.backend})" if self.stage == "compiled" else ""
         parts = [
             f"{self.verdict} in the {self.stage} stage{backend}",
@@ -159,7 +165,7 @@ class Verdict:
         rest = []
         if len(self.findings) > _SHOWN:
             rest.append(f"and {len(self.findings) - _SHOWN} more")
-        if self.outputs_agree:
+        if self.outputs_agree and not self.is_audit:
             rest.append("the outputs agree")
         if rest:
             lines.append("; ".join(rest))
@@ -171,10 +177,11 @@ class Verdict:
 
     def _proven(self) -> list[str]:
         proof = self.proof
-        lines = [f"{proof.tensors} tensors compared in {proof.calls} {'call' if proof.calls == 1 else 'calls'}"]
+        unit = "step" if self.is_audit else "call"
+        lines = [f"{proof.tensors} tensors compared in {proof.calls} {unit}{'' if proof.calls == 1 else 's'}"]
         if proof.worst:
             lines.append(f"closest to its limit: {proof.worst}")
-        if proof.graphs:
+        if proof.graphs and not self.is_audit:
             lines.append(
                 f"graphs executed: {proof.graphs} ({self.backend}); graph breaks: {proof.graph_breaks};"
                 f" symbolic dimensions: {proof.symbolic_dims}; dynamic shapes: {proof.dynamic_shapes}"

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -134,6 +135,14 @@ def _ranks_with_the_error(copy: _Copy) -> set[int]:
     errors = [(rank, m.rms(min(m.error_squares))) for rank, m in shards]
     worst = max(error for _, error in errors)
     return {rank for rank, error in errors if error >= worst / 100}
+
+
+def without_common_factor(by_rank: Sequence[Sequence[Share]], limit: float) -> list[list[Share]]:
+    """Take out a scaling that all tensors share, as clipping by a rounded norm gives, if it is within `limit`."""
+    floats = [s.moments for shares in by_rank for s in shares if s.moments.form == "floats" and s.moments.like_squares]
+    bias = statistics.median(m.error_along_like[0] / m.like_squares for m in floats) if floats else 0.0
+    bias = bias if abs(bias) <= limit else 0.0
+    return [[replace(share, moments=share.moments.less_scaling(bias)) for share in shares] for shares in by_rank]
 
 
 def findings_in(comparison: Comparison) -> list[Finding]:

@@ -68,6 +68,15 @@ class Moments:
             tuple(map(operator.add, self.error_along_like, other.error_along_like)),
         )
 
+    def less_scaling(self, bias: float) -> "Moments":
+        """As if `bias` times `like` had been taken from the value."""
+        if self.form != "floats":
+            return self
+        pairs = list(zip(self.error_squares, self.error_along_like, strict=True))
+        squares = tuple(max(square - 2 * bias * along + bias**2 * self.like_squares, 0.0) for square, along in pairs)
+        along_like = tuple(along - bias * self.like_squares for _, along in pairs)
+        return replace(self, error_squares=squares, error_along_like=along_like)
+
     def rms(self, squares: float) -> float:
         return math.sqrt(squares / max(self.kept, 1))
 

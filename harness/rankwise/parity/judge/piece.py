@@ -21,7 +21,7 @@ class Key(NamedTuple):
     @property
     def is_shared(self) -> bool:
         """Whether it is one tensor for all ranks. Any other kind is another tensor for each rank's data."""
-        return self.kind in ("grad", "weight", "saved")
+        return self.kind in ("grad", "weight", "update", "saved")
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}".strip()

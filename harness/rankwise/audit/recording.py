@@ -1,0 +1,108 @@
+"""What the recorders of one run have left on disk. Tensors are mapped, and joined from their pieces one at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rankwise.audit.rows import Row
+from rankwise.audit.settings import messages
+from rankwise.parity.judge.piece import Box, Key, Piece, Value
+
+
+def save(file: Path, step: int, pieces: Sequence[Piece], **facts: Any) -> None:
+    plain = [(*piece.key, piece.values, piece.shape, piece.offset) for piece in pieces]
+    try:
+        torch.save({"step": step, "pieces": plain, **facts}, file)
+    except RuntimeError as error:  # Its writer has no OSError for a full disk.
+        raise OSError(f"cannot write {file}; set TMPDIR to a larger disk") from error
+
+
+@dataclass
+class Step:
+    """One rank's record of one step: the gradients before it, and the weights and buffers after it.
+
+    Step 0 has only the weights that training started from.
+    """
+
+    pieces: dict[tuple[Key, Box], Piece] = field(default_factory=dict)
+    rates: dict[str, float] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    # The parameters that had a gradient and were in no optimizer.
+    unheld: set[str] = field(default_factory=set)
+
+    def of_kind(self, kind: str) -> list[Piece]:
+        return [piece for piece in self.pieces.values() if piece.key.kind == kind]
+
+
+class Whole(Mapping[Key, Value]):
+    """Whole tensors from several ranks' pieces. Of replicas it takes the first rank's."""
+
+    def __init__(self, by_rank: Sequence[Sequence[Piece]]) -> None:
+        self._pieces: dict[Key, list[Piece]] = {}
+        for piece in (piece for pieces in by_rank for piece in pieces):
+            self._pieces.setdefault(piece.key, []).append(piece)
+
+    def __getitem__(self, key: Key) -> Value:
+        parts = [(p, p.values) for p in self._pieces[key] if isinstance(p.values, torch.Tensor)]
+        if not parts:
+            return self._pieces[key][0].values
+        first, values = parts[0]
+        if values.shape == first.shape:
+            return values
+        whole = torch.zeros(first.shape, dtype=values.dtype)
+        for piece, values in reversed(parts):
+            if piece.shape == first.shape:
+                whole[piece.box.slices] = values
+        return whole
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+
+class Recording:
+    def __init__(self, folder: Path, only_rank: int | None = None) -> None:
+        self.folder = folder
+        processes = {facts["rank"]: pid for pid, facts in messages(folder, "training").items()}
+        self.ranks = sorted(rank for rank in processes if only_rank in (None, rank))
+        self.steps: dict[int, dict[int, Step]] = {}
+        # For each rank, what was in effect by its last step.
+        self.in_effect: dict[int, dict[str, Any]] = {}
+        # How many of an optimizer's parameters belong to no model.
+        self.strays = 0
+        for rank in self.ranks:
+            for file in sorted((folder / str(processes[rank])).glob("*.pt")):
+                self._read(rank, torch.load(file, map_location="cpu", mmap=True, weights_only=True))
+
+    def _read(self, rank: int, record: dict[str, Any]) -> None:
+        step = self.steps.setdefault(record["step"], {}).setdefault(rank, Step())
+        for kind, name, values, shape, offset in record["pieces"]:
+            piece = Piece(Key(kind, name), values, shape, offset)
+            step.pieces[piece.key, piece.box] = piece
+        step.rates |= record.get("rates", {})
+        step.rows += record.get("rows", [])
+        step.unheld.update(record.get("unheld", ()))
+        self.strays = max(self.strays, record.get("strays", 0))
+        if "in_effect" in record:
+            self.in_effect[rank] = record["in_effect"]
+
+    @property
+    def last_step(self) -> int:
+        """The last that every rank has taken."""
+        whole = [n for n, ranks in self.steps.items() if all(r in ranks and ranks[r].rates for r in self.ranks)]
+        return max(whole, default=0) if self.in_effect else 0
+
+    def at(self, step: int, rank: int) -> Step:
+        return self.steps.get(step, {}).get(rank, Step())
+
+    def whole(self, step: int, kind: str) -> Whole:
+        return Whole([self.at(step, rank).of_kind(kind) for rank in self.ranks])
+
+    def anywhere(self, fact: str) -> Any:
+        """The largest value of something that was in effect."""
+        return max(facts[fact] for facts in self.in_effect.values())
