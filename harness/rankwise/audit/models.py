@@ -32,11 +32,9 @@ class Model:
 
     def names(self) -> dict[int, list[str]]:
         """By the id of what an optimizer would hold: a parameter, or one of FSDP1's flat ones."""
-        inner = distributed.without_ddp(self.module)
-        names: dict[int, list[str]] = {}
-        for name, parameter in inner.named_parameters(remove_duplicate=False):
-            names.setdefault(id(parameter), []).append(self.prefix + plain_name(name))
-        for flat, own in distributed.flat_names(inner):
+        plain = live.parameter_names(self.module)
+        names = {id(parameter): [self.prefix + name for name in own] for parameter, own in plain.items()}
+        for flat, own in distributed.flat_names(distributed.without_ddp(self.module)):
             names[id(flat)] = [self.prefix + plain_name(name) for name in own]
         return names
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +19,14 @@ class Held:
     names: tuple[str, ...]
     weight: Local
     gradient: Local | None
+
+
+def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Each parameter's names in the plain model."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in distributed.without_ddp(model).named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(plain_name(name))
+    return names
 
 
 def held_parameters(model: nn.Module) -> list[Held]:
@@ -92,7 +99,4 @@ def buffers(model: nn.Module) -> list[Piece]:
 
 def ties(model: nn.Module) -> list[tuple[str, ...]]:
     """The names of each parameter that has several."""
-    names: dict[torch.Tensor, list[str]] = {}
-    for name, parameter in distributed.without_ddp(model).named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(plain_name(name))
-    return [tuple(group) for group in names.values() if len(group) > 1]
+    return [tuple(names) for names in parameter_names(model).values() if len(names) > 1]

@@ -10,6 +10,7 @@ from torch import nn
 
 from rankwise.internals.distributed import own_buffers, plain_name, without_ddp
 from rankwise.internals.modes import widen, without_modes
+from rankwise.parity.capture.live import parameter_names
 from rankwise.parity.capture.table import Table
 from rankwise.parity.judge.piece import Key, Piece, Value
 from rankwise.parity.programs.jitter import jittered
@@ -45,15 +46,9 @@ class PlainRun(ModelRun):
             working = keep(self.convert_weight(working))
         parameter.data = working.to(self.device.where)
 
-    def _names(self) -> dict[nn.Parameter, list[str]]:
-        names: dict[nn.Parameter, list[str]] = {}
-        for name, parameter in without_ddp(self.model).named_parameters(remove_duplicate=False):
-            names.setdefault(parameter, []).append(plain_name(name))
-        return names
-
     def record(self, turn: Turn, table: Table, weight: float, only_gradients: bool = False) -> None:
         """Put this data rank's results into the table, and add its gradients, times `weight`, to the sums there."""
-        names = self._names()
+        names = parameter_names(self.model)
         hand_over = functools.partial(self._hand_over, table, weight, names)
         with contextlib.ExitStack() as hooks:
             for parameter in names if self.shelf.folder else ():
@@ -87,7 +82,7 @@ class PlainRun(ModelRun):
         return []
 
     def adopt(self, weights: Mapping[Key, Value]) -> None:
-        for parameter, (name, *_) in self._names().items():
+        for parameter, (name, *_) in parameter_names(self.model).items():
             value = weights[Key("weight", name)]
             assert isinstance(value, torch.Tensor)
             working = self.shelf.copy(value.to(self._working.get(parameter, parameter).dtype))
