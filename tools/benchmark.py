@@ -1,6 +1,6 @@
 """The figures of docs/figures.md. Run it on an idle machine.
 
-python tools/benchmark.py harness|flat|many-ranks|check|scaling|real-model|explain|report|overlay|doctor ...
+python tools/benchmark.py harness|flat|many-ranks|check|scaling|real-model|audit|explain|report|overlay|doctor ...
 """
 
 import contextlib
@@ -81,6 +81,12 @@ inputs = lambda: [torch.randn(16, 512)]
 """
 
 
+def own_memory(process: psutil.Process) -> int:
+    """Its share of the pages that no file backs. The kernel can drop the others at any time."""
+    fields = dict(line.split()[:2] for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
+    return 1024 * (int(fields.get("Pss_Anon:", 0)) + int(fields.get("Pss_Shmem:", 0)))
+
+
 def run(
     command: str, files: dict[str, str] | None = None, status: int = 0, memory: bool = False
 ) -> tuple[float, float, str]:
@@ -94,9 +100,9 @@ def run(
             arguments = [sys.executable, "-m", *shlex.split(command)]
             process = subprocess.Popen(arguments, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
             while memory and process.poll() is None:
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
                     top = psutil.Process(process.pid)
-                    peak = max(peak, sum(each.memory_full_info().pss for each in (top, *top.children(recursive=True))))
+                    peak = max(peak, sum(own_memory(each) for each in (top, *top.children(recursive=True))))
                 time.sleep(0.5)
             process.wait()
             seconds = time.perf_counter() - start
@@ -160,7 +166,20 @@ def real_model() -> None:
         "rankwise check hf:HuggingFaceTB/SmolLM2-135M-Instruct --mesh dp=2 --compile-scope inner --backend aot_eager"
     )
     seconds, peak, _ = run(command, memory=True)
-    print(f"all of SmolLM2-135M: {seconds:.0f} s, {peak:.0f} MiB (PSS, with the mapped files)")
+    print(f"all of SmolLM2-135M: {seconds:.0f} s, {peak:.0f} MiB (PSS)")
+
+
+def audit() -> None:
+    """Its runs end with the third step, so the script is asked for three. Both sides include the launcher."""
+    script = f"{CASES.parent}/scripts/layouts.py --width 1024 --blocks 12 --rows 1024 --layout fsdp2 --ranks 2"
+    training = f"{sys.executable} {script} --checkpoint --steps 3"
+    own_seconds, own_peak, _ = run(f"timeit -n1 -r1 {shlex.quote(f'import os; os.system({training!r})')}", memory=True)
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, peak, _ = run(f"rankwise audit --json {folder}/verdict.json -- {training}", memory=True)
+        runs = json.loads(Path(folder, "verdict.json").read_text())["runs"]
+    print(f"101M parameters: the script takes {own_seconds:.1f} s and {own_peak:.0f} MiB")
+    print(*(f"  {each['name']}: {each['seconds'] / own_seconds:.2f}× its time" for each in runs), sep="\n")
+    print(f"  whole audit: {seconds:.1f} s, {peak / own_peak:.2f}× its memory")
 
 
 def explain() -> None:
@@ -200,6 +219,7 @@ if __name__ == "__main__":
         check,
         scaling,
         real_model,
+        audit,
         explain,
         report,
         overlay,

@@ -96,11 +96,8 @@ class SelfCheck:
         return None
 
     def _own_by_design(self, weights: dict[str, Finding], gradients: dict[str, Finding]) -> set[str]:
-        names = {key.name for key in self.run.whole(1, "grad")}
-        # Beside DTensors on tp, a plain tensor is a replica. And ranks that share nothing are no one training run.
-        if self.run.anywhere("tensor_groups") or (
-            names <= gradients.keys() and not self.run.anywhere("may_be_a_pipeline")
-        ):
+        # Beside DTensors on tp, a plain tensor is a replica. So is every tensor where no activation changes ranks.
+        if self.run.anywhere("tensor_groups") or not self.run.anywhere("exchanges_activations"):
             return set()
         # An expert's bias may start as zeros everywhere, so its module decides.
         modules = {name.rpartition(".")[0] for name in weights.keys() & gradients.keys()}

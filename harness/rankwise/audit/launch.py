@@ -61,6 +61,7 @@ def launch(command: Sequence[str], settings: Settings, timeout: float, progress:
     (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package=rankwise.__file__))
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {VARIABLE: settings.as_text(), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    environment.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
     adopt_orphans()
     try:
         with folder.with_suffix(".log").open("wb") as log:

@@ -1,5 +1,6 @@
 """Find the models that a script trains. The first module that it calls may be a teacher, or only a part of one."""
 
+import functools
 import gc
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -24,18 +25,29 @@ class Model:
     # Empty, unless an earlier model has parameters of the same names.
     prefix: str
 
+    @functools.cached_property
+    def _parts_under_ddp(self) -> list[str]:
+        parts = distributed.without_ddp(self.module).named_modules()
+        return [plain_name(path) for path, part in parts if isinstance(part, nn.parallel.DistributedDataParallel)]
+
+    def _name(self, name: str) -> str:
+        for path in self._parts_under_ddp:
+            if name.startswith(f"{path}.module."):
+                return f"{self.prefix}{path}.{name.removeprefix(f'{path}.module.')}"
+        return self.prefix + name
+
     def held(self) -> list[Held]:
-        return [replace(h, names=tuple(self.prefix + n for n in h.names)) for h in live.held_parameters(self.module)]
+        return [replace(h, names=tuple(map(self._name, h.names))) for h in live.held_parameters(self.module)]
 
     def buffers(self) -> list[Piece]:
-        return [replace(piece, key=Key("buffer", self.prefix + piece.key.name)) for piece in live.buffers(self.module)]
+        return [replace(piece, key=Key("buffer", self._name(piece.key.name))) for piece in live.buffers(self.module)]
 
     def names(self) -> dict[int, list[str]]:
         """By the id of what an optimizer would hold: a parameter, or one of FSDP1's flat ones."""
         plain = live.parameter_names(self.module)
-        names = {id(parameter): [self.prefix + name for name in own] for parameter, own in plain.items()}
+        names = {id(parameter): [self._name(name) for name in own] for parameter, own in plain.items()}
         for flat, own in distributed.flat_names(distributed.without_ddp(self.module)):
-            names[id(flat)] = [self.prefix + plain_name(name) for name in own]
+            names[id(flat)] = [self._name(plain_name(name)) for name in own]
         return names
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Collection
 from typing import Any
 from unittest import mock
@@ -11,6 +10,7 @@ import torch
 import torch._inductor.config
 from torch import nn
 
+from rankwise.audit.exchanges import Exchanges
 from rankwise.audit.models import Model, tensor_groups, wrappers_of
 from rankwise.audit.rows import Row, rows_of
 from rankwise.audit.settings import Settings
@@ -26,6 +26,7 @@ class Observer:
         self.graphs: set[dynamo.Graph] = set()
         self.drew = self.is_coarse = False
         self.rows: list[Row] = []
+        self.exchanges = Exchanges()
         self._hooked: set[nn.Module] = set()
         # While a model's forward runs: the outermost module, the random states before it, and what ends with it.
         self._forward: tuple[nn.Module, list[bytes], contextlib.ExitStack] | None = None
@@ -50,6 +51,7 @@ class Observer:
 
     def watch(self, model: Model, first_called: nn.Module | None) -> None:
         """A model that is entered through a part, as a LightningModule is, may never be called itself."""
+        self.exchanges.start()
         root = model.module
         inner = first_called is not root and any(first_called is module for module in root.modules())
         for module in dict.fromkeys([root, *([first_called, *root.children()] if inner else [])]):
@@ -65,6 +67,7 @@ class Observer:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or self._forward or not torch.is_grad_enabled():
             return
+        self.exchanges.look(after_forward=False)
         with without_modes():
             self.rows += rows_of((args, kwargs))
             self._forward = module, _random_states(), contextlib.ExitStack()
@@ -76,6 +79,7 @@ class Observer:
             return
         (_, before, modes), self._forward = self._forward, None
         modes.close()
+        self.exchanges.look(after_forward=True)
         self.drew |= _random_states() != before
 
     def take_rows(self) -> list[Row]:
@@ -92,7 +96,7 @@ class Observer:
         return {
             "wrappers": wrappers_of(models),
             "tensor_groups": tensor_groups(models),
-            "may_be_a_pipeline": "torch.distributed.pipelining" in sys.modules,
+            "exchanges_activations": self.exchanges.seen,
             "graphs": len(self.graphs),
             "backends": sorted({graph.backend for graph in self.graphs}),
             "compiled_calls_bypassed": self.calls.compiled,

@@ -137,6 +137,7 @@ class Recorder:
             self.settings.tell("stepping", at=time.time())
             self._start(None)  # For a model that has got gradients, though no optimizer holds it.
         with own_work(self.settings), torch.no_grad():
+            self.observer.exchanges.look(after_forward=False)
             names = {key: own for model in self.models for key, own in model.names().items()}
             parameters = _parameters(optimizer)
             self._names, self._rates = {name for p in parameters for name in names.get(id(p), ())}, {}
@@ -168,6 +169,8 @@ class Recorder:
             self._follow(self._step, weights)
             self.steps_taken.update({id(parameter) for parameter in _parameters(optimizer)})
             self.settings.tell("progress", step=self._step)
+            if self._step == 2:
+                self.observer.exchanges.stop()
         if all(self.steps_taken[id(parameter)] >= self.settings.steps for parameter in self._optimized()):
             self._finish()
 

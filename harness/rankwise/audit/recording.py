@@ -6,16 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils import serialization
 
 from rankwise.audit.rows import Row
 from rankwise.audit.settings import messages
 from rankwise.parity.judge.piece import Box, Key, Piece, Value
 
+_SAVING: Any = serialization.config
+
 
 def save(file: Path, step: int, pieces: Sequence[Piece], **facts: Any) -> None:
     plain = [(*piece.key, piece.values, piece.shape, piece.offset) for piece in pieces]
     try:
-        torch.save({"step": step, "pieces": plain, **facts}, file)
+        with _SAVING.patch({"save.compute_crc32": False}):  # It would take longer than the writing.
+            torch.save({"step": step, "pieces": plain, **facts}, file)
     except RuntimeError as error:  # Its writer has no OSError for a full disk.
         raise OSError(f"cannot write {file}; set TMPDIR to a larger disk") from error
 

@@ -49,6 +49,16 @@ def _count(method: str, note: Callable[..., None]) -> None:
     setattr(c10d.ProcessGroup, method, counting)
 
 
+def on_send(note: Callable[[], None]) -> None:
+    send = c10d.ProcessGroup.send
+
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return send(*args, **kwargs)
+
+    c10d.ProcessGroup.send = noting  # type: ignore[method-assign]
+
+
 def _entries(backend: str) -> list[dict[str, Any]]:
     """Oldest first. Each library has a recorder of its own, and a group on GPUs uses Gloo for CPU tensors."""
     bindings: Any = torch._C._distributed_c10d
@@ -114,6 +124,12 @@ def read_activity(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[
     pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
     awaited = _members({entry["process_group"][0] for entry in pending})
     return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _traffic(entries)
+
+
+def operations_since(nanoseconds: int) -> set[str]:
+    """The collectives that were issued since then, by the clock of `time.time_ns`."""
+    entries = _entries("nccl" if "nccl" in str(c10d.get_backend_config()) else "gloo")
+    return {_operation(entry) for entry in entries if entry["time_created_ns"] >= nanoseconds}
 
 
 def recorded_collectives(backend: str) -> list[tuple[str, str]]:
