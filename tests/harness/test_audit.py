@@ -153,6 +153,29 @@ def test_a_comparison_of_nothing_is_no_pass(tmp_path, mode, against, words):
     assert (done.returncode, words in done.stderr) == (2, True), done.stdout + done.stderr
 
 
+SPAWNING = """
+import os, sys, time, torch
+
+def train(rank):
+    if rank == 0:
+        time.sleep(60)
+    os._exit(7) if sys.argv[1] == "crash" else {}["planted"]
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, nprocs=2)
+"""
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize(
+    ("kind", "words"), [("error", "KeyError: 'planted'"), ("crash", "rank 1 exited with status 7")]
+)
+def test_a_script_that_spawns_its_ranks_is_told_which_one_failed(tmp_path, kind, words):
+    (tmp_path / "train.py").write_text(SPAWNING)
+    _, verdict = audit(tmp_path, "--", sys.executable, "train.py", kind)
+    assert (verdict["verdict"], verdict["ranks"], verdict["message"]) == (kind, [1], words)
+
+
 def test_a_launch_over_several_nodes_is_refused():
     assert_refused(rankwise("audit", "--", "torchrun", "--nnodes=2", "train.py"), "one node")
 

@@ -83,6 +83,11 @@ def output_of(folder: Path) -> str:
     return "\n".join(["The end of the script's output:", *(f"  {line}" for line in lines)]) if lines else ""
 
 
+def _crash(rank: int, status: int, output: str) -> ScriptFailed:
+    how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+    return ScriptFailed("crash", f"rank {rank} {how}", (rank,), output)
+
+
 class _Watch:
     def __init__(self, folder: Path, process: "subprocess.Popen[bytes]", progress: Callable[[int], None]) -> None:
         self.folder, self.process, self.progress = folder, process, progress
@@ -135,7 +140,10 @@ class _Watch:
         errors = sorted(messages(self.folder, "error").items(), key=lambda pair: pair[1]["at"])
         causes = [(pid, e) for pid, e in errors if not lost_a_peer(e["text"]) and "ChildFailedError" not in e["text"]]
         for pid, error in causes:
-            raise ScriptFailed("error", error["text"], (ranks.get(pid, 0),), f"{error['detail']}\n{output}")
+            rank = ranks.get(pid, 0) if error["rank"] is None else error["rank"]
+            if error["status"]:
+                raise _crash(rank, error["status"], output)
+            raise ScriptFailed("error", error["text"], (rank,), f"{error['detail']}\n{output}")
         for internal in messages(self.folder, "internal").values():
             if not lost_a_peer(internal["summary"]):
                 raise InternalError.of(internal["summary"], internal["detail"])
@@ -145,9 +153,7 @@ class _Watch:
         first = re.search(
             r"Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+)", "".join(e["text"] for _, e in errors), re.S
         )
-        rank, code = (int(first[1]), int(first[2])) if first else (0, status or 1)
-        how = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        raise ScriptFailed("crash", f"rank {rank} {how}", (rank,), output)
+        raise _crash(int(first[1]), int(first[2]), output) if first else _crash(0, status or 1, output)
 
     def _hang(self, timeout: float) -> ScriptFailed:
         ranks, alive = self._ranks(), {child.pid for child in psutil.Process().children(recursive=True)}

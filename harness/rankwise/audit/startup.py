@@ -80,7 +80,10 @@ def _report_trouble(settings: Settings) -> None:
 
     def tell(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         text = "".join(traceback.format_exception_only(error)).strip()
-        settings.tell("error", text=text, detail="".join(traceback.format_exception(error)), at=time.time())
+        # torch.multiprocessing raises for a child, and says which, and how it ended.
+        child = {"rank": getattr(error, "error_index", None), "status": getattr(error, "exit_code", None)}
+        text = text if child["rank"] is None else text.rpartition("\n")[2]
+        settings.tell("error", text=text, detail="".join(traceback.format_exception(error)), at=time.time(), **child)
         show(kind, error, trace)
 
     def end_with_the_launcher() -> None:

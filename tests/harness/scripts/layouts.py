@@ -70,6 +70,8 @@ def parallelize(model, tp):
     if tp > 1:
         parallelize_module(model, mesh["tp"], {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()})
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if args.bf16 else MixedPrecisionPolicy()
+    for buffer in model.buffers() if args.bf16 and args.layout != "tp" else ():
+        buffer.data = buffer.bfloat16() if buffer.is_floating_point() else buffer  # FSDP2 casts only parameters.
     for module in (*model.blocks, model) if args.layout != "tp" else ():
         fully_shard(module, mesh=mesh if args.layout == "hsdp" else mesh["dp"], mp_policy=policy)
     return model
