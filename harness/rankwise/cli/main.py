@@ -3,10 +3,12 @@
 import signal
 import sys
 import traceback
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from rankwise.cli import audit, check, ci, explain, revisions, sweep
+from rankwise.cli import audit, check, ci, explain, ops, revisions, sweep
 from rankwise.cli.session import LAUNCH
 from rankwise.cli.stale import remove_stale_outputs
 from rankwise.records.errors import InternalError, UsageError
@@ -21,6 +23,7 @@ app = typer.Typer(
 for command in (
     check.check,
     audit.audit,
+    ops.ops,
     explain.explain,
     sweep.sweep,
     ci.report,
@@ -32,6 +35,19 @@ for command in (
 disabled = typer.Typer(help="Keep the list of disabled tests.", no_args_is_help=True, rich_markup_mode=None)
 disabled.command("import")(ci.import_disabled)
 app.add_typer(disabled, name="disabled")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"rankwise {version('rankwise')}, torch {version('torch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

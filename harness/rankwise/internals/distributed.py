@@ -16,7 +16,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper, checkpoint_wrapper
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _reshard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 __all__ = ["AsyncCollectiveTensor", "checkpoint_wrapper"]
 
@@ -53,6 +53,13 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def unmasked(value: Any) -> Any:
+    """A sharded lookup gives a masked partial sum, which torch can reduce only once. This does so, for many reads."""
+    if not isinstance(value, DTensor) or not any(hasattr(each, "mask_buffer") for each in value.placements):
+        return value
+    return value.redistribute(placements=[Replicate() if each.is_partial() else each for each in value.placements])
+
+
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A dense copy of the full value on the CPU."""
     with torch.no_grad():
@@ -75,6 +82,12 @@ def forget_sharding_decisions() -> None:
 
     if clear := getattr(debug, "_clear_sharding_prop_cache", None):
         clear()
+
+
+def collectives_issued(mesh: Any) -> list[int]:
+    """How many this rank has started on each axis."""
+    groups = mesh.get_all_groups()
+    return [group._get_backend(torch.device(mesh.device_type))._get_sequence_number_for_group() for group in groups]
 
 
 def _fsdp1_units(model: nn.Module) -> list[Any]:

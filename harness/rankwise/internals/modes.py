@@ -1,7 +1,7 @@
 """Modes that change or watch how an eager model computes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -100,6 +100,19 @@ class Probe(TorchDispatchMode):
         self.draws |= _is_dtensors_draw(func)
         self.half_precision |= _is_coarse(func, result)
         return result
+
+
+class AroundDTensorOperators(TorchDispatchMode):
+    """Calls `around(operator, args, kwargs)` in place of each operator that gets a DTensor."""
+
+    def __init__(self, around: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.around = around
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return self.around(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 class NoRandomness(TorchDispatchMode):

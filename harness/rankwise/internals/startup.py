@@ -23,6 +23,10 @@ _LAZY_MODULES = {
         sympy.combinatorics.tensor_can multiprocessing.synchronize torch._export.passes._node_metadata_hook
         torch._inductor.pattern_matcher torch.profiler._cupti_monitor
     """,
+    "dtensor": """
+        torch.distributed.tensor._decompositions torch.distributed.tensor.debug torch._refs.linalg torch._decomp
+        torch.fx.experimental.symbolic_shapes torch.distributed._local_tensor
+    """,
     "inductor": """
         torch._inductor.compile_fx torch._inductor.graph torch._inductor.fx_passes.joint_graph
         torch._inductor.fx_passes.post_grad torch._inductor.fx_passes.fuse_attention torch._inductor.fx_passes.pad_mm

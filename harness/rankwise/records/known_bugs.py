@@ -20,7 +20,7 @@ class KnownBug:
     title: str
     versions: str
     workaround: str
-    stage: str
+    stage: str = "parallel"
     # For an exception: regular expressions for its type and text, and for frames that its traceback must hold.
     error: str = ""
     frames: Sequence[str] = ()
@@ -33,6 +33,10 @@ class KnownBug:
     needs: Sequence[str] = ()
     # Where it does not occur: a device type, such as `cuda`, or one with a dtype, such as `cuda float32`.
     spares: Sequence[str] = ()
+    # Of a fault that `rankwise ops` finds: a regular expression for its signature there.
+    operator_fault: str = ""
+    # Of a silent fault that `check` cannot meet: a regular expression for the suite's failed assertion.
+    assertion: str = ""
 
     def affects(self, torch_version: str, device: str = "cpu", dtype: str = "float32") -> bool:
         if {device, f"{device} {dtype}"}.intersection(self.spares):
@@ -45,7 +49,12 @@ class KnownBug:
         return bool(self.error and re.search(self.error, text)) and passed_through
 
     def shows_in(self, verdict: Verdict) -> bool:
-        if verdict.stage != self.stage or not {*self.clues} <= {*verdict.clues}:
+        if (
+            self.operator_fault
+            or self.assertion
+            or verdict.stage != self.stage
+            or not {*self.clues} <= {*verdict.clues}
+        ):
             return False
         if self.error:
             return verdict.verdict == "error" and self.is_error(verdict.message, verdict.frames)
@@ -73,6 +82,11 @@ def known_bugs() -> dict[str, KnownBug]:
 def matching_bugs(verdict: Verdict) -> list[KnownBug]:
     setting = verdict.torch, "cpu" if verdict.ranks_backend == "gloo" else "cuda", verdict.recipe.get("dtype", "")
     return [bug for bug in known_bugs().values() if bug.affects(*setting) and bug.explains(verdict)]
+
+
+def bug_of_operator(signature: str, torch_version: str) -> KnownBug | None:
+    bugs = (bug for bug in known_bugs().values() if bug.operator_fault and bug.affects(torch_version))
+    return next((bug for bug in bugs if re.search(bug.operator_fault, signature)), None)
 
 
 def describe_matches(verdict: Verdict) -> list[str]:

@@ -67,7 +67,7 @@ class Verification:
             "",
             f"Patched: {', '.join(map(_code, self.applied.files))}",
             *([f"Set aside: {', '.join(map(_code, self.applied.set_aside))}"] if self.applied.set_aside else []),
-            f"Tests: {_code(shlex.join(['pytest', *self.arguments]))}"
+            f"Tests: {_code(shlex.join(_command(self.arguments)))}"
             + (f", {self.repeat} times" if self.repeat > 1 else ""),
         ]
         if changed:
@@ -77,6 +77,10 @@ class Verification:
                 f"| {name} | {_code(t)} | {_cell(self.before.get(t))} | {_cell(self.after.get(t))} |" for t in tests
             ]
         return "\n".join(lines)
+
+
+def _command(arguments: Sequence[str]) -> list[str]:
+    return list(arguments) if list(arguments[:2]) == ["rankwise", "ops"] else ["pytest", *arguments]
 
 
 def _code(text: str) -> str:
@@ -113,14 +117,15 @@ def _run_tests(arguments: Sequence[str], folder: Path, turn: int, overlay: Path 
     # Expected failures and disabled tests must really run: they are what a fix is for.
     environment = isolated_environment(folder, overlay) | {"REENABLED_ISSUES": "*"}
     own = ["--runxfail", "--maxfail=0", "--continue-on-collection-errors", f"--ranks-results={file}"]
-    command = [sys.executable, "-m", "pytest", *arguments, *own]
+    words = _command(arguments)
+    command = [sys.executable, "-m", *words, *(own if words[0] == "pytest" else [f"--results={file}"])]
     status, output = run_logged(command, Path.cwd(), environment, folder / "log")
     results = read_results(file) if file.exists() else []
     # On the overlay, a run that ends early is the patch's doing: its missing tests count against it.
     if not overlay and (status not in (0, 1) or not results):
         last = [line for line in output.splitlines() if line.strip() and not line.startswith((" ", "="))][-1:]
         why = "selected no test" if status == 5 else f"ended with status {status}: {''.join(last)}"
-        raise UsageError(f"before the patch, pytest {why}")
+        raise UsageError(f"before the patch, {words[0]} {why}")
     expected = str(overlay / "torch" if overlay else installed_torch())
     for result in results:
         if strays := set(result.torch_paths) - {expected}:

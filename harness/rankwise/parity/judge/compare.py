@@ -76,16 +76,23 @@ _Copy = list[tuple[int, Share]]
 
 
 def compare(
-    by_rank: Sequence[Sequence[Share]], precision: Precision | None, expected: Iterable[Key] = ()
+    by_rank: Sequence[Sequence[Share]],
+    precision: Precision | None,
+    expected: Iterable[Key] = (),
+    least_size: float = 0.0,
+    all_shared: bool = False,
 ) -> Comparison:
-    """Each replica of a tensor is judged by itself, so that the healthy ones do not dilute a wrong one."""
+    """Each replica of a tensor is judged by itself, so that the healthy ones do not dilute a wrong one.
+
+    A tensor that vanishes is held against `least_size` at the least. With `all_shared`, no rank has data of its own.
+    """
     copies: dict[Key, list[_Copy]] = {key: [] for key in expected}
-    for key, found in _copies(by_rank).items():
+    for key, found in _copies(by_rank, all_shared).items():
         copies[key] = found
     totals = {key: [_total(copy) for copy in found] for key, found in copies.items()}
     kind_sizes: dict[str, float] = {}
     for key, sums in totals.items():
-        kind_sizes[key.kind] = max([kind_sizes.get(key.kind, 0.0), *(m.rms(m.like_squares) for m in sums)])
+        kind_sizes[key.kind] = max([kind_sizes.get(key.kind, least_size), *(m.rms(m.like_squares) for m in sums)])
 
     comparison: Comparison = {}
     for key, found in copies.items():
@@ -101,7 +108,7 @@ def compare(
     return comparison
 
 
-def _copies(by_rank: Sequence[Sequence[Share]]) -> dict[Key, list[_Copy]]:
+def _copies(by_rank: Sequence[Sequence[Share]], all_shared: bool) -> dict[Key, list[_Copy]]:
     """The n-th ranks to hold each box make up the n-th copy."""
     copies: dict[Key, list[_Copy]] = {}
     holders: Counter[tuple[Key, Box]] = Counter()
@@ -110,7 +117,7 @@ def _copies(by_rank: Sequence[Sequence[Share]]) -> dict[Key, list[_Copy]]:
             found = copies.setdefault(share.key, [])
             is_empty_shard = 0 in share.box.extent and 0 not in share.shape
             number = 0 if is_empty_shard else holders[share.key, share.box]
-            if not share.key.is_shared:
+            if not (share.key.is_shared or all_shared):
                 number = len(found)
             holders[share.key, share.box] += 1
             if number == len(found):

@@ -1,0 +1,142 @@
+"""`rankwise ops`."""
+
+import re
+import textwrap
+import zlib
+from collections import Counter
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from rankwise.cli import options
+from rankwise.cli.session import check_writable, open_runner, write_json
+from rankwise.operators.options import SAMPLES, Options, is_case
+from rankwise.ranks.pool import checked_timeout
+from rankwise.records.errors import InternalError, UsageError
+from rankwise.records.files import write_text
+from rankwise.records.mesh import MeshShape
+from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.results import Result, Shard
+from rankwise.records.signature import signature
+from rankwise.records.verdict import SCHEMA
+from rankwise.runner.source import CaseSource
+
+
+def ops(
+    names: Annotated[list[str] | None, Argument(metavar="[NAME...]", help="OpInfo's names, or case files.")] = None,
+    mesh: Annotated[str, Option(metavar="tp=2", help="One axis, or several, such as dp=2,tp=2.")] = "tp=2",
+    backend: Annotated[str | None, Option(metavar="NAME", help="Also run each trial compiled.")] = None,
+    dynamic: Annotated[str, Option(metavar="on|off", help="Compile for any size, and run two.")] = "off",
+    samples: Annotated[int | None, Option(metavar="N", min=1, help="At most N samples of each operator.")] = None,
+    seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Chooses the trials.")] = 0,
+    scripts: Annotated[Path | None, Option(metavar="DIR", help="Write a reproducer for each cause.")] = None,
+    results: Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line per operator.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Run only the operators that have no result.")] = False,
+    shard: Annotated[str | None, Option(metavar="I/N", help="Run this machine's part of the operators.")] = None,
+    json: options.Json = None,
+    ranks_backend: options.RanksBackend = "auto",
+    ranks_share_gpus: options.ShareGpus = False,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="After this long, one trial is a hang.")] = 60,
+) -> None:
+    """Try operators on DTensors under many placements, against the plain operator. No NAME means all of OpInfo."""
+    if dynamic not in ("on", "off") or (dynamic == "on" and not backend):
+        raise UsageError("--dynamic is on or off, and on needs a --backend")
+    if resume and not results:
+        raise UsageError("--resume needs --results FILE")
+    asked = list(dict.fromkeys(names or ()))
+    for name in filter(is_case, asked):
+        CaseSource(name).precheck()
+    check_writable(json, keep=results)
+    samples = samples or SAMPLES["named" if asked else "all", "compiled" if backend else "eager"]
+    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, checked_timeout(timeout))
+    if chosen.mesh.world_size < 2:
+        raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
+    part = None if shard is None else Shard.parse(shard)
+    if scripts:
+        _make_folder(scripts)
+    log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
+    earlier = log.earlier if log else {}
+
+    found: dict[str, Result] = {}
+    with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
+        refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
+        if log:
+            log.begin()
+        runner.progress("loading the operators")
+        from rankwise.operators.survey import Survey
+
+        survey = Survey(runner.pool, chosen)
+        mine = [name for name in survey.names(asked) if not part or part.holds(name)]
+        pending = [name for name in mine if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
+        for number, name in enumerate(mine, 1):
+            if name in pending:
+                pending.remove(name)
+                runner.progress(f"operator {number} of {len(mine)}: {name}")
+                try:
+                    found[name] = survey.report(name).as_result(log.run if log else "")
+                except InternalError as error:  # It must not cost the other operators their turn.
+                    found[name] = _no_verdict(chosen.result_name(name), error, log.run if log else "")
+                if log:
+                    log.append(replace(found[name], remaining=len(pending)))
+            else:
+                found[name] = earlier[chosen.result_name(name)]
+            print(_line(name, found[name]), flush=True)
+    if log:
+        log.close()
+    details = {name: result.details for name, result in found.items() if result.details}
+    _show_causes(details, scripts)
+    if unjudged := [name for name in found if name not in details]:
+        raise InternalError(f"no verdict for {', '.join(unjudged)}; see above")
+    write_json(json, {"schema": SCHEMA, "torch": version("torch"), "operators": details})
+    counts = Counter(each["verdict"] for each in details.values())
+    trials = sum(each["trials"] for each in details.values())
+    typer.echo(
+        f"{trials} trials; " + (", ".join(f"{kind}: {count}" for kind, count in counts.items()) or "no operator")
+    )
+    raise typer.Exit(int(any(result.failed for result in found.values())))
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
+
+
+def _still_holds(earlier: Result | None, name: str, chosen: Options) -> bool:
+    details = (earlier and earlier.details) or {}
+    digest = CaseSource(name).digest() if is_case(name) else None
+    return (details.get("flags"), details.get("case_sha256")) == (chosen.flags(), digest)
+
+
+def _no_verdict(test: str, error: InternalError, run: str) -> Result:
+    return Result(test, "error", version("torch"), run, signature=signature(str(error)), message=str(error))
+
+
+def _line(name: str, result: Result) -> str:
+    if not (details := result.details):
+        return f"{'no verdict':<12} {name}   {result.message}"
+    counts = ", ".join(f"{count} {kind}" for kind, count in details["outcomes"].items())
+    return "\n             ".join([f"{details['verdict']:<12} {name}   {counts}".rstrip(), *details["notes"]])
+
+
+def _show_causes(details: dict[str, dict[str, Any]], scripts: Path | None) -> None:
+    """Silent faults come last, where they stay on the screen."""
+    causes: dict[str, dict[str, dict[str, Any]]] = {}
+    for name, own in details.items():
+        for fault in own["faults"]:
+            causes.setdefault(fault["signature"], {})[name] = fault
+    for cause in sorted(causes, key=lambda cause: cause.startswith("mismatch")):
+        name, fault = min(causes[cause].items(), key=lambda pair: len(pair[1]["script"]))
+        typer.echo(f"\n{cause}\n  in: {', '.join(causes[cause])}\n{textwrap.indent(fault['text'], '  ')}")
+        if scripts:
+            stem = re.sub(r"\W+", "_", Path(name).name.removesuffix(".py")).strip("_")
+            file = scripts / f"{stem}_{zlib.crc32(cause.encode()):08x}.py"
+            write_text(file, fault["script"])
+            typer.echo(f"  script: {file}")
+    if causes:
+        typer.echo("" if scripts else "\n--scripts DIR writes a script for each cause, which needs only torch")

@@ -1,0 +1,1 @@
+"""`rankwise ops`: operators on DTensors under many placements, held against the plain operator."""

@@ -1,0 +1,233 @@
+"""Runs in a rank: one trial on DTensors, judged against the plain operator. All ranks get the same outcome."""
+
+import functools
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from rankwise.internals import distributed, dynamo
+from rankwise.operators.options import Options
+from rankwise.operators.outcome import Outcome, is_declined
+from rankwise.operators.placing import place, placements_of
+from rankwise.operators.plain import (
+    Expected,
+    Function,
+    Values,
+    as_value,
+    expected_of,
+    function_of,
+    gradients_of,
+    outputs_of,
+)
+from rankwise.operators.sample import Sample, tensor_name
+from rankwise.operators.trials import Trial
+from rankwise.parity.capture.live import pieces_of
+from rankwise.parity.errors import describe_error
+from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
+from rankwise.parity.judge.piece import ABSENT, Key, Piece, Value
+from rankwise.ranks.member import Member
+from rankwise.records.verdict import Finding, Stage
+
+# A tensor that is zero in exact arithmetic is held against this size. Samples are of order 1.
+LEAST_SIZE = 1e-4
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A rank says this at once. If it raised alone, its peers may never come out of a collective."""
+
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Entered:
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class _Report:
+    error: Outcome | None
+    shares: list[Share]
+    collectives: list[int]
+
+
+class _Ended(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Bench:
+    def __init__(self, member: Member, options: Options, patience: float) -> None:
+        """A rank that has raised waits `patience` seconds for the others, or ten times that while they compile."""
+        self.member, self.options, self.patience = member, options, patience
+        names, sizes = zip(*options.mesh.axes, strict=True)
+        self.mesh = dist.init_device_mesh(member.device.type, sizes, mesh_dim_names=names)
+        self.own_group = dist.new_group(backend="gloo")
+        self.stage: Stage = "parallel"
+
+    def run(self, trial: Trial) -> Outcome:
+        try:
+            outcome = self._stage("parallel", trial, function_of(trial.samples[0]))
+            return self._compiled(trial) if self.options.backend else outcome
+        except _Ended as ended:
+            return ended.outcome
+
+    def inputs(self, trial: Trial, sample: Sample) -> list[DTensor]:
+        return [place(t, self.mesh, placements_of(p)) for t, p in zip(sample.tensors, trial.placements, strict=True)]
+
+    def _compiled(self, trial: Trial) -> Outcome:
+        options, executed = self.options, []
+        distributed.forget_sharding_decisions()
+        caches = self.member.seat.scratch / f"graphs-{self.member.seat.rank}"
+        with dynamo.strict_compiler(caches), dynamo.watching_graphs(lambda _: None, lambda g, _: executed.append(g)):
+            plain = function_of(trial.samples[0])
+            function = torch.compile(plain, backend=options.backend or "", dynamic=options.is_dynamic, fullgraph=True)
+            outcome = self._stage("compiled", trial, function)
+        if not all(self.gather(len(executed) >= len(trial.samples))):
+            return Outcome("unsupported", "compiled", message="no graph was executed")
+        return outcome
+
+    def _stage(self, stage: Stage, trial: Trial, function: Function) -> Outcome:
+        self.stage = stage
+        if self.member.seat.rank == 0:
+            self.member.note(Entered(stage))
+        self.member.limit_time(self.options.timeout)
+        suffixes = ("", " at the second size")
+        unjudged = [self._call(trial, s, function, suffix) for s, suffix in zip(trial.samples, suffixes, strict=False)]
+        return Outcome("pass", stage, unjudged=max(unjudged))
+
+    def _call(self, trial: Trial, sample: Sample, function: Function, suffix: str) -> str:
+        """What was left unjudged. Anything but a pass ends the trial."""
+        expected = expected_of(sample, self.member.device)
+        if expected is None:
+            raise _Ended(Outcome("unsupported", message="the plain operator refuses this sample"))
+        inputs, outputs = self.inputs(trial, sample), dict[Key, Any]()
+
+        def forward() -> Mapping[Key, Any]:
+            outputs.update({key: distributed.unmasked(v) for key, v in outputs_of(function(*inputs)).items()})
+            changed = {Key("buffer", tensor_name(number)): tensor for number, tensor in enumerate(inputs)}
+            return outputs | {key: tensor for key, tensor in changed.items() if key in expected.forward}
+
+        def backward() -> Mapping[Key, Any]:
+            return gradients_of([distributed.whole(v) for v in outputs.values() if isinstance(v, torch.Tensor)], inputs)
+
+        is_open = expected.draws or not sample.has_defined_values
+        has_ties = self._part(f"forward{suffix}", forward, sample, lambda each: each.forward, is_open)
+        try:
+            if expected.backward:
+                has_ties |= self._part(f"backward{suffix}", backward, sample, lambda each: each.backward, is_open)
+        except _Ended as ended:
+            if ended.outcome.kind != "unsupported" or ended.outcome.parted:
+                raise
+            return "gradients, for torch declines the backward"
+        return "values that are random or undefined" if is_open else "values that hang on a tie" if has_ties else ""
+
+    def _part(
+        self,
+        where: str,
+        compute: Callable[[], Mapping[Key, Any]],
+        sample: Sample,
+        part: Callable[[Expected], Values],
+        is_open: bool,
+    ) -> bool:
+        """Compute and judge. True if only a measure of the noise made it pass."""
+
+        def reference(nudge: int) -> Values:
+            expected = expected_of(sample, self.member.device, nudge)
+            return part(expected) if expected else {}
+
+        working, pieces = reference(0), list[Piece]()
+
+        def first_look() -> list[Share]:
+            pieces.extend(piece for key, value in compute().items() for piece in _pieces(key, value, working.get(key)))
+            return _shares(pieces, working, working, set(working) if is_open else set())
+
+        if not self._findings(where, first_look):
+            return False
+        nudged = {
+            key: _farthest(value, [reference(n).get(key, value) for n in (1, -1)]) for key, value in working.items()
+        }
+        tied = {key for key, value in working.items() if _is_tied(value, nudged[key])}
+        findings = self._findings(where, lambda: _shares(pieces, working, nudged, set(working) if is_open else tied))
+        if findings:
+            ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
+            raise _Ended(Outcome("mismatch", self.stage, where, ranks=ranks, findings=tuple(findings)))
+        return True
+
+    def _findings(self, where: str, shares: Callable[[], list[Share]]) -> list[Finding]:
+        error, own = None, []
+        try:
+            own = shares()
+        except Exception as raised:
+            error = self._outcome_of(raised, where)
+            self.member.note(Raised(error))
+            self.member.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
+        reports: list[_Report] = self.gather(_Report(error, own, distributed.collectives_issued(self.mesh)))
+        if error:
+            self.member.limit_time(self.options.timeout)
+        if errors := {rank: report.error for rank, report in enumerate(reports) if report.error}:
+            is_alone = len(errors) < len(reports)
+            parted = is_alone or any(report.collectives != reports[0].collectives for report in reports)
+            first = next(iter(errors.values()))
+            raise _Ended(replace(first, kind="error" if is_alone else first.kind, ranks=tuple(errors), parted=parted))
+        return findings_in(compare([report.shares for report in reports], None, least_size=LEAST_SIZE, all_shared=True))
+
+    def _outcome_of(self, error: Exception, where: str) -> Outcome:
+        text, detail = describe_error(error), "".join(traceback.format_exception(error, limit=-6))
+        kind: Any = "unsupported" if is_declined(f"{text}\n{type(error.__cause__).__name__}") else "error"
+        return Outcome(kind, self.stage, where, text[:2000], detail[-6000:], (self.member.seat.rank,))
+
+    def gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.member.seat.world_size
+        dist.all_gather_object(values, value, self.own_group)
+        return values
+
+
+def _pieces(key: Key, value: Any, like: Value) -> list[Piece]:
+    if value is None and isinstance(like, torch.Tensor) and key.is_gradient and not like.any():
+        value = like  # No gradient and a gradient of zeros mean the same.
+    if not isinstance(value, torch.Tensor):
+        return [Piece.whole(key, as_value(value))]
+    if like is None and key.is_gradient and not distributed.whole(value).any():
+        return [Piece(key, None)]
+    if isinstance(like, torch.Tensor) and value.shape != like.shape:
+        return [Piece(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
+    return pieces_of(key, distributed.local_part(value))
+
+
+def _shares(pieces: list[Piece], working: Values, nudged: Values, open_keys: set[Key]) -> list[Share]:
+    """Of `open_keys`, only the shapes and dtypes count."""
+    blank = functools.partial(_blanked, open_keys)
+    working, nudged = ({key: blank(key, value) for key, value in each.items()} for each in (working, nudged))
+    baseline = Baseline(working, nudged, agrees_with=("working",))
+    present = {piece.key for piece in pieces}
+    pieces = [*pieces, *(Piece(key, ABSENT) for key in working if key not in present)]
+    return [baseline.share(replace(piece, values=blank(piece.key, piece.values)), None) for piece in pieces]
+
+
+def _blanked(keys: set[Key], key: Key, value: Value) -> Value:
+    return torch.zeros_like(value) if key in keys and isinstance(value, torch.Tensor) else value
+
+
+def _farthest(value: Value, others: list[Value]) -> Value:
+    if not isinstance(value, torch.Tensor):
+        return value
+
+    def distance(other: torch.Tensor) -> float:
+        return float((other.to(torch.complex128) - value.to(torch.complex128)).abs().nan_to_num(0, 0).sum())
+
+    return max(
+        (o for o in others if isinstance(o, torch.Tensor) and o.shape == value.shape), key=distance, default=value
+    )
+
+
+def _is_tied(value: Value, nudged: Value) -> bool:
+    """Whole numbers, such as indices, that a rounding error moves. For floats, the rule allows for the noise."""
+    if not isinstance(value, torch.Tensor) or not isinstance(nudged, torch.Tensor):
+        return False
+    return not (value.is_floating_point() or value.is_complex() or torch.equal(value, nudged))

@@ -1,0 +1,58 @@
+"""Runs in a rank: find the first ATen operator in an eager trial that goes wrong on inputs that are right."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from rankwise.internals import distributed
+from rankwise.internals.modes import AroundDTensorOperators
+from rankwise.internals.trees import map_tensors, tensors
+from rankwise.operators.bench import LEAST_SIZE, Bench
+from rankwise.operators.plain import function_of, gradients_of
+from rankwise.operators.trials import Trial
+from rankwise.parity.capture.live import pieces_of
+from rankwise.parity.judge.compare import Baseline, compare, findings_in
+from rankwise.parity.judge.piece import Key, Piece
+
+
+class _Found(BaseException):
+    """Not an Exception, which torch might handle."""
+
+
+def find_culprit(bench: Bench, trial: Trial) -> str | None:
+    found: list[str] = []
+
+    def check(operator: Any, args: Any, kwargs: Any) -> Any:
+        whole_args, whole_kwargs = map_tensors(lambda tensor: distributed.whole(tensor).clone(), (args, kwargs))
+        expected = dict(tensors(operator(*whole_args, **whole_kwargs)))
+        name = str(operator.overloadpacket)
+        try:
+            result = operator(*args, **kwargs)
+        except Exception:
+            found.append(name)
+            raise _Found from None
+        is_wrong = any(_differs(tensor, expected.get(path)) for path, tensor in tensors(result))
+        if "empty" not in name and any(bench.gather(is_wrong)):
+            found.append(name)
+            raise _Found
+        return result
+
+    inputs = bench.inputs(trial, trial.samples[0])
+    with contextlib.suppress(_Found, Exception), AroundDTensorOperators(check):
+        result = function_of(trial.samples[0])(*inputs)
+        gradients_of([distributed.whole(tensor) for _, tensor in tensors(result)], inputs)
+    return found[0] if found else None
+
+
+def _differs(seen: torch.Tensor, expected: torch.Tensor | None) -> bool:
+    if expected is None or not isinstance(seen, DTensor) or seen.shape != expected.shape:
+        return expected is not None and seen.shape != expected.shape
+    key = Key("output", "")
+    (piece,) = pieces_of(key, distributed.local_part(seen))
+    like = piece.counterpart(expected).values
+    own = Piece.whole(key, piece.values)
+    return bool(
+        findings_in(compare([[Baseline({key: like}, {key: like}).share(own, None)]], None, least_size=LEAST_SIZE))
+    )

@@ -1,0 +1,60 @@
+"""How one trial ended."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rankwise.records.signature import signature
+from rankwise.records.verdict import Finding, Stage
+
+Kind = Literal["pass", "mismatch", "error", "hang", "crash", "unsupported"]
+# An operator gets the first of these that one of its trials has.
+RANKING: tuple[Kind, ...] = ("mismatch", "crash", "hang", "error", "pass", "unsupported")
+# The words in which DTensor and Dynamo decline a call.
+_DECLINED = re.compile(
+    r"^(NotImplementedError|torch\._dynamo\.exc\.(Unsupported|UserError)|Unsupported|UserError)\b"
+    r"|sharding strategy registered|got mixed torch\.Tensor and DTensor|(without|requires?) (explicit )?redistribut"
+    r"|not (yet |currently )?(supported|implemented)|(do(es)? not|don't|doesn't|only) (yet |currently )?support"
+    r"|unsupported|GuardOnDataDependentSymNode|DataDependentOutputException|DynamicOutputShapeException"
+    r"|Cannot (flatten|unflatten) unevenly sharded|Please redistribute|cannot be evenly sharded",
+    re.IGNORECASE,
+)
+
+
+def is_declined(error: str) -> bool:
+    return bool(_DECLINED.search(error))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind
+    stage: Stage = "parallel"
+    # In which part of the trial: forward or backward, and at which size.
+    where: str = ""
+    message: str = ""
+    detail: str = ""
+    ranks: tuple[int, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    # Of a pass: what it leaves open.
+    unjudged: str = ""
+    # Whether the ranks have stopped in different places, so that their group is of no more use.
+    parted: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind not in ("pass", "unsupported")
+
+    @property
+    def symptom(self) -> str:
+        """What is wrong, without the sample's own numbers."""
+        if self.kind != "mismatch":
+            return self.kind if self.kind == "hang" else signature(self.message)[:120]
+        first = self.findings[0]
+        what = {"output": "output", "input grad": "gradient", "buffer": "changed input"}[first.kind]
+        for mark, aspect in (("shard", "local shape"), ("has shape", "global shape"), ("has dtype", "dtype")):
+            if mark in first.words:
+                return f"wrong {aspect} of the {what}"
+        return f"wrong {what}"
+
+    def is_like(self, other: "Outcome") -> bool:
+        return (self.kind, self.stage, self.symptom) == (other.kind, other.stage, other.symptom)

@@ -1,0 +1,21 @@
+"""Make a DTensor of a whole tensor, without communication. A reproducer carries the source of `place`."""
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+
+from rankwise.operators.trials import Placed
+
+
+def placements_of(placed: Placed) -> list[Placement]:
+    return [eval(text, {"Partial": Partial, "Replicate": Replicate, "Shard": Shard}) for text in placed]
+
+
+def place(whole: torch.Tensor, mesh: DeviceMesh, placements: list[Placement]) -> DTensor:
+    cuts = [Replicate() if p.is_partial() else p for p in placements]
+    local = distribute_tensor(whole.detach().to(mesh.device_type), mesh, cuts, src_data_rank=None).to_local().clone()
+    for axis in (axis for axis, p in enumerate(placements) if p.is_partial() and mesh.size(axis) > 1):
+        extra = torch.where(local.isfinite() & (local != 0), local, 1)  # The terms differ, and their sum is exact.
+        local = [local + extra, -extra, torch.zeros_like(local)][min(mesh.get_local_rank(axis), 2)]
+    placed = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return placed.requires_grad_(whole.requires_grad)  # type: ignore[return-value]

@@ -1,0 +1,142 @@
+"""What was found out about one operator, for the terminal, the JSON and the results file."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any
+
+from rankwise.operators.options import Options, is_case
+from rankwise.operators.outcome import RANKING, Kind, Outcome
+from rankwise.operators.script import script_for
+from rankwise.operators.trials import Trial
+from rankwise.ranks.ending import RankLog
+from rankwise.records.known_bugs import bug_of_operator
+from rankwise.records.results import Result
+from rankwise.records.verdict import Verdict
+from rankwise.runner.source import CaseSource
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One confirmed cause, in its smallest trial."""
+
+    operator: str
+    options: Options
+    trial: Trial
+    outcome: Outcome
+    # Calls without which it does not show, as with a stale entry in a cache.
+    earlier: tuple[Trial, ...] = ()
+    # The ATen operator that goes wrong first.
+    culprit: str | None = None
+    needs_dynamic: bool = False
+    # How many trials showed it.
+    trials: int = 1
+
+    @property
+    def signature(self) -> str:
+        """Equal for one cause, whichever operator or sample shows it."""
+        outcome, parts = self.outcome, [self.outcome.symptom]
+        if self.culprit or outcome.kind != "error":
+            parts.append(f"from {self.culprit or self.operator}")
+        if outcome.kind == "mismatch":
+            parts.append(f"with {' and '.join(self.trial.traits([size for _, size in self.options.mesh.axes]))}")
+        if self.earlier:
+            parts.append("after another call")
+        return f"{outcome.kind} in the {outcome.stage} stage: {' '.join(parts)}"
+
+    @property
+    def verdict(self) -> Verdict:
+        outcome, kind = self.outcome, self.outcome.kind
+        assert kind != "unsupported"
+        notes = [f"smallest: {self.trial}", *(f"only after: {trial}" for trial in self.earlier[:3])]
+        if self.culprit:
+            notes.append(f"first wrong: {self.culprit}")
+        if self.needs_dynamic:
+            notes.append("it passes with static shapes")
+        if bug := bug_of_operator(self.signature, version("torch")):
+            notes.append(f"looks like the known bug {bug.name} (torch {bug.versions}) {bug.link}".rstrip())
+        return Verdict(
+            kind,
+            outcome.stage,
+            outcome.where,
+            ranks=outcome.ranks,
+            message="\n".join(outcome.message.splitlines()[:2]),
+            detail=outcome.detail,
+            findings=outcome.findings,
+            notes=tuple(notes),
+            recipe={"mesh": str(self.options.mesh), "backend": self.options.backend},
+            torch=version("torch"),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        options = self.options if self.outcome.stage == "compiled" else replace(self.options, backend=None)
+        script = script_for([*self.earlier, self.trial], self.outcome, options, self.signature)
+        own = {"signature": self.signature, "culprit": self.culprit, "trials": self.trials, "script": script}
+        shared = {name: value for name, value in self.verdict.as_json().items() if name in _VERDICT_KEYS}
+        return shared | own | {"text": str(self.verdict)}
+
+
+_VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "notes")
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    options: Options
+    # How the trials ended on the long-lived ranks.
+    counts: Counter[Kind]
+    faults: tuple[Fault, ...]
+    # What fresh ranks did not repeat.
+    unconfirmed: tuple[str, ...]
+    unjudged: Counter[str]
+    declined: str
+    seconds: float
+    logs: Sequence[RankLog]
+    # False if the operator's time ran out with trials left.
+    is_complete: bool
+
+    @property
+    def verdict(self) -> Kind:
+        kinds = {fault.outcome.kind for fault in self.faults} | ({"pass"} if self.counts["pass"] else set())
+        return next((kind for kind in RANKING if kind in kinds), "unsupported")
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"not compared in {count} trials: {what}" for what, count in self.unjudged.items()]
+        notes += [f"seen once, but not on fresh ranks: {what}" for what in self.unconfirmed]
+        if not self.is_complete:
+            limit = self.options.seconds_per_operator
+            notes.append(f"stopped after {limit:g} s with trials left; a longer --timeout gives it more")
+        if self.verdict == "unsupported":
+            nothing = "no sample takes a second size" if self.options.is_dynamic else "no sample has a tensor to place"
+            notes.append(self.declined.partition("\n")[0][:200] or nothing)
+        return notes
+
+    def as_result(self, run: str) -> Result:
+        faults = sorted(self.faults, key=lambda fault: (RANKING.index(fault.outcome.kind), fault.signature))
+        details: dict[str, Any] = {
+            "verdict": self.verdict,
+            "trials": self.counts.total(),
+            "outcomes": dict(self.counts),
+        }
+        details |= {"notes": self.notes, "faults": [fault.as_json() for fault in faults], "flags": self.options.flags()}
+        if is_case(self.name):
+            details["case_sha256"] = CaseSource(self.name).digest()
+        return Result(
+            self.options.result_name(self.name),
+            "failed" if faults else "passed" if self.verdict == "pass" else "skipped",
+            version("torch"),
+            run,
+            seconds=round(self.seconds, 3),
+            # With all causes in it, a report shows a new one beside an old one as a change.
+            signature="; ".join(fault.signature for fault in faults) or None,
+            message="\n".join([*(str(fault.verdict) for fault in faults), *self.notes]),
+            failing_rank=next((rank for fault in faults for rank in fault.outcome.ranks), None),
+            backend=self.logs[0].seat.backend,
+            devices=[log.seat.device for log in self.logs],
+            torch_paths=sorted({log.torch_path for log in self.logs if log.torch_path}),
+            rerun=f"rankwise ops {shlex.quote(self.name)} {self.options.flags()}",
+            details=details,
+        )

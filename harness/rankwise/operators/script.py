@@ -1,0 +1,55 @@
+"""Write a script that needs only torch, and fails for as long as a fault is there."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+import jinja2
+import torch
+
+from rankwise.operators import placing
+from rankwise.operators.options import Options
+from rankwise.operators.outcome import Outcome
+from rankwise.operators.sample import Sample, written
+from rankwise.operators.trials import PARTIAL, Trial
+from rankwise.parity.judge.rule import FULL, HALF
+
+
+def script_for(trials: Sequence[Trial], outcome: Outcome, options: Options, title: str) -> str:
+    """The last trial is the one at fault."""
+    template = files(__package__).joinpath("script.py.jinja").read_text(encoding="utf-8")
+    has_partial = any(PARTIAL in placed for trial in trials for placed in trial.placements)
+    last, symptom = trials[-1].samples[0], outcome.symptom
+    is_half = any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in last.tensors)
+    page: jinja2.Template = jinja2.Template(template, trim_blocks=True, keep_trailing_newline=True)
+    return page.render(
+        title=title.replace("\\", "/").replace('"', "'"),
+        prelude=last.prelude,
+        place=_without_types(inspect.getsource(placing.place)) if has_partial else "",
+        mesh=tuple(size for _, size in options.mesh.axes),
+        options=options,
+        function="compiled" if options.backend else "plain",
+        trials=trials,
+        # Where ranks were lost, nobody said in which part.
+        backward=outcome.where.startswith("backward")
+        or (not outcome.where and any(t.requires_grad for t in last.tensors)),
+        changes_inputs=symptom.endswith("changed input"),
+        judges="shards" if "local shape" in symptom else "values" if outcome.kind == "mismatch" else "",
+        tolerance=(HALF if is_half else FULL).floor,
+        tensors=_tensors,
+        placements=lambda trial: ", ".join(f"[{', '.join(placed)}]" for placed in trial.placements),
+    )
+
+
+def _without_types(source: str) -> str:
+    body = re.sub(r"  # type: .*", "", source).splitlines()[1:]
+    return "\n".join(["def place(whole, mesh, placements):", *body])
+
+
+def _tensors(sample: Sample) -> str:
+    def one(tensor: torch.Tensor) -> str:
+        gradient = ", requires_grad=True" if tensor.requires_grad else ""
+        return f"torch.tensor({written(tensor.tolist())}, dtype={tensor.dtype}{gradient})"
+
+    return ", ".join(map(one, sample.tensors))

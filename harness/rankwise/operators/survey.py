@@ -1,0 +1,165 @@
+"""Runs in the controller: try one operator on long-lived ranks, and confirm what they find on fresh ones."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rankwise.internals import opinfo
+from rankwise.operators.bench import Entered, Raised
+from rankwise.operators.options import Options, is_case
+from rankwise.operators.outcome import Outcome
+from rankwise.operators.report import Fault, Report
+from rankwise.operators.tasks import Began, Confirm, ListNames, OutOfTime, Position, Reduced, Search
+from rankwise.operators.trials import Trial
+from rankwise.ranks.ending import Ending
+from rankwise.ranks.member import Task
+from rankwise.ranks.pool import MAX_TIMEOUT, Pool
+from rankwise.records.errors import InternalError, UsageError
+
+Note = TypeVar("Note")
+
+
+@dataclass(frozen=True)
+class _Tried:
+    trial: Trial
+    outcome: Outcome
+    # The trials that the same ranks had run before it.
+    earlier: tuple[Trial, ...] = field(repr=False)
+
+
+class Survey:
+    def __init__(self, pool: Pool, options: Options) -> None:
+        self.pool, self.options = pool, options
+        self._last: Ending | None = None
+
+    def names(self, asked: list[str]) -> list[str]:
+        ending = self._run(ListNames(asked, self.options.backend), 1, not asked or not all(map(is_case, asked)))
+        _raise_own_failure(ending)
+        return _notes(ending, list)[0]
+
+    def report(self, name: str) -> Report:
+        started = time.monotonic()
+        tried, is_complete = self._search(name)
+        mesh = [size for _, size in self.options.mesh.axes]
+        groups: dict[object, list[_Tried]] = {}
+        for each in (each for each in tried if each.outcome.is_fault):
+            # One error has one cause. Wrong values under other kinds of placement may have several.
+            traits = each.trial.traits(mesh) if each.outcome.kind == "mismatch" else ()
+            groups.setdefault((each.outcome.stage, each.outcome.symptom, traits), []).append(each)
+        faults: dict[str, Fault] = {}
+        unconfirmed = []
+        for group in groups.values():
+            smallest = sorted(group, key=lambda each: each.trial.samples[0].elements)[:2]
+            if fault := next(filter(None, (self._confirm(name, each) for each in smallest)), None):
+                same = faults.get(fault.signature, replace(fault, trials=0))
+                faults[fault.signature] = replace(same, trials=same.trials + len(group))
+            else:
+                unconfirmed.append(f"{group[0].outcome.symptom} in {group[0].trial}")
+        assert self._last
+        passes = [each.outcome for each in tried if each.outcome.kind == "pass"]
+        return Report(
+            name,
+            self.options,
+            Counter(each.outcome.kind for each in tried),
+            tuple(faults.values()),
+            tuple(unconfirmed),
+            Counter(outcome.unjudged for outcome in passes if outcome.unjudged),
+            next((each.outcome.message for each in tried if each.outcome.kind == "unsupported"), ""),
+            time.monotonic() - started,
+            self._last.logs,
+            is_complete,
+        )
+
+    def _search(self, name: str) -> tuple[list[_Tried], bool]:
+        """The trials, and whether there was time for all."""
+        tried: list[_Tried] = []
+        start = Position()
+        while True:
+            ending = self._run(Search(name, self.options, start), uses_table=not is_case(name))
+            if not (began := _notes(ending, Began)):
+                _raise_own_failure(ending)
+                return tried, True
+            trials = [each.trial for each in began if each.trial]
+            outcomes, last = _notes(ending, Outcome), began[-1]
+            is_cut_short = len(outcomes) < len(trials)
+            if is_cut_short:
+                outcomes.append(_outcome_of_loss(ending))
+            tried += [_Tried(t, o, tuple(trials[:n])) for n, (t, o) in enumerate(zip(trials, outcomes, strict=True))]
+            if is_cut_short or (last.trial and outcomes[-1].parted):
+                start = replace(last.position, trial=last.position.trial + 1)
+            elif ending.faults and not last.trial and ending.faults[0].kind != "raised":
+                start = replace(last.position, round=last.position.round + 1)  # The plain operator crashed.
+            else:
+                _raise_own_failure(ending)
+                return tried, not _notes(ending, OutOfTime)
+
+    def _confirm(self, name: str, seen: _Tried) -> Fault | None:
+        def again(*earlier: Trial) -> Reduced | None:
+            task = Confirm(name, self.options, (*earlier, seen.trial), seen.outcome)
+            ending = self._run(task, uses_table=not is_case(name))
+            if not _notes(ending, Began):
+                return None
+            outcome = next(iter(_notes(ending, Outcome)), None) or _outcome_of_loss(ending)
+            found = [Reduced(seen.trial, outcome), *_notes(ending, Reduced)][-1]
+            # Gloo may abort, hang or give garbage when shards of unequal sizes meet.
+            return found if outcome.is_fault else None
+
+        earlier: Sequence[Trial] = ()
+        if not (found := again()):
+            earlier = seen.earlier
+            if not earlier or not (found := again(*earlier)):
+                return None
+            # It takes an earlier call. Halve those for as long as it still shows.
+            while len(earlier) > 1:
+                halves = earlier[len(earlier) // 2 :], earlier[: len(earlier) // 2]
+                if not (half := next((half for half in halves if again(*half)), None)):
+                    break
+                earlier = half
+        return Fault(name, self.options, found.trial, found.outcome, tuple(earlier), found.culprit, found.needs_dynamic)
+
+    def _run(self, task: Task, ranks: int = 0, uses_table: bool = True) -> Ending:
+        size = ranks or self.options.mesh.world_size
+        warm = ["compile", "dtensor", "rankwise.operators.tasks"]
+        # The table asks for the GPU's capabilities, after which a fork cannot use CUDA.
+        if uses_table and not self.pool.machine.gpus:
+            warm.append(opinfo.MODULE)
+        if self.options.backend == "inductor":
+            warm.append("inductor")
+        with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
+            self._last = self.pool.run(task, size, Path(folder), MAX_TIMEOUT, warm, disposable=True)
+        for refusal in _notes(self._last, UsageError):
+            raise refusal
+        return self._last
+
+
+def _notes(ending: Ending, kind: type[Note]) -> list[Note]:
+    return [note for note in ending.logs[0].notes if isinstance(note, kind)]
+
+
+def _raise_own_failure(ending: Ending) -> None:
+    for fault in ending.faults:
+        if "No module named 'expecttest'" in fault.summary:
+            raise UsageError("torch's OpInfo table needs the package expecttest")
+        raise InternalError.of(fault.summary, fault.detail)
+
+
+def _outcome_of_loss(ending: Ending) -> Outcome:
+    """Of the trial in which the ranks ended."""
+    cause = ending.faults[0]
+    if cause.kind == "raised" and not cause.consequence:
+        raise InternalError.of(cause.summary, cause.detail)
+    stage: Any = [Entered("parallel"), *_notes(ending, Entered)][-1].stage
+    if cause.kind == "crash":
+        return Outcome(
+            "crash", stage, "", f"rank {cause.rank} {cause.summary}", cause.detail, (cause.rank,), parted=True
+        )
+    # A rank that has raised alone waits for the others in rankwise's own exchange.
+    waiting = [log for log in ending.logs if log.notes and isinstance(log.notes[-1], Raised)]
+    if alone := [log for log in waiting if any("in gather" in frame for frame in log.frames)]:
+        raised: Outcome = alone[0].notes[-1].outcome
+        return replace(raised, kind="error", ranks=tuple(log.rank for log in alone), parted=True)
+    return Outcome("hang", stage, "", cause.summary, cause.detail, tuple(log.rank for log in ending.logs), parted=True)

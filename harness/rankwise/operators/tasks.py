@@ -1,0 +1,155 @@
+"""Runs in a rank: the jobs of `rankwise ops`. The first rank notes each trial as it starts, and then its outcome."""
+
+import time
+import warnings
+from dataclasses import dataclass, replace
+
+from rankwise.internals import distributed, dynamo
+from rankwise.operators.bench import Bench, Entered
+from rankwise.operators.culprit import find_culprit
+from rankwise.operators.options import Options
+from rankwise.operators.outcome import Outcome
+from rankwise.operators.samples import operator_names, samples_of
+from rankwise.operators.trials import Chooser, Trial
+from rankwise.ranks.member import Member
+from rankwise.records.errors import UsageError
+
+_MOST_SHRINKS_EAGER, _MOST_SHRINKS_COMPILED = 60, 2
+
+
+@dataclass(frozen=True)
+class Position:
+    """`rounds_used` counts the earlier rounds that had trials, which is what --samples bounds."""
+
+    round: int = 0
+    trial: int = 0
+    rounds_used: int = 0
+
+
+@dataclass(frozen=True)
+class Began:
+    position: Position
+    # None while the round's trials are being chosen.
+    trial: Trial | None
+
+
+class OutOfTime:
+    """The search stopped with trials left."""
+
+
+@dataclass(frozen=True)
+class Reduced:
+    trial: Trial
+    outcome: Outcome
+    culprit: str | None = None
+    needs_dynamic: bool = False
+
+
+def _tell(member: Member, note: object) -> None:
+    if member.seat.rank == 0:
+        member.note(note)
+
+
+def _join(member: Member) -> None:
+    warnings.simplefilter("ignore")
+    member.join()
+
+
+@dataclass(frozen=True)
+class ListNames:
+    asked: list[str]
+    backend: str | None
+
+    def __call__(self, member: Member) -> None:
+        _join(member)
+        try:
+            if self.backend not in (None, *dynamo.backend_names()):
+                raise UsageError(f"no compile backend {self.backend!r}; there are {', '.join(dynamo.backend_names())}")
+            member.note(operator_names(self.asked))
+        except UsageError as error:
+            member.note(error)
+
+
+@dataclass(frozen=True)
+class Search:
+    """An operator's trials from `start` on, until they are done, the ranks have parted, or time is up."""
+
+    name: str
+    options: Options
+    start: Position
+
+    def __call__(self, member: Member) -> None:
+        _join(member)
+        bench = Bench(member, self.options, patience=1)
+        try:
+            chooser = Chooser(*samples_of(self.name, self.options.seed), self.options, member.device)
+        except UsageError as error:
+            return _tell(member, error)
+        used, deadline = self.start.rounds_used, time.monotonic() + self.options.seconds_per_operator
+        for number in range(self.start.round, chooser.count):
+            if used >= self.options.samples:
+                break
+            _tell(member, Began(Position(number, 0, used), None))
+            member.limit_time(self.options.timeout)
+            trials = chooser.trials(number)
+            for index in range(self.start.trial if number == self.start.round else 0, len(trials)):
+                if any(bench.gather(time.monotonic() > deadline)):
+                    return _tell(member, OutOfTime())
+                _tell(member, Began(Position(number, index, used), trials[index]))
+                outcome = bench.run(trials[index])
+                _tell(member, outcome)
+                if outcome.parted:
+                    return None
+                if outcome.kind == "unsupported" and trials[index].is_replicated:
+                    break
+            used += bool(trials)
+        return None
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Run `trials` in order. If the last is at fault as `seen` was, reduce it, and look for its cause."""
+
+    name: str
+    options: Options
+    trials: tuple[Trial, ...]
+    seen: Outcome
+
+    def __call__(self, member: Member) -> None:
+        _join(member)
+        bench = Bench(member, self.options, patience=3)
+        if self.trials[0].samples[0].prelude:
+            samples_of(self.name, self.options.seed)  # It defines what the prelude names.
+        for trial in self.trials[:-1]:
+            bench.run(trial)
+        _tell(member, Began(Position(), self.trials[-1]))
+        best = Reduced(self.trials[-1], bench.run(self.trials[-1]))
+        _tell(member, best.outcome)
+        if len(self.trials) > 1 or best.outcome.parted or not best.outcome.is_like(self.seen):
+            return
+        if best.outcome.stage == "parallel":
+            bench.options = replace(self.options, backend=None, timeout=bench.patience)  # A simpler trial may hang.
+        best = self._shrunk(bench, best)
+        _tell(member, Entered(best.outcome.stage))
+        distributed.forget_sharding_decisions()
+        if best.outcome.stage == "parallel":
+            member.limit_time(bench.patience)
+            _tell(member, replace(best, culprit=find_culprit(bench, best.trial)))
+        elif self.options.is_dynamic:
+            bench.options = replace(self.options, is_dynamic=False)
+            _tell(member, replace(best, needs_dynamic=bench.run(best.trial).kind == "pass"))
+
+    def _shrunk(self, bench: Bench, best: Reduced) -> Reduced:
+        """Each gain is noted at once, since the next attempt may be the end of these ranks."""
+        candidates = best.trial.simpler()
+        for _ in range(_MOST_SHRINKS_COMPILED if bench.options.backend else _MOST_SHRINKS_EAGER):
+            if (trial := next(candidates, None)) is None:
+                break
+            distributed.forget_sharding_decisions()
+            outcome = bench.run(trial)
+            if outcome.parted:
+                bench.member.finish()
+            if outcome.is_like(best.outcome):
+                best, candidates = Reduced(trial, outcome), trial.simpler()
+                _tell(bench.member, best)
+        return best

@@ -1,0 +1,69 @@
+"""`rankwise ops` on OpInfo's operators. operator_faults.toml records the faults of each torch version."""
+
+import functools
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from packaging.version import Version
+
+from rankwise.operators.options import SAMPLES, Options
+from rankwise.operators.survey import Survey
+from rankwise.ranks.machine import BackendPolicy
+from rankwise.records.known_bugs import bug_of_operator
+from rankwise.records.mesh import MeshShape
+from rankwise.runner.runner import open_pool
+
+IN_TRANSFORMERS = """
+    add mul div pow rsqrt tanh sum mean cumsum argmax softmax log_softmax mm bmm addmm where masked_fill cat split view
+    transpose expand unsqueeze index_select nn.functional.silu nn.functional.gelu nn.functional.embedding
+    nn.functional.layer_norm nn.functional.rms_norm nn.functional.cross_entropy
+""".split()  # noqa: SIM905
+RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_text())
+# A version that is not recorded is held against the last one before it, and its differences fail.
+VERSION = max((v for v in RECORDS if Version(v) <= Version(torch.__version__)), key=Version, default=min(RECORDS))
+RECORD = RECORDS[VERSION]
+NAMES = sorted({*IN_TRANSFORMERS, *RECORD["compared"].split(), *RECORD["never compared"].split()})
+
+
+class KnownFault(AssertionError):
+    pass
+
+
+@pytest.fixture(scope="module")
+def survey():
+    # The record is of the CPU.
+    with open_pool(BackendPolicy("gloo"), None) as pool:
+        own = Survey(pool, Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"]))
+        own.report = functools.cache(own.report)
+        yield own
+
+
+def rows():
+    """An operator's tests are neighbours, so that one worker runs it once for all."""
+    for name in NAMES:
+        marks = [] if name in IN_TRANSFORMERS else [pytest.mark.periodic]
+        yield pytest.param(name, None, id=name, marks=marks)
+        for number, signature in enumerate(RECORD["faults"].get(name, ()), 1):
+            bug = bug_of_operator(signature, VERSION)
+            reason = f"{bug.name}: {bug.title}" if bug else "operator-error: see docs/torch-bugs.md"
+            expected = pytest.mark.xfail(reason=reason, raises=KnownFault, strict=True)
+            yield pytest.param(name, signature, id=f"{name}-fault{number}", marks=[*marks, expected])
+
+
+@pytest.mark.parametrize(("name", "known"), list(rows()))
+def test_operator(survey, name, known):
+    report = survey.report(name)
+    faults = {fault.signature: str(fault.verdict) for fault in report.faults}
+    if known in faults:
+        raise KnownFault(faults[known])
+    if known is None:
+        new = [text for signature, text in faults.items() if signature not in RECORD["faults"].get(name, ())]
+        assert not new, "\n".join([f"not recorded for torch {VERSION}:", *new])
+    assert bool(report.counts["pass"]) == (name in RECORD["compared"].split()), report.notes
+
+
+@pytest.mark.periodic
+def test_every_operator_is_recorded(survey):
+    assert survey.names([]) == NAMES
