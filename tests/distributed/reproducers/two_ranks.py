@@ -9,15 +9,19 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 
-def run_rank(rank, folder, function):
+def run_rank(rank, count, folder, function):
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", TORCHINDUCTOR_CACHE_DIR=folder)
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
     torch.manual_seed(0)
-    function(init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)))
+    function(init_device_mesh("cpu", (count,), mesh_dim_names=("tp",)))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def on_two_ranks(function):
+def on_ranks(count, function):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (folder, function), nprocs=2)
+        torch.multiprocessing.start_processes(run_rank, (count, folder, function), count, start_method="fork")
+
+
+def on_two_ranks(function):
+    on_ranks(2, function)
