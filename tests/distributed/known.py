@@ -1,6 +1,8 @@
 """Expected failures. Each is a torch bug from known_bugs.toml, and holds only for its versions and its error."""
 
 import functools
+import inspect
+import re
 
 import pytest
 import torch
@@ -23,6 +25,8 @@ class OnThisRank:
 def shows(bug, error):
     if isinstance(error, ParityError):
         return bug.shows_in(error.verdict)
+    if bug.assertion:
+        return isinstance(error, AssertionError) and bool(re.search(bug.assertion, str(error)))
     return bug.is_error(describe_error(error), torch_frames(error))
 
 
@@ -34,3 +38,14 @@ def known_bug(name, dtype="float32"):
         raises=pytest.RaisesExc(Exception, check=functools.partial(shows, bug)),
         strict=True,
     )
+
+
+def fix_symbolic_sequence():
+    """In this rank, apply examples/register-symbol-once.patch, which mends tp-symbolic-sequence."""
+    from torch.fx.experimental import proxy_tensor
+
+    source, line = inspect.getsource(proxy_tensor.set_proxy_slot), "if isinstance(obj.node.expr, sympy.Symbol)"
+    # A torch that is already patched stays as it is.
+    fixed = source.replace(f"{line}:", f"{line} and obj.node.expr not in tracer.sympy_expr_tracker:")
+    exec(f"from __future__ import annotations\n{fixed}", vars(proxy_tensor), defined := {})
+    proxy_tensor.set_proxy_slot.__code__ = defined["set_proxy_slot"].__code__

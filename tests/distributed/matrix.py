@@ -51,7 +51,7 @@ class Cell(NamedTuple):
         return any(values.items() <= self._asdict().items() for values, _ in LEFT_OUT)
 
 
-# Every pair of values that is not left out occurs in some row; test_matrix.py checks that.
+# With their neighbours, the rows that meet no known bug hold every possible pair; test_matrix.py checks that.
 PAIRWISE = [
     Cell(*row.split())
     for row in """
@@ -82,8 +82,44 @@ PAIRWISE = [
     moco   fsdp2    selective  model  aot_eager_decomp_partition  auto    bfloat16
     moco   ddp      none       model  aot_eager_decomp_partition  static  float32
     moco   ddp      full       block  eager                       on      float32
+    bert   fsdp_tp  full       block  aot_eager                   static  float32
+    llama  fsdp1    full       model  eager                       ragged  float32
+    mlp    fsdp_tp  none       inner  eager                       ragged  float32
+    mlp    hsdp_tp  none       model  eager                       static  float32
     """.strip().splitlines()
 ]
+
+
+def bugs_in(cell):
+    """The known bugs that a cell meets on some torch, in order. It fails with the first that applies."""
+    if "tp" not in cell.parallelism:
+        return []
+    traces_backward, is_llama = cell.backend != "eager", cell.model == "llama"
+    hooks_compile_alone = cell.scope == "model" and cell.parallelism != "tp"
+    meets = {
+        "masked-partial-input": is_llama and hooks_compile_alone,
+        "tp-symbolic-sequence": cell.model != "mlp" and traces_backward and cell.shapes == "on",
+        "checkpointed-randomness": is_llama and traces_backward and cell.ac != "none" and cell.scope != "inner",
+    }
+    names = [name for name, met in meets.items() if met]
+    # With automatic dynamic shapes, the first call is static.
+    if cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"):
+        names.append("tp-symbolic-sequence")
+    return names
+
+
+def worked_around(cell):
+    bugs = bugs_in(cell)
+    if "tp-symbolic-sequence" in bugs:
+        cell = cell._replace(shapes="static")
+    if "masked-partial-input" in bugs:
+        cell = cell._replace(scope="block")
+    return cell._replace(scope="inner") if "checkpointed-randomness" in bugs else cell
+
+
+def with_neighbours(cells):
+    """An expected failure checks nothing, so each such cell is followed by one with the bugs' workarounds."""
+    return list(dict.fromkeys(each for cell in cells for each in (cell, worked_around(cell))))
 
 
 def taking_turns():

@@ -1,6 +1,7 @@
 """FSDP, tensor parallelism, checkpointing and compile together, and the DTensor specs that this rests on."""
 
 import copy
+import itertools
 import re
 
 import pytest
@@ -11,31 +12,42 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from known import known_bug
+from known import fix_symbolic_sequence, known_bug
 from rankwise import assert_parity
 from rankwise.models import mlp
+from rankwise.records.known_bugs import known_bugs
+
+RECIPES = [("fsdp1", "auto"), ("fsdp2", "auto"), ("fsdp2", "on")]
 
 
 def changing_sequence():
     return [torch.randn(3, length, mlp.WIDTH, requires_grad=True) for length in (6, 12, 7)]
 
 
+def headline_cells():
+    """Where a known bug stops the sequence cells, they run again with its fix, so that it hides no second fault."""
+    has_bug = known_bugs()["tp-symbolic-sequence"].affects(torch.__version__)
+    for backend, (fsdp, dynamic) in itertools.product(("aot_eager", "inductor"), RECIPES):
+        cell, name = (backend, fsdp, dynamic), f"{backend}-{fsdp}-{dynamic}"
+        yield pytest.param(*cell, mlp.inputs, False, id=f"{name}-rows")
+        yield pytest.param(
+            *cell, changing_sequence, False, id=f"{name}-sequence", marks=known_bug("tp-symbolic-sequence")
+        )
+        if has_bug and backend == "aot_eager":
+            yield pytest.param(*cell, changing_sequence, True, id=f"{name}-sequence_with_known_fix")
+
+
 class TestDTensorCompileE2E:
     @pytest.mark.ranks(dp=2, tp=2)
-    @pytest.mark.parametrize(
-        "inputs",
-        [
-            pytest.param(mlp.inputs, id="rows"),
-            pytest.param(changing_sequence, id="sequence", marks=known_bug("tp-symbolic-sequence")),
-        ],
-    )
-    @pytest.mark.parametrize(("fsdp", "dynamic"), [("fsdp1", "auto"), ("fsdp2", "auto"), ("fsdp2", "on")])
-    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-    def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, inputs):
+    @pytest.mark.parametrize(("backend", "fsdp", "dynamic", "inputs", "with_fix"), list(headline_cells()))
+    def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, inputs, with_fix, record_property):
+        if with_fix:
+            fix_symbolic_sequence()
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
         proof = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe).proof
         assert (proof.dynamic_shapes, proof.graph_breaks, proof.tp_parameters) == ("proven", 0, 8)
         assert proof.recomputed
+        record_property("proven", "FSDP + TP + checkpointing + compile, with dynamic shapes, match eager")
 
 
 def spec_of(mesh, rows=8, columns=4, placement=None):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from known import known_bug
-from matrix import AXES, PAIRWISE, PARALLELISM, SHAPES, Cell, wide
+from matrix import AXES, PAIRWISE, PARALLELISM, SHAPES, Cell, bugs_in, wide, with_neighbours, worked_around
 from rankwise import assert_parity
 from rankwise.models import bert, llama, mlp, moco
 
@@ -19,30 +19,18 @@ MODELS = {
 }
 
 
-def bugs_in(cell):
-    """The known bugs that a cell meets, in the order in which it meets them. It fails with the first that applies."""
-    if "tp" not in cell.parallelism:
-        return []
-    traces_backward, is_llama = cell.backend != "eager", cell.model == "llama"
-    hooks_compile_alone = cell.scope == "model" and cell.parallelism != "tp"
-    meets = {
-        "masked-partial-input": is_llama and hooks_compile_alone,
-        "tp-symbolic-sequence": cell.model != "mlp" and traces_backward and cell.shapes == "on",
-        "checkpointed-randomness": is_llama and traces_backward and cell.ac != "none" and cell.scope != "inner",
-    }
-    names = [name for name, met in meets.items() if met]
-    # With automatic dynamic shapes, the first call is static.
-    if cell.model != "mlp" and traces_backward and cell.shapes in ("auto", "ragged"):
-        names.append("tp-symbolic-sequence")
-    return [known_bug(name, cell.dtype) for name in names]
-
-
 def as_test(cell, *marks):
     ranks = pytest.mark.ranks(**PARALLELISM[cell.parallelism][0], timeout=900)
-    return pytest.param(cell, id="-".join(cell), marks=[ranks, *bugs_in(cell), *marks])
+    return pytest.param(
+        cell, id="-".join(cell), marks=[ranks, *(known_bug(name, cell.dtype) for name in bugs_in(cell)), *marks]
+    )
 
 
-@pytest.mark.parametrize("cell", [*map(as_test, PAIRWISE), *(as_test(cell, pytest.mark.periodic) for cell in wide())])
+DEFAULT = with_neighbours(PAIRWISE)
+PERIODIC = [cell for cell in with_neighbours(wide()) if cell not in DEFAULT]
+
+
+@pytest.mark.parametrize("cell", [*map(as_test, DEFAULT), *(as_test(cell, pytest.mark.periodic) for cell in PERIODIC)])
 def test_recipe(mesh, rank, cell):
     model, make_call = MODELS[cell.model]
     axes, data_parallel = PARALLELISM[cell.parallelism]
@@ -69,11 +57,21 @@ def possible_cells():
     return [cell for cell in itertools.starmap(Cell, itertools.product(*AXES.values())) if not cell.left_out]
 
 
-def test_the_default_rows_cover_every_pair():
+def test_default_rows_that_meet_no_known_bug_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in itertools.combinations(enumerate(cell), 2)}
 
-    assert pairs(PAIRWISE) == pairs(possible_cells())
+    assert pairs(cell for cell in DEFAULT if not bugs_in(cell)) == pairs(possible_cells())
+
+
+def test_the_workarounds_leave_no_known_bug():
+    assert not any(bugs_in(worked_around(cell)) for cell in possible_cells())
+
+
+@pytest.mark.parametrize("model", ["llama", "bert"])
+def test_a_default_row_passes_with_fsdp_tp_checkpointing_and_a_traced_backward(model):
+    cells = [cell for cell in DEFAULT if cell.model == model and cell.parallelism == "fsdp_tp" and not bugs_in(cell)]
+    assert any(cell.ac != "none" and cell.backend != "eager" for cell in cells)
 
 
 @pytest.mark.parametrize("axes", ["model parallelism shapes", "model backend dtype"])

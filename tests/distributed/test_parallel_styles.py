@@ -3,10 +3,19 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, loss_parallel
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInputOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.functional import cross_entropy
 
+from against_one_process import assert_same_gradients, graphs_compiled, rows, seeded
 from known import known_bug
 from rankwise import assert_parity
 from rankwise.models import llama, mlp
@@ -152,3 +161,51 @@ def test_recomputation_repeats_the_dropout_mask(mesh, scope, backend):
 
     verdict = assert_parity(build, mlp.inputs, mesh=mesh, compile_scope=scope, dynamic="on", backend=backend)
     assert "randomness: on, with the same seed in every stage" in verdict.notes
+
+
+@pytest.mark.ranks(dp=2, tp=2)
+@BACKENDS
+def test_dynamic_dimensions_that_are_equal_at_first(mesh, backend):
+    """Dynamo gives equal sizes one symbol, and must compile again when they part."""
+
+    class Scores(mlp.Block):
+        def forward(self, queries, keys):
+            return super().forward(queries) @ keys.T
+
+    sharded, plain = (seeded(lambda: Scores(16), mesh.device_type) for _ in range(2))
+    parallelize_module(sharded, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    sharded.compile(backend=backend, dynamic=True, fullgraph=True)
+    fully_shard(sharded, mesh=mesh["dp"])
+    for sizes in ((6, 6), (12, 12), (6, 12), (mlp.WIDTH, mlp.WIDTH)):
+        inputs = [rows(size, mesh.device_type, seed) for seed, size in enumerate(sizes)]
+        results = [model(*inputs) for model in (sharded, plain)]
+        torch.testing.assert_close(*results)
+        sum(result.square().mean() for result in results).backward()
+        assert_same_gradients(sharded, plain)
+    assert graphs_compiled() == 2
+
+
+@pytest.mark.ranks(tp=2)
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_styles_that_prepare_inputs_and_outputs(mesh, device, rank, by_keyword):
+    class Scaled(mlp.Block):
+        def forward(self, x, scale):
+            return super().forward(x) * scale, scale
+
+    sharded, plain = (seeded(lambda: Scaled(16), device) for _ in range(2))
+    if by_keyword:
+        inputs = {"input_kwarg_layouts": {"x": Shard(0)}, "desired_input_kwarg_layouts": {"x": Replicate()}}
+    else:
+        inputs = {"input_layouts": (Shard(0), None), "desired_input_layouts": (Replicate(), None)}
+    style = PrepareModuleInputOutput(
+        **inputs, output_layouts=(Replicate(), None), desired_output_layouts=(Shard(1), None)
+    )
+    parallelize_module(
+        parallelize_module(sharded, mesh, style), mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    )
+    x = rows(6, device, 0).requires_grad_()
+    own = x.detach().chunk(2)[rank].requires_grad_()
+    (result, scale), (expected, _) = sharded(x=own, scale=3) if by_keyword else sharded(own, 3), plain(x, 3)
+    (result.square().sum() + expected.square().sum()).backward()
+    torch.testing.assert_close((result, own.grad, scale), (expected.chunk(2, 1)[rank], x.grad.chunk(2)[rank], 3))
+    assert_same_gradients(sharded, plain)

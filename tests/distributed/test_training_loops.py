@@ -4,10 +4,16 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+from against_one_process import assert_same_gradients, seeded, whole
 from rankwise import assert_parity
 from rankwise.models import mlp
 
@@ -15,8 +21,7 @@ pytestmark = pytest.mark.ranks(dp=2, tp=2)
 
 
 def plain_model(mesh, seed=0):
-    torch.manual_seed(seed)
-    return mlp.TwoMLPs().to(mesh.device_type)
+    return seeded(mlp.TwoMLPs, mesh.device_type, seed)
 
 
 def sharded_model(mesh, seed=0):
@@ -90,6 +95,21 @@ def test_resuming_from_a_checkpoint_continues_the_run(mesh, shared_tmp_path):
     plain = with_optimizer(plain_model(mesh))
     train(*plain, backward_plain, range(4))
     assert_same(resumed[0], plain[0], lambda parameter: parameter.detach())
+
+
+@pytest.mark.parametrize("target", ["fsdp_tp", "fsdp", "plain"])
+def test_a_checkpoint_from_hsdp_loads_on_another_mesh(mesh, shared_tmp_path, target):
+    hybrid, plain = fully_shard(plain_model(mesh), mesh=mesh), plain_model(mesh)
+    dcp.save(get_model_state_dict(hybrid), checkpoint_id=shared_tmp_path)
+    loaded = sharded_model(mesh, seed=1) if target == "fsdp_tp" else plain_model(mesh, seed=1)
+    if target == "fsdp":
+        fully_shard(loaded, mesh=torch.distributed.init_device_mesh(mesh.device_type, (4,)))
+    dcp.load(weights := get_model_state_dict(loaded), checkpoint_id=shared_tmp_path)
+    set_model_state_dict(loaded, weights)
+    for model in (loaded, plain):
+        loss_on(model, mesh, 0, dp_rank=0).backward()
+    torch.testing.assert_close([whole(p) for p in loaded.parameters()], list(plain.parameters()), rtol=0, atol=0)
+    assert_same_gradients(loaded, plain)
 
 
 @pytest.mark.parametrize(("fsdp", "dtype"), [("fsdp1", "bfloat16"), ("fsdp2", "bfloat16"), ("fsdp2", "float32")])
