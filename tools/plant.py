@@ -1,68 +1,121 @@
-"""Plant each regression of regressions.toml in an overlay of torch, and report which tests of the suite catch it.
+"""Plant faults in an overlay of torch, and report which of them the suite catches.
 
-python tools/plant.py [--all-tests] [NAME...]
+python tools/plant.py [--all-tests] [NAME...]            the regressions of regressions.toml
+python tools/plant.py --measure DIR [-- PYTEST_ARGS]     which tests reach which lines; adds to what DIR holds
+python tools/plant.py --mutants DIR --seed N             one-line mutants, drawn by chance
 """
 
 import argparse
-import difflib
+import random
 import subprocess
 import sys
 import tempfile
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
+from mutants import Mutant, mutants_of
+from reach import ROOT, Reach, measure
+
 from rankwise.records.results import Result, read_results
-from rankwise.revisions.overlay import installed_torch, isolated_environment
-from rankwise.revisions.patch import apply_to_overlay
+from rankwise.revisions.overlay import installed_torch, isolated_environment, make_overlay
 
-ROOT = Path(__file__).parents[1]
 REGRESSIONS: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name("regressions.toml").read_text())
+SITE = installed_torch().parent
 
 
-def replacement_patch(file: str, old: str, new: str) -> str:
-    source = (installed_torch().parent / file).read_text(encoding="utf-8")
-    if source.count(old) != 1:
-        raise SystemExit(f"{file} holds the text to replace {source.count(old)} times; this needs torch 2.13.0")
-    before, after = source.splitlines(keepends=True), source.replace(old, new).splitlines(keepends=True)
-    return "".join(difflib.unified_diff(before, after, f"a/{file}", f"b/{file}"))
-
-
-def patch_for(name: str) -> str:
-    return replacement_patch(*(REGRESSIONS[name][key] for key in ("file", "old", "new")))
-
-
-def failures_with(name: str, selections: list[list[str]]) -> list[Result]:
-    """The failures of the first selection of the suite that has any."""
+def failures_with(file: str, source: str, selections: Sequence[Sequence[str]]) -> list[Result]:
+    """With `source` in place of torch's `file`: the failures of the first selection of tests that has any."""
     with tempfile.TemporaryDirectory() as folder:
         overlay, results = Path(folder, "overlay"), Path(folder, "results.jsonl")
-        overlay.mkdir()
-        apply_to_overlay(patch_for(name), overlay)
+        make_overlay(overlay, [file])
+        (overlay / file).write_text(source, encoding="utf-8")
         for selection in selections:
-            command = [sys.executable, "-m", "pytest", "tests/distributed", "-p", "no:cacheprovider", *selection]
+            command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--ranks-results={results}"]
             environment = isolated_environment(Path(folder), overlay)
-            subprocess.run([*command, f"--ranks-results={results}"], cwd=ROOT, env=environment, capture_output=True)
-            # A regression that keeps tests from even starting would prove nothing about them.
-            if failed := [result for result in read_results(results) if result.outcome == "failed"]:
+            done = subprocess.run([*command, *selection], cwd=ROOT, env=environment, capture_output=True, text=True)
+            ran = read_results(results) if results.exists() else []
+            # A fault that keeps tests from even starting would prove nothing about them.
+            if failed := [result for result in ran if result.outcome == "failed"]:
                 return failed
+            if done.returncode:
+                print(f"pytest ended with status {done.returncode}:", done.stdout[-1000:], done.stderr[-1000:])
     return []
 
 
+def show(failed: Sequence[Result]) -> None:
+    for result in failed:
+        print(f"    {result.test.rpartition('::')[2]}: {result.signature}")
+    sys.stdout.flush()
+
+
+def plant_regressions(names: Sequence[str], all_tests: bool) -> int:
+    missed = 0
+    for name in names:
+        file, old, new, first, what = (REGRESSIONS[name][key] for key in ("file", "old", "new", "first", "what"))
+        source = (SITE / file).read_text(encoding="utf-8")
+        if source.count(old) != 1:
+            raise SystemExit(f"{file} holds the text to replace {source.count(old)} times; this needs torch 2.13.0")
+        selections = [["tests/distributed", *more] for more in ([[]] if all_tests else [["-k", first], ["-x"]])]
+        failed = failures_with(file, source.replace(old, new), selections)
+        missed += not failed
+        print(f"{'caught' if failed else 'MISSED'} {name}: {what}")
+        show(failed)
+    print(f"{len(names) - missed} of {len(names)} caught")
+    return int(missed > 0)
+
+
+def draw(reach: Reach, count: int, seed: int) -> list[Mutant]:
+    candidates = []
+    for file in reach.files:
+        statements = reach.statements(file)
+        own = mutants_of(str(file.relative_to(SITE)), file.read_text(encoding="utf-8"))
+        candidates += [mutant for mutant in own if mutant.statement in statements]
+    print(f"seed {seed}: {count} of {len(candidates)} mutants")
+    return random.Random(seed).sample(candidates, count)
+
+
+def plant_mutants(reach: Reach, count: int, seed: int, seconds: float) -> int:
+    caught = 0
+    for number, mutant in enumerate(draw(reach, count, seed), 1):
+        tests = reach.tests_of(SITE / mutant.file, [mutant.statement, mutant.line])
+        chosen, spent = [], 0.0
+        for test in tests:
+            if spent < seconds:
+                chosen.append(test)
+                spent += reach.seconds[test]
+        source = mutant.applied_to((SITE / mutant.file).read_text(encoding="utf-8"))
+        # Collecting all files takes longer than the first few tests, which catch most mutants.
+        selections = [["-x", "-m", "", "--ranks-timeout=60", *part] for part in (chosen[:6], chosen[6:]) if part]
+        failed = failures_with(mutant.file, source, selections)
+        caught += bool(failed)
+        print(f"{number}. {'caught' if failed else f'SURVIVED {len(chosen)} of {len(tests)} tests'}: {mutant}")
+        show(failed)
+    print(f"{caught} of {count} caught")
+    return int(caught < count)
+
+
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(REGRESSIONS))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--all-tests", action="store_true", help="run the whole suite for each, to list every catch")
+    parser.add_argument("--measure", type=Path, metavar="DIR")
+    parser.add_argument("--mutants", type=Path, metavar="DIR", help="a folder that --measure has filled")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=40, help="of mutants")
+    parser.add_argument("--seconds", type=float, default=120, help="of tests for one mutant, as they were measured")
     arguments = parser.parse_args()
+    if arguments.measure:
+        status = measure(arguments.measure.absolute(), arguments.names or ["tests/distributed"])
+        Reach(arguments.measure).coverage.report()
+        return status
+    if arguments.mutants:
+        if not (arguments.mutants / "coverage").exists():
+            parser.error(f"{arguments.mutants} holds no measurement; make one with --measure")
+        return plant_mutants(Reach(arguments.mutants), arguments.count, arguments.seed, arguments.seconds)
     if unknown := set(arguments.names) - REGRESSIONS.keys():
         parser.error(f"unknown regression {unknown.pop()}; there are {', '.join(REGRESSIONS)}")
-    missed = 0
-    for name in arguments.names:
-        failed = failures_with(name, [[]] if arguments.all_tests else [["-k", REGRESSIONS[name]["first"]], ["-x"]])
-        missed += not failed
-        print(f"{'caught' if failed else 'MISSED'} {name}: {REGRESSIONS[name]['what']}")
-        for result in failed:
-            print(f"    {result.test.rpartition('::')[2]}: {result.signature}", flush=True)
-    print(f"{len(arguments.names) - missed} of {len(arguments.names)} caught")
-    return int(missed > 0)
+    return plant_regressions(arguments.names or list(REGRESSIONS), arguments.all_tests)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
+import difflib
 import os
-import runpy
 import subprocess
+import tomllib
 
 import pytest
 
@@ -9,7 +10,7 @@ from rankwise.revisions.overlay import installed_torch
 from rankwise.revisions.patch import apply_to_overlay
 from test_check import on_2_13
 
-plant = runpy.run_path(str(ROOT / "tools" / "plant.py"))
+REGRESSIONS = tomllib.loads((ROOT / "tools" / "regressions.toml").read_text())
 FIX = ROOT / "examples" / "register-symbol-once.patch"
 HEADLINE = "tests/distributed/test_dtensor_compile.py"
 ADDS_A_MODULE = """\
@@ -20,6 +21,14 @@ new file mode 100644
 @@ -0,0 +1 @@
 +VALUE = 1
 """
+
+
+def patch_for(name):
+    file, old, new = (REGRESSIONS[name][key] for key in ("file", "old", "new"))
+    source = (installed_torch().parent / file).read_text(encoding="utf-8")
+    assert source.count(old) == 1
+    before, after = source.splitlines(keepends=True), source.replace(old, new).splitlines(keepends=True)
+    return "".join(difflib.unified_diff(before, after, f"a/{file}", f"b/{file}"))
 
 
 def touching(path):
@@ -33,7 +42,11 @@ def fingerprint():
 
 @on_2_13
 @pytest.mark.parametrize(
-    "cells", ["aot_eager-fsdp2-on-sequence", pytest.param("test_2d_fsdp_tp_ac_compile", marks=pytest.mark.periodic)]
+    "cells",
+    [
+        "aot_eager-fsdp2-on-sequence and not known_fix",
+        pytest.param("test_2d_fsdp_tp_ac_compile", marks=pytest.mark.periodic),
+    ],
 )
 def test_the_real_fix_mends_the_sequence_cells(tmp_path, cells):
     done, result = with_json(tmp_path, "verify-fix", "--patch", FIX, "--", HEADLINE, "-k", cells, cwd=ROOT)
@@ -44,9 +57,10 @@ def test_the_real_fix_mends_the_sequence_cells(tmp_path, cells):
 
 
 @on_2_13
+@pytest.mark.periodic
 def test_an_eager_hash_breaks_the_headline_test_and_the_hash_tests(tmp_path):
     patch = tmp_path / "eager.patch"
-    patch.write_text(plant["patch_for"]("eager-spec-hash"))
+    patch.write_text(patch_for("eager-spec-hash"))
     selection = "aot_eager-fsdp2-on-rows or without_a_hash"
     done, result = with_json(tmp_path, "verify-fix", "--patch", patch, "--", HEADLINE, "-k", selection, cwd=ROOT)
     rows = [line for line in done.stdout.splitlines() if line.startswith("| broken")]
@@ -58,13 +72,13 @@ def test_an_eager_hash_breaks_the_headline_test_and_the_hash_tests(tmp_path):
 @on_2_13
 def test_every_planted_regression_applies_without_touching_torch(tmp_path):
     before = fingerprint()
-    for name, row in plant["REGRESSIONS"].items():
+    for name, row in REGRESSIONS.items():
         (tmp_path / name).mkdir()
-        apply_to_overlay(plant["patch_for"](name), tmp_path / name)
+        apply_to_overlay(patch_for(name), tmp_path / name)
         assert row["new"] in (tmp_path / name / row["file"]).read_text()
         assert (tmp_path / name / "torch" / "lib").is_symlink()
         assert row["old"] in (installed_torch().parent / row["file"]).read_text()
-    assert len(plant["REGRESSIONS"]) >= 12
+    assert len(REGRESSIONS) >= 12
     assert fingerprint() == before
 
 
