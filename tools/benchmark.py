@@ -1,6 +1,6 @@
 """The figures of docs/figures.md. Run it on an idle machine.
 
-python tools/benchmark.py harness|flat|many-ranks|check|scaling|real-model|audit|explain|report|overlay|doctor ...
+python tools/benchmark.py harness|adopt|flat|many-ranks|check|scaling|real-model|audit|explain|report|overlay|doctor ...
 """
 
 import contextlib
@@ -63,6 +63,18 @@ class Test(MultiProcContinuousTest):
     def go(self, i): bodies.BODY(i)
 """,
 }
+DTENSOR_CLASS = """
+import torch
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+
+class Test(DTensorTestBase):
+    world_size = 4
+    def go(self, i):
+        whole = torch.arange(8.0 * (i + 1)).view(8, -1)
+        placed = distribute_tensor(whole, self.build_device_mesh(), [Shard(0)])
+        self.assertEqual((placed.T @ placed).full_tensor(), whole.T @ whole)
+"""
 GROWING_CASE = """
 import torch
 from torch import nn
@@ -123,6 +135,12 @@ def harness() -> None:
             for name, text in HARNESSES.items()
         }
         print(f"{count} × {body}:", *(f"{n} {s:.1f} s ({s / seconds['rankwise']:.1f}×)" for n, s in seconds.items()))
+
+
+def adopt() -> None:
+    tests = "".join(f"    @with_comms\n    def test_{i}(self): self.go({i})\n" for i in range(12))
+    own, adopted = (run(f"pytest {flag}", {"test_it.py": DTENSOR_CLASS + tests})[0] for flag in ("", "--ranks-adopt"))
+    print(f"12 × DTensorTestBase: {own:.1f} s, adopted {adopted:.1f} s ({own / adopted:.1f}×)")
 
 
 def flat() -> None:
@@ -214,6 +232,7 @@ def doctor() -> None:
 if __name__ == "__main__":
     parts: list[Callable[[], None]] = [
         harness,
+        adopt,
         flat,
         many_ranks,
         check,

@@ -3,6 +3,7 @@
 import pytest
 
 from rankwise.internals.cuda import keep_cuda_forkable
+from rankwise.plugin.adopt.variables import VARIABLES, ImportVariables
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
 from rankwise.plugin.seeds import SeedWatcher
 from rankwise.ranks.machine import BACKEND_CHOICES
@@ -23,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--ranks-timeout", type=float, metavar="SECONDS", help="for markers without a timeout (300)")
     group.addoption("--ranks-seed", type=int, metavar="N", help="derive each rank's random state from N (default: new)")
     group.addoption("--ranks-spawn", action="store_true", help="start all ranks as new interpreters, not as forks")
+    group.addoption("--ranks-adopt", action="store_true", help="run torch's multi-process test classes on warm ranks")
     group.addoption("--ranks-disabled", metavar="FILE", help="skip the tests in this list (or DISABLED_TESTS_FILE)")
     group.addoption("--ranks-rerun-disabled", action="store_true", help="run only the disabled tests, repeatedly")
     group.addoption("--ranks-reruns", type=int, default=10, metavar="N", help="how often to run each of those (10)")
@@ -37,6 +39,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     watcher = SeedWatcher()
     early_config.pluginmanager.register(watcher, "rankwise-seeds")
     early_config.add_cleanup(watcher.stop)
+    if early_config.known_args_namespace.ranks_adopt:
+        variables = early_config.stash[VARIABLES] = ImportVariables()
+        early_config.add_cleanup(variables.stop)
 
 
 def pytest_configure(config: pytest.Config) -> None:

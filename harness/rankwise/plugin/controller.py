@@ -5,20 +5,21 @@ import secrets
 import shlex
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from rankwise.plugin import private
 from rankwise.plugin.in_rank import Expectation, RunItem, Warned
-from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec, refuse_torchs_harness
+from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec, refuse_torchs_harness, torchs_base
 from rankwise.plugin.merge import Merger
 from rankwise.plugin.needs import parts_to_warm
 from rankwise.plugin.reruns import run_with_reruns
 from rankwise.plugin.seeds import at_import
 from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
-from rankwise.ranks.ending import Ending
+from rankwise.ranks.ending import Ending, RankLog
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.output import LinePrefixer
 from rankwise.ranks.pool import Pool
@@ -37,7 +38,31 @@ def install(config: pytest.Config) -> None:
         from rankwise.plugin.follower import silence
 
         silence(config)
-    config.pluginmanager.register(Controller(config, launch), "rankwise-controller")
+    controller = Controller(config, launch)
+    config.pluginmanager.register(controller, "rankwise-controller")
+    if config.getoption("ranks_adopt"):
+        from rankwise.plugin.adopt.adopter import Adopter
+
+        if launch:
+            raise pytest.UsageError("--ranks-adopt cannot be used under torchrun: those classes start their own ranks")
+        config.pluginmanager.register(Adopter(config, controller), "rankwise-adopter")
+
+
+def live_output(config: pytest.Config) -> LinePrefixer | None:
+    shows_output = config.getoption("capture") in ("no", "tee-sys") or config.getoption("setupshow")
+    return LinePrefixer() if shows_output else None
+
+
+def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) -> dict[str, Any]:
+    """For the results file. They are an attribute of a report, which survives the trip from an xdist worker."""
+    return {
+        "rerun": rerun,
+        "torch_paths": sorted({log.torch_path for log in logs if log.torch_path}),
+        "backend": logs[0].seat.backend,
+        "devices": [log.seat.device for log in logs],
+        "failing_rank": failing_rank,
+        "collectives_on": sorted({backend for log in logs for backend in log.traffic.backends}),
+    }
 
 
 def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
@@ -45,7 +70,7 @@ def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
     name = item.stash.get(COLLECTED_AS, item.nodeid).partition("::")[2]
     target = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{name}"
     backend = config.getoption("ranks_backend")
-    flags = [flag for flag in ("--ranks-share-gpus", "--ranks-spawn") if config.getoption(flag)]
+    flags = [flag for flag in ("--ranks-share-gpus", "--ranks-spawn", "--ranks-adopt") if config.getoption(flag)]
     if backend != "auto":
         flags.append(f"--ranks-backend={backend}")
     if seed is not None:
@@ -70,10 +95,13 @@ class Controller:
         shared = getattr(self.config, "workerinput", {}).get(SHARED)
         try:
             sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
-            if sizes or self.launch:
+            adopts = self.config.getoption("ranks_adopt") and any(map(torchs_base, session.items))
+            if sizes or self.launch or adopts:
                 self.pool = Pool(self.policy, self.launch, shared and Path(shared))
                 self.header = f"rankwise: {self.pool.describe(sizes or [1], self.config.getoption('ranks_spawn'))}"
                 self.header += _why_some_spawn(session.items)
+                if adopts and not sizes:  # Those classes choose their own backend.
+                    self.header = None
         except UsageError as error:
             if not shared:
                 raise pytest.UsageError(str(error)) from None
@@ -144,8 +172,7 @@ class Controller:
 
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
         started = time.time()
-        shows_output = self.config.getoption("capture") in ("no", "tee-sys") or self.config.getoption("setupshow")
-        live = LinePrefixer() if shows_output else None
+        live = live_output(self.config)
         given = self.config.getoption("ranks_seed")
         seed = secrets.randbelow(10**9) if given is None else given
         try:
@@ -165,15 +192,7 @@ class Controller:
         if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
             reports[-2].outcome, reports[-2].longrepr = "failed", conflict
         for report in reports:
-            # Attributes of a report survive the trip from an xdist worker.
-            vars(report)["rankwise"] = {
-                "rerun": merger.rerun,
-                "torch_paths": sorted({log.torch_path for log in ending.logs if log.torch_path}),
-                "backend": ending.logs[0].seat.backend,
-                "devices": [log.seat.device for log in ending.logs],
-                "failing_rank": merger.failing_rank,
-                "collectives_on": sorted({backend for log in ending.logs for backend in log.traffic.backends}),
-            }
+            vars(report)["rankwise"] = rank_facts(ending.logs, merger.rerun, merger.failing_rank)
         return reports
 
     def _start(self, item: pytest.Item, spec: RanksSpec, pool: Pool, live: LinePrefixer | None, seed: int) -> Ending:

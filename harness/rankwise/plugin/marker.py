@@ -16,6 +16,7 @@ COLD_RANK = "rankwise-cold-rank"
 MEMBER = pytest.StashKey[Member]()
 # The node id as collected; xdist's loadgroup changes it later.
 COLLECTED_AS = pytest.StashKey[str]()
+TORCHS_HARNESS = "torch.testing._internal.common_distributed"
 _STARTS_OWN_RANKS = ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiThreadedTestCase")
 
 
@@ -38,15 +39,20 @@ def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
     return next((mark for mark in marks if mark.name == "ranks"), None)
 
 
+def torchs_base(item: pytest.Item) -> str | None:
+    """The name of the class of torch's harness from which the test's class derives."""
+    bases = getattr(getattr(item, "cls", None), "__mro__", ())
+    return next((b.__name__ for b in bases if b.__module__ == TORCHS_HARNESS and b.__name__ in _STARTS_OWN_RANKS), None)
+
+
 def refuse_torchs_harness(item: pytest.Item) -> None:
     """Those classes replace each test with a wait for processes or threads of their own."""
-    for base in getattr(getattr(item, "cls", None), "__mro__", ()):
-        if base.__module__ == "torch.testing._internal.common_distributed" and base.__name__ in _STARTS_OWN_RANKS:
-            raise UsageError(
-                f"this class derives from torch's {base.__name__}, which starts ranks of its own, so the test's body"
-                " would not run on the marker's. Derive from unittest.TestCase or torch's TestCase instead, and delete"
-                " _spawn_processes() and init_process_group(); or remove the ranks marker"
-            )
+    if base := torchs_base(item):
+        raise UsageError(
+            f"this class derives from torch's {base}, which starts ranks of its own, so the test's body would not run"
+            " on the marker's. Remove the ranks marker and pass --ranks-adopt; or derive from unittest.TestCase or"
+            " torch's TestCase instead, and delete _spawn_processes() and init_process_group()"
+        )
 
 
 def read_spec(item: pytest.Item) -> RanksSpec | None:

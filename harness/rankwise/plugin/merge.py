@@ -88,11 +88,7 @@ class Merger:
         who = f"rank {fault.rank}"
         report = self.phases.get((fault.rank, fault.payload))
         if report is None:
-            # A timeout's summary names the ranks itself.
-            headline = {"raised": f"{who}: ", "crash": f"{who} ", "hang": f"{who} " if fault.consequence else ""}[
-                fault.kind
-            ]
-            return self._failed("call", headline + fault.summary, fault.detail, fault)
+            return self._failed("call", fault.headline, fault.detail, fault)
         if fault.consequence:
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)

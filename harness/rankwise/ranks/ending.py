@@ -86,6 +86,12 @@ class Fault:
     payload: Any = None
     expected: bool = False
 
+    @property
+    def headline(self) -> str:
+        if self.kind == "hang" and not self.consequence:
+            return self.summary  # It names the ranks itself.
+        return f"rank {self.rank}{':' if self.kind == 'raised' else ''} {self.summary}"
+
 
 @dataclass(frozen=True)
 class Ending:

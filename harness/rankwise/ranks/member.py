@@ -74,16 +74,10 @@ class Member:
         import torch
         import torch.distributed as dist
 
-        from rankwise.internals.flight_recorder import watch_groups
         from rankwise.internals.startup import set_group_timeout
 
         seat = self.seat
-        # With more threads, a forked process hangs if its parent ever ran a parallel operator.
-        torch.set_num_threads(1)
-        compile_on_one_thread()
-        use_graph_caches_in(seat.scratch / f"graphs-{seat.rank}")
-        watch_groups()
-        threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
+        self._prepare()
         # The controller's timeout must fire first: it is the one that explains the hang.
         patience = timedelta(seconds=seat.timeout + 300)
         set_group_timeout(patience)
@@ -106,6 +100,28 @@ class Member:
             timeout=patience,
             device_id=self.device if seat.backend == "nccl" else None,
         )
+        self._announce()
+
+    def start_without_group(self) -> None:
+        """In place of `join`, for a task that makes its own process group."""
+        self._prepare()
+        self._announce()
+
+    def _prepare(self) -> None:
+        import torch
+
+        from rankwise.internals.flight_recorder import watch_groups
+
+        # With more threads, a forked process hangs if its parent ever ran a parallel operator.
+        torch.set_num_threads(1)
+        compile_on_one_thread()
+        use_graph_caches_in(self.seat.scratch / f"graphs-{self.seat.rank}")
+        watch_groups()
+        threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
+
+    def _announce(self) -> None:
+        import torch
+
         self._joined = True
         self._send(Joined(os.path.dirname(torch.__file__)))
 

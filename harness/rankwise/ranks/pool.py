@@ -4,6 +4,7 @@ import contextlib
 import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from rankwise.ranks.ending import Ending
 from rankwise.ranks.host import Host, LocalHost
@@ -71,7 +72,13 @@ class Pool:
         assert self.launch and self._host
         return follow(self.launch, self._host)
 
-    def run(
+    def run(self, task: Task, world_size: int, folder: Path, *more: Any, **options: Any) -> Ending:
+        """Run a `job` to its end."""
+        with self.job(task, world_size, folder, *more, **options) as supervisor:
+            return supervisor.run()
+
+    @contextlib.contextmanager
+    def job(
         self,
         task: Task,
         world_size: int,
@@ -83,12 +90,12 @@ class Pool:
         seed: int = 0,
         spawn: bool = False,
         disposable: bool = False,
-    ) -> Ending:
-        """Run `task` on each of `world_size` new ranks. `folder` is empty and theirs to use."""
+    ) -> Iterator[Supervisor]:
+        """`task` on each of `world_size` new ranks, ready to start. `folder` is empty and theirs to use."""
         assert self._host, "the pool is not open"
         with self._seats(world_size, str(folder), timeout) as seats:
             job = Start(tuple(seats), pickle.dumps(task), tuple(warm), seed, spawn, disposable)
-            return Supervisor(self._host, job, on_output, on_note).run()
+            yield Supervisor(self._host, job, on_output, on_note)
 
     @contextlib.contextmanager
     def _seats(self, size: int, folder: str, timeout: float) -> Iterator[list[Seat]]:

@@ -1,9 +1,10 @@
 """Runs in the controller: watch one job until every rank has exited, and end those that will not."""
 
+import contextlib
 import functools
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rankwise.ranks.ending import Ending, RankLog
@@ -51,16 +52,38 @@ class Supervisor:
         return [log for log in self.logs.values() if log.exited_at is None]
 
     def run(self) -> Ending:
-        try:
+        self.start()
+        return self.conclude()
+
+    def start(self) -> None:
+        with self._abandoning():
             self.host.send(self.job)
-            timeout = self.watch()
-            if self.running:
-                self.inspect()
-                self.stop()
+
+    def conclude(self) -> Ending:
+        with self._abandoning():
+            return self._end(self.watch())
+
+    def run_until(self, seconds: float, condition: Callable[[], bool]) -> Ending | None:
+        """For ranks that do one thing after another. None if the condition came to hold, and they live on."""
+        with self._abandoning():
+            if not self.wait(seconds, lambda: self.settled() or condition()):
+                return self._end((time.time(), seconds))
+            self.wait(0.01, lambda: False)  # Output comes through other pipes than notes.
+            return self.conclude() if self.settled() or not condition() else None
+
+    def _end(self, timeout: tuple[float, float] | None) -> Ending:
+        if self.running:
+            self.inspect()
+            self.stop()
+        return Ending(tuple(self.logs.values()), timeout)
+
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.host.abandon()
             raise
-        return Ending(tuple(self.logs.values()), timeout)
 
     def watch(self) -> tuple[float, float] | None:
         """Wait for the ranks to end by themselves. Returns the time and length of a timeout."""

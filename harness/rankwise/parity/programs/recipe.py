@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -157,10 +158,13 @@ def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: b
     if sharding is None:
         return model
     if sharding == "ddp":
-        # Buffers are compared per rank, and a parameter may get no gradient.
-        return nn.parallel.DistributedDataParallel(
-            model, process_group=world.data_group, broadcast_buffers=False, find_unused_parameters=True
-        )
+        with warnings.catch_warnings():
+            # What torch offers in its place still copies the first rank's buffers at the start.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            # Buffers are compared per rank, and a parameter may get no gradient.
+            return nn.parallel.DistributedDataParallel(
+                model, process_group=world.data_group, broadcast_buffers=False, find_unused_parameters=True
+            )
     if sharding == "fsdp2":
         policy = MixedPrecisionPolicy(param_dtype=low, reduce_dtype=low and torch.float32)
         wrap = functools.partial(fully_shard, mesh=world.data_mesh, mp_policy=policy)

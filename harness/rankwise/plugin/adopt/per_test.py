@@ -1,0 +1,63 @@
+"""MultiProcessTestCase and the classes on it, whose `setUp` starts processes for one test."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from rankwise.plugin.adopt.adopter import Adopter
+from rankwise.plugin.adopt.in_rank import Answer
+from rankwise.plugin.adopt.stand_ins import Process
+from rankwise.ranks.ending import Ending, RankLog
+
+
+@contextlib.contextmanager
+def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
+    start, join = base._start_processes, base._join_processes
+    # The process class that the current test asked for, and its environment at that time.
+    asked: list[tuple[Any, dict[str, str]]] = []
+
+    def start_later(test: Any, process_class: Any) -> None:
+        asked[:] = [(process_class, dict(os.environ))]
+        adopter.why_not = adopter.obstacle(type(test), int(test.world_size), os.environ) or None
+        start(test, process_class if adopter.why_not else Process)
+
+    def run(test: Any, function: Any) -> None:
+        __tracebackhide__ = True
+        if not any(isinstance(process, Process) for process in test.processes):
+            return join(test, function)  # type: ignore[no-any-return]
+        process_class, environment = asked.pop()
+        if function in test.skip_return_code_checks or function in test.special_return_code_checks:
+            adopter.why_not = "it expects a rank to die"
+            with mock.patch.dict(os.environ, environment, clear=True):
+                start(test, process_class)
+            return join(test, function)  # type: ignore[no-any-return]
+        launches = [process.without_channels(1) for process in test.processes]
+        with adopter.ranks(launches, False, environment, adopter.timeout_of(test.id())) as supervisor:
+            ending = supervisor.run()
+        for pipe in test.pid_to_pipe.values():
+            pipe.close()
+        if error := adopter.hear(ending.logs, ending) or _early_exit(ending, base):
+            raise error
+        for process, log in zip(test.processes, ending.logs, strict=True):
+            process.exitcode = _exit_code(log)
+        test._check_return_codes(function, 0)
+
+    with mock.patch.multiple(base, _start_processes=start_later, _join_processes=run):
+        yield
+
+
+def _exit_code(log: RankLog) -> int:
+    code: int = next(note.value for note in log.notes if isinstance(note, Answer))
+    return code
+
+
+def _early_exit(ending: Ending, base: Any) -> RuntimeError | None:
+    """torch looks only at the first rank's exit code."""
+    harmless = {0, *(skip.exit_code for skip in sys.modules[base.__module__].TEST_SKIPS.values())}
+    for log in ending.logs:
+        if (code := _exit_code(log)) not in harmless:
+            return RuntimeError(f"rank {log.rank} exited with status {code}")
+    return None

@@ -1,0 +1,31 @@
+"""What torch's harness holds in place of its processes and queues. They start nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rankwise.plugin.adopt.in_rank import Launch
+
+
+class Process:
+    def __init__(self, *, target: Callable[..., None], args: Any, kwargs: Any = None, **_: Any) -> None:
+        self.launch = Launch(target, tuple(args), kwargs or {})
+        self.exitcode: int | None = None
+        # No number, so that no signal can go astray.
+        self.pid = object()
+
+    def is_alive(self) -> bool:
+        return self.exitcode is None
+
+    def start(self, *_: Any) -> None:
+        pass
+
+    join = terminate = kill = close = start
+
+    def without_channels(self, count: int) -> Launch:
+        return Launch(self.launch.target, self.launch.args[:-count], self.launch.kwargs)
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.put: Callable[[Any], None] = lambda value: None
+        self.get: Callable[..., Any] = lambda *args, **kwargs: None

@@ -1,0 +1,59 @@
+"""`--ranks-adopt` on samples/torchs_classes.py."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+SAMPLE = Path(__file__).with_name("samples") / "torchs_classes.py"
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shutil.copy(SAMPLE, pytester.path / "test_it.py")
+
+    def run(*arguments):
+        done = pytester.runpytest_subprocess("--ranks-results=results.jsonl", *arguments)
+        lines = (pytester.path / "results.jsonl").read_text().splitlines()
+        return done, {result["test"].partition("::")[2]: result for result in map(json.loads, lines)}
+
+    return run
+
+
+def assert_outcomes(results, count, late):
+    expected = {
+        test: re.search("xfailed|passed|skipped|failed|late", test)[0].replace("late", late) for test in results
+    }
+    assert ({test: result["outcome"] for test, result in results.items()}, len(results)) == (expected, count)
+
+
+def test_outcomes_are_torchs_but_for_a_late_death(run, descendants):
+    done, results = run("--ranks-adopt", "-k", "not hang")
+    assert_outcomes(results, 14, late="failed")
+    failure = results["TestPlain::test_failed_on_one_rank"]
+    assert (failure["failing_rank"], failure["devices"]) == (1, ["cpu", "cpu"])
+    assert failure["message"].startswith("RuntimeError: rank 1: KeyError: 'planted")
+    assert failure["rerun"].endswith("--ranks-adopt")
+    assert "rank 1 died of SIGABRT" in results["TestPlain::test_late_abort"]["message"]
+    done.stdout.fnmatch_lines(["*Captured stdout rank 1*", "words of rank 1"])
+    done.stdout.fnmatch_lines(["rankwise: adopted: 1?; ran torch's way: 1", "*TestNeedsANewInterpreter*SAMPLE_MODE*"])
+    assert descendants.left_after(2) == []
+
+
+@pytest.mark.periodic
+def test_without_the_flag_the_same_classes_end_as_their_names_say(run):
+    done, results = run("-k", "not hang")
+    assert_outcomes(results, 14, late="passed")
+    done.stdout.no_fnmatch_line("rankwise:*")
+
+
+@pytest.mark.periodic
+def test_a_hang_is_explained_under_xdist(run, descendants):
+    done, results = run("--ranks-adopt", "--ranks-timeout=5", "-n2", "-k", "hang or TestDTensor")
+    assert re.search(r"timed out after 5 s: .*barrier", results["TestHang::test_hang"]["message"]), done.stdout.str()
+    assert results["TestDTensor::test_passed"]["outcome"] == "passed"
+    done.stdout.fnmatch_lines(["rankwise: adopted: 2; ran torch's way: 0"])
+    assert descendants.left_after(2) == []
