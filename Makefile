@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 .PHONY: check test lint periodic test-gpu test-xla
 check: $(VENV)/ready
-	$(BIN)/pytest -k test_2d_fsdp_tp_ac_compile $(ARGS)
+	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

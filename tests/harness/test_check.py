@@ -218,6 +218,7 @@ def test_nccl_without_gpus_is_refused(monkeypatch):
     assert_refused(rankwise("check", "mlp", "--ranks-backend", "nccl"), "no GPU visible")
 
 
+@pytest.mark.periodic
 def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     first, second = two_nodes("rankwise", "check", "mlp", "--backend=eager", "--calls=1", "--steps=1", disks=tmp_path)

@@ -7,7 +7,7 @@ import pytest
 from commands import CASES, EXPECTED, RANKWISE, with_json
 from test_check import ERRORS, GOOD, on_2_13
 
-BY_DEFAULT = ("wrong_decomposition", "tp_unties_weights")
+BY_DEFAULT = ("wrong_decomposition",)
 INDUCTOR_CULPRITS = {"scaled_add_after_matmul": "pattern addmm", "fused_attention_permuted_key": "_sfdp_pattern"}
 WHERE = {"wrong_decomposition": "the backward of module body.4", "tp_unties_weights": "grad weight of module 2"}
 
@@ -50,7 +50,8 @@ def parallelize(model, mesh):
 """
 
 
-@pytest.mark.parametrize("kind", ["steps", pytest.param("hf", marks=pytest.mark.periodic)])
+@pytest.mark.periodic
+@pytest.mark.parametrize("kind", ["steps", "hf"])
 def test_a_reproducer_is_written_for(tmp_path, tiny_llama, kind):
     (tmp_path / "case.py").write_text(GOOD + WRONG_AFTER_A_STEP)
     case = {
@@ -85,6 +86,7 @@ inputs = lambda: [torch.randn(2, 3)]
 
 
 @pytest.mark.parametrize("how", ["interrupted", "the budget ran out"])
+@pytest.mark.periodic
 def test_stopping_early_gives_what_is_known(tmp_path, descendants, how):
     (tmp_path / "case.py").write_text(SLOW_AFTER_FIRST_TRIAL)
     budget = "600" if how == "interrupted" else "25"

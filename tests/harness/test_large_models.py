@@ -46,7 +46,11 @@ def as_if_large(monkeypatch):
 
 
 @pytest.mark.ranks(dp=2, tp=2)
-@pytest.mark.parametrize("options", [{"steps": 2}, {"dtype": "bfloat16"}], ids=["steps", "bfloat16"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"steps": 2}, marks=pytest.mark.periodic), {"dtype": "bfloat16"}],
+    ids=["steps", "bfloat16"],
+)
 def test_weights_on_disk_give_the_same_verdicts(as_if_large, mesh, capsys, rank, options):
     options = options | {"mesh": mesh, "tp_plan": llama.TP_PLAN, "parallelize": llama.parallelize, "dynamic": "off"}
     build, inputs = (lambda: llama.Decoder(1)), (lambda: llama.inputs()[:1])

@@ -160,6 +160,7 @@ def test_torchrun_gives_one_report_and_fails_on_every_node(pytester, launched_te
     assert descendants.left_after(3) == []
 
 
+@pytest.mark.periodic
 def test_torchrun_passes_on_every_node(launched_tests):
     assert [node.returncode for node in two_nodes("pytest", "-k", "good", "--ranks-backend=gloo")] == [0, 0]
 

@@ -48,7 +48,9 @@ FAULTS = {
 }
 
 
-@WITH_AND_WITHOUT_XDIST
+@pytest.mark.parametrize(
+    "workers", [pytest.param([], marks=pytest.mark.periodic), ["-n", "2"]], ids=["serial", "xdist"]
+)
 def test_each_fault_gets_its_outcome_and_leaves_no_process(pytester, descendants, workers):
     pytester.makepyfile(test_faults=(SAMPLES / "faults.py").read_text())
     result = pytester.runpytest_subprocess("--junitxml=out.xml", "--show-capture=no", *workers, timeout=280)
