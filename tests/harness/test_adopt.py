@@ -32,7 +32,7 @@ def assert_outcomes(results, count, late):
 
 def test_outcomes_are_torchs_but_for_a_late_death(run, descendants):
     done, results = run("--ranks-adopt", "-k", "not hang")
-    assert_outcomes(results, 14, late="failed")
+    assert_outcomes(results, 15, late="failed")
     failure = results["TestPlain::test_failed_on_one_rank"]
     assert (failure["failing_rank"], failure["devices"]) == (1, ["cpu", "cpu"])
     assert failure["message"].startswith("RuntimeError: rank 1: KeyError: 'planted")
@@ -46,7 +46,7 @@ def test_outcomes_are_torchs_but_for_a_late_death(run, descendants):
 @pytest.mark.periodic
 def test_without_the_flag_the_same_classes_end_as_their_names_say(run):
     done, results = run("-k", "not hang")
-    assert_outcomes(results, 14, late="passed")
+    assert_outcomes(results, 15, late="passed")
     done.stdout.no_fnmatch_line("rankwise:*")
 
 

@@ -4,11 +4,14 @@ import os
 import sys
 import time
 import unittest
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing._internal.common_distributed import MultiProcContinuousTest, MultiProcessTestCase, skip_if_lt_x_gpu
+from torch.testing._internal.common_fsdp import FSDPTest
 from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
 
 MODE = os.environ.get("SAMPLE_MODE")
@@ -81,6 +84,23 @@ class TestDTensor(DTensorTestBase):
     def test_passed(self):
         whole = torch.arange(8.0, device=self.device_type)
         self.assertEqual(distribute_tensor(whole, self.build_device_mesh(), [Shard(0)]).sum().full_tensor(), 28)
+
+
+class TestFSDP(FSDPTest):
+    world_size = 2
+
+    @classmethod
+    def _run(cls, *args, **kwargs):
+        # torch skips this class without GPUs, and gives its barriers a GPU's number.
+        barrier = dist.barrier
+        with mock.patch("torch.accelerator.device_count", lambda: 2), mock.patch.object(dist, "barrier") as stand_in:
+            stand_in.side_effect = lambda **_: barrier()
+            super()._run(*args, **kwargs)
+
+    def test_passed(self):
+        model = fully_shard(torch.nn.Linear(2, 4))
+        model(torch.full((1, 2), self.rank + 1.0)).sum().backward()
+        self.assertEqual(model.weight.grad.full_tensor().cpu(), torch.full((4, 2), 1.5))
 
 
 class TestContinuous(MultiProcContinuousTest):

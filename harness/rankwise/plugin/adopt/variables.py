@@ -11,8 +11,8 @@ _READ_EARLY = (
     *("TORCH_LOGS", "TORCH_TRACE", "TORCH_COMPILE", "TORCHDYNAMO", "TORCHINDUCTOR", "TORCH_DISTRIBUTED_DEBUG"),
     *("TORCH_CPP_LOG_LEVEL", "CUDA_VISIBLE_DEVICES", "OMP_", "MKL_", "LD_", "PYTHON"),
 )
-# torch sets these by itself.
-_HARMLESS = ("TORCHINDUCTOR_CACHE_DIR", "PYTEST_CURRENT_TEST")
+# torch and pytest set the first two by themselves, and the last only wraps text.
+_HARMLESS = ("TORCHINDUCTOR_CACHE_DIR", "PYTEST_CURRENT_TEST", "COLUMNS")
 
 
 class ImportVariables:
