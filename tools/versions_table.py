@@ -10,7 +10,6 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from rankwise.records.known_bugs import known_bugs
 from rankwise.records.results import Result, read_results
 
 INTRODUCTION = """\
@@ -19,7 +18,7 @@ INTRODUCTION = """\
 `tools/versions_table.py` generates this page from the results of
 `pytest tests/distributed -m "not xla" --ranks-results FILE`, which includes the periodic tests, on each version
 (x86-64 Linux, CPU, Gloo).
-A cell counts the tests that pass, and names the known bug behind each expected failure.
+A cell counts the tests that pass, and names the [known bug](torch-bugs.md) behind each expected failure.
 """
 
 
@@ -51,11 +50,6 @@ def main() -> None:
     print(f"| test | {' | '.join(versions)} |\n|---|{'---|' * len(versions)}")
     for row, results in table.items():
         print(f"| {row} | {' | '.join(cell(results[version]) for version in versions)} |")
-    print("\n## Known bugs\n\nEach has a script that needs only torch in `tests/distributed/reproducers/`.\n")
-    print("| name | torch | what happens | workaround |\n|---|---|---|---|")
-    for bug in known_bugs().values():
-        name = f"[{bug.name}]({bug.link})" if bug.link else bug.name
-        print(f"| {name} | `{bug.versions}` | {bug.title} | {bug.workaround} |")
 
 
 if __name__ == "__main__":

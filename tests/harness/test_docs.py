@@ -8,6 +8,7 @@ import subprocess
 import sys
 import venv
 import zipfile
+from importlib.metadata import version
 
 import pytest
 from typer.main import get_command
@@ -48,8 +49,8 @@ def test_every_link_leads_to_a_file():
             assert (page.parent / target).exists(), (page.name, target)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
+def install(tmp_path, source):
+    """Into a new environment. Returns its Python."""
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
@@ -65,6 +66,37 @@ def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
     (packages / "dependencies.pth").write_text(os.linesep.join(site.getsitepackages()))
     own_copy = f"import rankwise\nassert rankwise.__file__.startswith({str(packages)!r})\n"
     (tmp_path / "test_mine.py").write_text(own_copy + blocks("python")[0])
+    return python
 
-    done = subprocess.run([python, "-m", "pytest", "test_mine.py"], cwd=tmp_path, capture_output=True, text=True)
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
+    command = [install(tmp_path, source), "-m", "pytest", "test_mine.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_each_command(tmp_path, monkeypatch, source):
+    python = install(tmp_path, source)
+    script = ROOT / "tests" / "harness" / "scripts" / "layouts.py"
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("RULE", "shards its dim")
+    for arguments, words in [
+        (["check", "builtin:mlp", "--mesh=dp=2", "--backend=eager"], "pass on torch"),
+        (["audit", "--", python, script, "--layout=ddp", "--ranks=2"], "DDP on 2 ranks"),
+        (["ops", ROOT / "tests/harness/operators/own_rule.py", "--samples=1", "--scripts=."], "script: own_rule"),
+    ]:
+        done = subprocess.run([python.with_name("rankwise"), *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert words in done.stdout, done.stdout + done.stderr
+
+
+def test_version():
+    assert rankwise("--version").stdout == f"rankwise {version('rankwise')}, torch {version('torch')}\n"
+
+
+def test_the_page_of_torchs_bugs_is_current():
+    page = subprocess.run([sys.executable, ROOT / "tools" / "bugs_page.py"], capture_output=True, text=True).stdout
+    assert page == (ROOT / "docs" / "torch-bugs.md").read_text()
+    assert re.search(r"\d+ bugs, \d+ of them silent", page)[0] in " ".join(README.split())
