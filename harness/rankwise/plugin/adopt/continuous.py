@@ -40,7 +40,7 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 
 class _Ranks:
     def __init__(self, adopter: Adopter, processes: list[stand_ins.Process]) -> None:
-        self.adopter, self.stack = adopter, contextlib.ExitStack()
+        self.adopter, self.processes, self.stack = adopter, processes, contextlib.ExitStack()
         launches = [process.without_channels(2) for process in processes]
         self.supervisor = self.stack.enter_context(
             adopter.ranks(launches, True, dict(os.environ), adopter.timeout_of(""))
@@ -59,7 +59,12 @@ class _Ranks:
         """None ends the class."""
         __tracebackhide__ = True
         self.test, self.answers = test, []
-        if test is None and self.ending is None:
+        if test is not None:
+            return
+        # How the ranks really ended is raised below. torch only asks whether they have.
+        for process in self.processes:
+            process.exitcode = 0
+        if self.ending is None:
             self._send("")
             self.ending = self.supervisor.conclude()
             self.stack.close()
