@@ -8,6 +8,6 @@ def pytest_terminal_summary(terminalreporter):
     stats = terminalreporter.stats
     proven = Counter(text for r in stats.get("passed", ()) for name, text in r.user_properties if name == "proven")
     for text, count in proven.items():
-        terminalreporter.write_line(f"proven in {count} cells: {text}")
+        terminalreporter.write_line(f"{count} proved that {text}")
     for reason, count in Counter(report.wasxfail for report in stats.get("xfailed", ())).items():
         terminalreporter.write_line(f"{count} expected to fail, for torch's bug {reason}")

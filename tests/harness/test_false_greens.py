@@ -11,7 +11,7 @@ from rankwise.records.results import read_results
 from rankwise.records.traffic import GroupTraffic, Traffic, first_difference
 
 SAMPLES = Path(__file__).with_name("samples")
-OWN_HARNESS = "derives from torch's MultiProcessTestCase.* Derive from unittest.TestCase"
+OWN_HARNESS = "derives from torch's MultiProcessTestCase.* --ranks-adopt; or derive from unittest.TestCase"
 CAUSES = {
     "unseeded_weights_were_never_broadcast": r"(?s)assert False.*rerun: .* --ranks-seed=\d+",
     "unseeded_numbers_were_never_broadcast[python]": "assert False",
