@@ -42,7 +42,7 @@ def test_a_right_rule_passes(tmp_path, monkeypatch, flags):
     ("rule", "words"),
     [
         ("shards its dim", "wrong output from own.running_total with even shards"),
-        ("key lacks dim", "after another call"),
+        pytest.param("key lacks dim", "after another call", marks=pytest.mark.periodic),
     ],
 )
 def test_a_wrong_rule_gets_a_script_that_fails_until_it_is_mended(tmp_path, monkeypatch, rule, words):

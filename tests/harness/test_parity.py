@@ -149,6 +149,7 @@ def test_inputs_keep_their_strides():
 
 
 @one
+@pytest.mark.filterwarnings("ignore:CUDA is not available")  # The test asks for the wrong device.
 def test_what_could_not_be_checked_is_said(device):
     other = "cpu" if device.type == "cuda" else "cuda"
     silenced = model(lambda layer, x: layer(x) * 0)

@@ -117,6 +117,7 @@ def test_a_float32_island_inside_autocast_has_float32s_limits(device):
 
 
 @two
+@pytest.mark.filterwarnings("ignore:.*all_gather is deprecated")  # Its successor is not in every supported torch.
 def test_a_gather_that_drops_its_gradient_needs_the_joined_reference():
     from torch.distributed.nn.functional import all_gather
 
@@ -200,6 +201,7 @@ def normalised():
 
 
 @two
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")  # It traces into the wrapper's own code.
 def test_a_case_that_wraps_the_model_in_ddp_or_fsdp1(device):
     def with_ddp(net, mesh):
         return nn.parallel.DistributedDataParallel(net)

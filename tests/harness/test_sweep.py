@@ -112,6 +112,7 @@ def test_timing_compiles_from_cold_and_keeps_each_sides_memory_apart(tmp_path):
     assert timing["peak_memory_bytes"] - timing["eager_peak_memory_bytes"] > 2**28
 
 
+@pytest.mark.periodic
 def test_a_crash_while_timing_is_not_blamed_on_the_reference(tmp_path):
     result = timed_cell(tmp_path, "os.abort()")
     assert result.message.startswith("crash in the compiled stage (planted), while timing")
