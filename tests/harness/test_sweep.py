@@ -2,6 +2,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from commands import RANKWISE, assert_refused, rankwise
 from rankwise.records.results import Result, read_results
 from rankwise.runner.source import CaseSource
