@@ -25,6 +25,7 @@ FAULTS = {
     "sys_exit_zero": ("failure", r"^rank 1: SystemExit"),
     "pytest_exit": ("failure", r"^rank 1: .*enough"),
     "unpicklable_exception": ("failure", r"^rank 1: .*Local.*cannot travel"),
+    "stack_overflow": ("failure", r"^rank 1: ValueError: too deep", r"Previous line repeated", "RecursionError"),
     "megabytes_of_output": ("failure", r"^rank 1: AssertionError: after the flood"),
     "leaves_children": ("passed",),
     "hang_in_different_collectives": ("failure", r"after 2 s: rank 0 is in all_reduce .*; rank 1 is in broadcast"),

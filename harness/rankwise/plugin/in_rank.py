@@ -24,6 +24,8 @@ from rankwise.records.verdict import Verdict
 
 # On the report of a failed check.
 SIGNATURE = "rankwise_signature"
+# pytest walks a file's syntax tree for each frame that it shows: seconds on every rank, for a stack overflow.
+_MOST_FRAMES_WITH_SOURCE = 500
 
 # In a rank only the relay hears these; the terminal, JUnit XML and xdist hear the controller's merged version.
 _REPORTING_HOOKS = (
@@ -181,6 +183,8 @@ class _Relay:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+        if call.excinfo and _count_frames(call.excinfo.value) > _MOST_FRAMES_WITH_SOURCE:
+            self.config.option.tbstyle = "native"
         report = yield
         # Values that are not plain data could not be sent.
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
@@ -197,6 +201,15 @@ def is_subtest(report: pytest.TestReport) -> bool:
 
 def passed_unexpectedly(report: pytest.TestReport) -> bool:
     return isinstance(report.longrepr, str) and report.longrepr.startswith(("[XPASS(strict)]", "Unexpected success"))
+
+
+def _count_frames(error: BaseException) -> int:
+    frames = 0
+    link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    while link:
+        frames += len(link.stack)
+        link = link.__cause__ or link.__context__
+    return frames
 
 
 def _plain(value: object) -> object:

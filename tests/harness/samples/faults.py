@@ -105,6 +105,18 @@ def test_unpicklable_exception(rank):
 
 
 @two
+def test_stack_overflow(rank):
+    def descend():
+        descend()
+
+    if rank == 1:
+        try:
+            descend()
+        except RecursionError as error:
+            raise ValueError("too deep") from error
+
+
+@two
 def test_megabytes_of_output(rank):
     os.write(1, b"\xff" * 1000)
     print("x" * 3_000_000)
