@@ -51,7 +51,7 @@ class Cell(NamedTuple):
         return any(values.items() <= self._asdict().items() for values, _ in LEFT_OUT)
 
 
-# With their neighbours, the rows that meet no known bug hold every possible pair; test_matrix.py checks that.
+# With the known bugs worked around, these rows hold every possible pair; test_matrix.py checks that.
 PAIRWISE = [
     Cell(*row.split())
     for row in """

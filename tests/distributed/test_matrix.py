@@ -26,8 +26,8 @@ def as_test(cell, *marks):
     )
 
 
-DEFAULT = with_neighbours(PAIRWISE)
-PERIODIC = [cell for cell in with_neighbours(wide()) if cell not in DEFAULT]
+DEFAULT = list(dict.fromkeys(map(worked_around, PAIRWISE)))
+PERIODIC = [cell for cell in with_neighbours(PAIRWISE + wide()) if cell not in DEFAULT]
 
 
 @pytest.mark.parametrize("cell", [*map(as_test, DEFAULT), *(as_test(cell, pytest.mark.periodic) for cell in PERIODIC)])
@@ -57,7 +57,7 @@ def possible_cells():
     return [cell for cell in itertools.starmap(Cell, itertools.product(*AXES.values())) if not cell.left_out]
 
 
-def test_default_rows_that_meet_no_known_bug_cover_every_pair():
+def test_the_default_rows_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in itertools.combinations(enumerate(cell), 2)}
 

@@ -112,7 +112,13 @@ def test_a_checkpoint_from_hsdp_loads_on_another_mesh(mesh, shared_tmp_path, tar
     assert_same_gradients(loaded, plain)
 
 
-@pytest.mark.parametrize(("fsdp", "dtype"), [("fsdp1", "bfloat16"), ("fsdp2", "bfloat16"), ("fsdp2", "float32")])
+@pytest.mark.parametrize(
+    ("fsdp", "dtype"),
+    [
+        ("fsdp1", "bfloat16"),
+        *(pytest.param("fsdp2", dtype, marks=pytest.mark.periodic) for dtype in ("bfloat16", "float32")),
+    ],
+)
 def test_train_then_evaluate_then_save(mesh, fsdp, dtype):
     recipe = {"data_parallel": fsdp, "dtype": dtype, "steps": 3, "backend": "aot_eager"}
     verdict = assert_parity(mlp.build, mlp.inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe)

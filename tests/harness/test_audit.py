@@ -18,7 +18,7 @@ from test_check import on_2_13
 
 SCRIPTS = Path(__file__).with_name("scripts")
 EXPECTED = tomllib.loads((SCRIPTS / "expected.toml").read_text())
-BY_DEFAULT = ("never-synchronised", "schedule-per-microbatch")
+BY_DEFAULT = ("never-synchronised",)
 CAUSES = {
     "never-synchronised": "they were never synchronised",
     "optimizer-before-sharding": "no optimizer holds them",

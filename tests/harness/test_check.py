@@ -39,6 +39,17 @@ WORDS = {
     "stale_float_in_cached_graph": "calls agreed: is something kept",
     "healthy_token_mean_per_rank": "held against one process",
 }
+SLOW = {
+    "scaled_add_after_matmul",
+    "wrong_decomposition",
+    "sharded_embedding_into_block",
+    "stale_float_in_cached_graph",
+    "healthy_stale_float_in_cached_graph",
+    "tp_mlp_flat",
+    "tp_mlp_dynamic",
+    "plain_dropout",
+    "sequence_parallel_odd_length",
+}
 KNOWN = {
     "tp_mlp_dynamic": "tp-symbolic-sequence",
     "sequence_parallel_odd_length": "tp-symbolic-sequence",
@@ -81,7 +92,9 @@ def run_main(monkeypatch, capsys, folder, flags):
 
 
 @on_2_13
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.periodic] if name in SLOW else []) for name in EXPECTED]
+)
 def test_each_case_gets_its_verdict(check, name):
     expected = EXPECTED[name]
     verdict, text = check(CASES / f"{name}.py", *shlex.split(expected["flags"]), "--ranks-backend=gloo")
@@ -233,6 +246,7 @@ def test_a_hugging_face_model_is_reported_as_it_is(tmp_path, tiny_llama):
     assert "the tie between model.embed_tokens.weight and lm_head.weight was broken" in done.stdout
 
 
+@pytest.mark.periodic
 def test_the_llama_example_passes(tmp_path):
     flags = ["--mesh", "tp=2", "--compile-scope", "inner", "--dynamic", "off", "--backend", "aot_eager", "--calls", 1]
     assert with_json(tmp_path, "check", ROOT / "examples" / "llama_repaired.py", *flags)[1]["verdict"] == "pass"

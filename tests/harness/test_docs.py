@@ -24,6 +24,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
+@pytest.mark.periodic
 def test_the_readmes_command_prints_what_it_shows():
     ((command, *shown),) = (block.splitlines() for block in blocks("console"))
     done = rankwise(*shlex.split(command)[2:], "--ranks-backend=gloo", cwd=ROOT)
@@ -69,7 +70,7 @@ def install(tmp_path, source):
     return python
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.periodic)])
 def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
     command = [install(tmp_path, source), "-m", "pytest", "test_mine.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

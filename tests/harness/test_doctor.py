@@ -1,3 +1,5 @@
+import pytest
+
 from commands import rankwise
 
 
@@ -35,6 +37,7 @@ def test_a_requirement_that_has_dropped_this_python(tmp_path, monkeypatch):
     assert line.startswith("FAIL networkx: 99 needs Python >=4")
 
 
+@pytest.mark.periodic
 def test_a_compiler_that_is_switched_off(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     assert failures() == ["FAIL compiled backward: RuntimeError: torch.compile ran the function in eager"]

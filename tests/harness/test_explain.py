@@ -7,7 +7,7 @@ import pytest
 from commands import CASES, EXPECTED, RANKWISE, with_json
 from test_check import ERRORS, GOOD, on_2_13
 
-BY_DEFAULT = ("wrong_decomposition",)
+BY_DEFAULT = ("tp_unties_weights",)
 INDUCTOR_CULPRITS = {"scaled_add_after_matmul": "pattern addmm", "fused_attention_permuted_key": "_sfdp_pattern"}
 WHERE = {"wrong_decomposition": "the backward of module body.4", "tp_unties_weights": "grad weight of module 2"}
 

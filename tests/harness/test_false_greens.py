@@ -62,6 +62,7 @@ def test_{}(rank):
 """
 
 
+@pytest.mark.periodic
 def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester):
     pytester.makepyfile(
         helper="import torch\ntorch.manual_seed(5)",
@@ -84,6 +85,7 @@ def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester):
     assert draws(again.stdout.str()) == unseeded
 
 
+@pytest.mark.periodic
 def test_new_interpreters_import_the_module_for_themselves(pytester):
     pytester.makepyfile(
         test_asked="""
@@ -112,6 +114,7 @@ def test_new_interpreters_import_the_module_for_themselves(pytester):
     result.stdout.fnmatch_lines(["rankwise: test_unasked.py draws unseeded random numbers at import*"])
 
 
+@pytest.mark.periodic
 def test_timeouts_and_reruns_of_other_plugins(pytester):
     pytester.makepyfile(test_more="""
         import os, pytest

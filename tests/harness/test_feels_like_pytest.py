@@ -8,7 +8,9 @@ from junit import read_outcomes
 FEATURES = Path(__file__).with_name("samples") / "features.py"
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "2"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
+)
 def test_fixtures_classes_warnings_and_captured_output(pytester, workers):
     pytester.makepyfile(test_features=FEATURES.read_text())
     result = pytester.runpytest_subprocess("--junitxml=out.xml", "--ranks-backend=gloo", *workers)
@@ -25,6 +27,7 @@ def test_fixtures_classes_warnings_and_captured_output(pytester, workers):
     assert result.stdout.str().count("UserWarning: gently") == 1
 
 
+@pytest.mark.periodic
 def test_exitfirst_last_failed_and_live_output(pytester):
     pytester.makepyfile("""
         import pytest
@@ -56,6 +59,7 @@ def test_coverage_counts_lines_that_only_one_rank_runs(pytester):
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["product.py"]["missing_lines"] == [7]
 
 
+@pytest.mark.periodic
 def test_accepting_expectations_rewrites_each_once(pytester, monkeypatch):
     file = pytester.makepyfile('''
         import pytest

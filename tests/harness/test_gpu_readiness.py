@@ -120,6 +120,7 @@ def test_a_known_bug_may_spare_a_device():
     assert [bug.affects("2.13.0", *setting) for setting in settings] == [True, False, True]
 
 
+@pytest.mark.periodic
 def test_the_command_and_the_plugin_load_without_the_four_packages(pytester, monkeypatch):
     pytester.makepyfile(**{f"absent/{name}": "raise ImportError" for name in ABSENT})
     monkeypatch.setenv("PYTHONPATH", str(pytester.path / "absent"))

@@ -78,6 +78,7 @@ def test_running_out_of_memory_in_float64_is_no_note():
         verdict_of(greedy, one_call)
 
 
+@pytest.mark.periodic
 def test_a_model_that_cannot_fit_is_refused_without_being_built(tmp_path):
     (tmp_path / "case.py").write_text(WIDE.format(width=4096, depth=20_000, body=""))
     done = rankwise("check", tmp_path / "case.py", "--backend=eager")
@@ -94,6 +95,7 @@ def test_the_refusal_names_what_would_fit():
 
 
 @pytest.mark.parametrize("end", ["crash", "killed"])
+@pytest.mark.periodic
 def test_scratch_files_go_however_the_run_ends(tmp_path, descendants, end):
     trouble = "os.abort()" if end == "crash" else "(open('started', 'w'), time.sleep(600))"
     body = f"import os, time; x.dtype == torch.float64 and {trouble}"

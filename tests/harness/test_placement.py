@@ -82,6 +82,7 @@ def test_leases_never_overlap_or_deadlock(tmp_path):
         list(workers.map(work, random.Random(0).choices([1, 2, 3, 4], k=40), timeout=60))
 
 
+@pytest.mark.periodic
 def test_ranks_start_as_new_interpreters_when_cuda_is_initialised(pytester):
     pytester.makeconftest("""
         import os, torch

@@ -10,7 +10,9 @@ import pytest
 from junit import read_outcomes
 
 SAMPLES = Path(__file__).with_name("samples")
-WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "2"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
+)
 
 # The outcome, then patterns that the failure text must hold.
 FAULTS = {

@@ -32,6 +32,7 @@ def write_cases(folder):
         (folder / f"{name}.py").write_text(CASE.format(forward=forward))
 
 
+@pytest.mark.periodic
 def test_a_killed_sweep_resumes_and_blames_exactly_the_planted_cells(tmp_path, descendants):
     write_cases(tmp_path)
     command = [*SWEEP, "--results", "out.jsonl", "--repeat", "2", "--iterations-per-run", "2"]
