@@ -216,12 +216,16 @@ def test_two_backward_calls_in_one_group_share_a_recomputation(device):
 
 @ONE_RANK
 def test_debugging_can_be_switched_on_from_outside(device):
-    for enabled, words in ((True, "Operations executed during"), (None, "different number of tensors")):
+    def differing():
         forms = [lambda x: x.sin(), lambda x: x.sin().sin()]
-        with checkpointing.set_checkpoint_debug_enabled(enabled):
-            y = checkpoint(lambda x, f=forms: f.pop()(x), rows(3, device, 0).requires_grad_(), use_reentrant=False)
-        with pytest.raises(CheckpointError, match=words):
+        return checkpoint(lambda x: forms.pop()(x), rows(3, device, 0).requires_grad_(), use_reentrant=False)
+
+    with checkpointing.set_checkpoint_debug_enabled(True):
+        inside = differing()
+    for y, words in ((inside, "Operations executed during"), (differing(), "different number of tensors")):
+        with pytest.raises(CheckpointError, match=words) as caught:
             y.sum().backward()
+        assert ("Operations executed during" in str(caught.value)) == (y is inside)
 
 
 @ONE_RANK
