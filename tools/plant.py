@@ -76,23 +76,29 @@ def draw(reach: Reach, count: int, seed: int) -> list[Mutant]:
 
 
 def plant_mutants(reach: Reach, count: int, seed: int, seconds: float) -> int:
-    caught = 0
+    caught = invalid = 0
     for number, mutant in enumerate(draw(reach, count, seed), 1):
+        source = mutant.applied_to((SITE / mutant.file).read_text(encoding="utf-8"))
+        try:
+            compile(source, mutant.file, "exec")
+        except SyntaxError as error:
+            invalid += 1
+            print(f"{number}. set aside, as no valid Python ({error.msg}): {mutant}")
+            continue
         tests = reach.tests_of(SITE / mutant.file, [mutant.statement, mutant.line])
         chosen, spent = [], 0.0
         for test in tests:
             if spent < seconds:
                 chosen.append(test)
                 spent += reach.seconds[test]
-        source = mutant.applied_to((SITE / mutant.file).read_text(encoding="utf-8"))
         # Collecting all files takes longer than the first few tests, which catch most mutants.
         selections = [["-x", "-m", "", "--ranks-timeout=60", *part] for part in (chosen[:6], chosen[6:]) if part]
         failed = failures_with(mutant.file, source, selections)
         caught += bool(failed)
         print(f"{number}. {'caught' if failed else f'SURVIVED {len(chosen)} of {len(tests)} tests'}: {mutant}")
         show(failed)
-    print(f"{caught} of {count} caught")
-    return int(caught < count)
+    print(f"{caught} of {count - invalid} caught")
+    return int(caught < count - invalid)
 
 
 def main() -> int:
