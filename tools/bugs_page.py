@@ -21,8 +21,9 @@ An operator's bug was tried on torch 2.11.0, 2.13.0 and 2.16.0, and not on the r
 OTHERS = """
 ## Other errors of operators
 
-[`rankwise ops`](ops.md) meets these in eager. They are not in the count above, since several may have one cause.
+[`rankwise ops`](ops.md) meets these. They are not in the count above, since several may have one cause.
 `rankwise ops NAME --scripts DIR` writes the script for each.
+For those marked *compiled*, add `--backend aot_eager --dynamic on`.
 
 | what happens | operators | seen on |
 |---|---|---|"""
@@ -38,12 +39,13 @@ def other_errors() -> list[str]:
     operators: dict[str, set[str]] = defaultdict(set)
     versions: dict[str, dict[str, None]] = defaultdict(dict)
     for version, record in RECORDS.items():
-        for name, signatures in record["faults"].items():
+        for name, signatures in (*record["faults"].items(), *record.get("compiled", {}).items()):
             for signature in (each for each in signatures if not bug_of_operator(each, version)):
-                text = signature.partition(" stage: ")[2].replace("`", "'").replace("|", "\\|")
+                words = signature.partition(" stage: ")[2].replace("`", "'").replace("|", "\\|")
+                text = f"*compiled*: `{words}`" if "compiled stage" in signature else f"`{words}`"
                 operators[text].add(name)
                 versions[text][version] = None
-    return [f"| `{t}` | `{' '.join(sorted(operators[t]))}` | {', '.join(versions[t])} |" for t in sorted(operators)]
+    return [f"| {t} | `{' '.join(sorted(operators[t]))}` | {', '.join(versions[t])} |" for t in sorted(operators)]
 
 
 def main() -> None:

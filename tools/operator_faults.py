@@ -1,9 +1,10 @@
 """Record the installed torch's operator faults for the suite, from the results of `rankwise ops` with its defaults.
 
-python tools/operator_faults.py [--check-only] RESULTS...
+python tools/operator_faults.py [--check-only] [--compiled] RESULTS...
 
 Each fault's script is run first. One that does not fail as the fault did is listed, and not recorded.
-Operators that have no result keep their record.
+Operators that have no result keep their record. --compiled records the faults of the compiled stage, which are
+for docs/torch-bugs.md alone.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch._dynamo
 import torch.distributed.tensor
@@ -27,6 +29,7 @@ from rankwise.records.results import read_results
 
 RECORD = Path(__file__).parents[1] / "tests" / "distributed" / "operator_faults.toml"
 HEADER = "# What `rankwise ops` finds on each torch. tools/operator_faults.py writes this file.\n"
+SCRIPT_SECONDS = 90
 
 
 def run_script(script: Path, log: Path) -> None:
@@ -41,7 +44,13 @@ def script_shows(fault: dict[str, Any]) -> bool:
         script.write_text(fault["script"])
         process = multiprocessing.get_context("fork").Process(target=run_script, args=(script, log))
         process.start()
-        process.join()
+        process.join(SCRIPT_SECONDS)
+        if process.is_alive():
+            script_process = psutil.Process(process.pid)
+            for each in (*script_process.children(recursive=True), script_process):
+                each.kill()
+            process.join()
+            return bool(fault["verdict"] == "hang")
         output = log.read_text(errors="replace")
     if fault["verdict"] == "mismatch":
         return "AssertionError" in output.strip().rpartition('script.py", line')[2]
@@ -58,9 +67,10 @@ def as_toml(records: dict[str, dict[str, Any]]) -> str:
             lines.append(
                 f'"{key}" = """\n{textwrap.fill(records[version][key].strip(), 120, break_on_hyphens=False)}\n"""'
             )
-        lines.append(f'\n["{version}".faults]')
-        for name, signatures in sorted(records[version]["faults"].items()):
-            lines.append("\n".join([f'"{name}" = [', *(f"    {json.dumps(each)}," for each in signatures), "]"]))
+        for table in ("faults", "compiled"):
+            lines.append(f'\n["{version}".{table}]')
+            for name, signatures in sorted(records[version].get(table, {}).items()):
+                lines.append("\n".join([f'"{name}" = [', *(f"    {json.dumps(each)}," for each in signatures), "]"]))
         lines.append("")
     return "\n".join(lines)
 
@@ -69,32 +79,33 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("--check-only", action="store_true", help="only run the scripts")
+    parser.add_argument("--compiled", action="store_true", help="the results are from a run with --backend")
     arguments = parser.parse_args()
     version = Version(torch.__version__).public
     results = [result for file in arguments.results for result in read_results(file) if result.details]
     if other := {Version(result.torch).public for result in results} - {version}:
         parser.error(f"the results are from torch {other.pop()}, and this is {version}")
     operators = {result.test.partition("::")[0]: result.details or {} for result in results}
+    stage = "compiled" if arguments.compiled else "parallel"
+    faults = {name: [f for f in details["faults"] if f["stage"] == stage] for name, details in operators.items()}
     shown: dict[str, bool] = {}
-    for name, details in operators.items():
-        for fault in (fault for fault in details["faults"] if not shown.get(fault["signature"])):
+    for name, own in faults.items():
+        for fault in (fault for fault in own if not shown.get(fault["signature"])):
             shown[fault["signature"]] = script_shows(fault)
             if not shown[fault["signature"]]:
                 print(f"the script does not show it: {name}: {fault['signature']}", flush=True)
     print(f"scripts show {sum(shown.values())} of {len(shown)} causes")
-    faults = {
-        name: sorted(f["signature"] for f in d["faults"] if shown[f["signature"]]) for name, d in operators.items()
-    }
-    compared = {name for name, details in operators.items() if details["outcomes"].get("pass")}
     if not arguments.check_only:
         records = tomllib.loads(RECORD.read_text()) if RECORD.exists() else {}
-        old = records.get(version, {"compared": "", "never compared": "", "faults": {}})
-        compared |= set(old["compared"].split()) - operators.keys()
-        records[version] = {
-            "compared": " ".join(sorted(compared)),
-            "never compared": " ".join(sorted({*old["never compared"].split(), *operators} - compared)),
-            "faults": {name: signatures for name, signatures in (old["faults"] | faults).items() if signatures},
-        }
+        record = records.setdefault(version, {"compared": "", "never compared": ""})
+        table = "compiled" if arguments.compiled else "faults"
+        new = {name: sorted(f["signature"] for f in own if shown[f["signature"]]) for name, own in faults.items()}
+        record[table] = {name: signatures for name, signatures in (record.get(table, {}) | new).items() if signatures}
+        if not arguments.compiled:
+            compared = {name for name, details in operators.items() if details["outcomes"].get("pass")}
+            compared |= set(record["compared"].split()) - operators.keys()
+            record["compared"] = " ".join(sorted(compared))
+            record["never compared"] = " ".join(sorted({*record["never compared"].split(), *operators} - compared))
         RECORD.write_text(as_toml(records))
     return int(not all(shown.values()))
 

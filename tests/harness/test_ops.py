@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from commands import CASES, assert_refused, rankwise, with_json
+from rankwise.operators.outcome import Outcome
 from test_check import on_2_13
 
 CASE = str(Path(__file__).with_name("operators") / "own_rule.py")
@@ -118,3 +119,11 @@ def test_results_are_resumed_reported_and_verified(tmp_path):
 )
 def test_bad_input_is_refused(arguments, words):
     assert_refused(rankwise("ops", *arguments), words)
+
+
+def test_errors_that_differ_only_in_a_symbolic_size_are_one_cause():
+    def untracked(size):
+        return Outcome("error", message=f"RuntimeError: {size} (<class 'torch.SymInt'>, 1396)is not tracked with proxy")
+
+    assert untracked("s52**2").is_like(untracked("4*s7*Max(1, (s9//2))"))
+    assert not untracked("s52**2").is_like(Outcome("error", message="RuntimeError: s52**2 is negative"))

@@ -19,6 +19,8 @@ _DECLINED = re.compile(
     r"|Cannot (flatten|unflatten) unevenly sharded|Please redistribute|cannot be evenly sharded",
     re.IGNORECASE,
 )
+# The expression in this error comes from the sample's sizes.
+_SYMBOLIC_SIZE = re.compile(r"(?<=: ).* \(<class 'torch.SymInt'>, N\)(?=is not tracked)")
 
 
 def is_declined(error: str) -> bool:
@@ -47,8 +49,10 @@ class Outcome:
     @property
     def symptom(self) -> str:
         """What is wrong, without the sample's own numbers."""
+        if self.kind == "hang":
+            return self.kind
         if self.kind != "mismatch":
-            return self.kind if self.kind == "hang" else signature(self.message)[:120]
+            return _SYMBOLIC_SIZE.sub("a SymInt ", signature(self.message))[:120]
         first = self.findings[0]
         what = {"output": "output", "input grad": "gradient", "buffer": "changed input"}[first.kind]
         for mark, aspect in (("shard", "local shape"), ("has shape", "global shape"), ("has dtype", "dtype")):
