@@ -74,13 +74,17 @@ def test_keywords_debugging_and_a_second_backward(device):
 
 
 @ONE_RANK
-@pytest.mark.parametrize("stops_early", [True, False])
-def test_recomputation_stops_after_the_last_saved_tensor(device, stops_early):
-    ends = []
-    with checkpointing.set_checkpoint_early_stop(stops_early):
+def test_recomputation_stops_after_the_last_saved_tensor(device):
+    def ends_reached():
+        ends = []
         y = checkpoint(lambda x: (x.sin(), ends.append(1))[0], rows(2, device, 0).requires_grad_(), use_reentrant=False)
-    y.sum().backward()
-    assert len(ends) == (1 if stops_early else 2)
+        y.sum().backward()
+        return len(ends)
+
+    for stops_early in (True, False):
+        with checkpointing.set_checkpoint_early_stop(stops_early):
+            assert ends_reached() == (1 if stops_early else 2)
+    assert ends_reached() == 1
 
 
 @ONE_RANK
@@ -154,6 +158,16 @@ def test_what_selective_checkpointing_saved_is_used_once_and_unchanged(device):
         selective(lambda x: x.sin().mul_(2).exp(), x).sum().backward()
     selective(lambda x: x.sin().mul_(2).exp(), x, allow_cache_entry_mutation=True).sum().backward()
     torch.testing.assert_close(x.grad, (2 * x.sin()).exp() * 2 * x.cos())
+
+
+@ONE_RANK
+def test_a_compiled_function_stays_compiled_inside_a_selective_checkpoint(device):
+    def counting(graph, inputs):
+        return lambda *args: (runs.append(1), graph(*args))[1]
+
+    runs, x = [], rows(3, device, 0).requires_grad_()
+    selective(torch.compile(lambda x: x.sin().exp(), backend=counting), x, lambda *_: False).sum().backward()
+    torch.testing.assert_close((x.grad, len(runs)), (x.sin().exp() * x.cos(), 2))
 
 
 @ONE_RANK

@@ -17,6 +17,7 @@ from rankwise.operators.placing import place
 
 SHAPES = {"even": (12, 24), "uneven": (7, 5), "empty": (1, 2)}
 TARGETS = [Replicate(), Shard(0), Shard(1)]
+LONE_STRIDED = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 has no strided shard on one axis")
 MESHES = [
     pytest.param(1, id="1d", marks=pytest.mark.ranks(tp=3)),
     pytest.param(2, id="2d", marks=pytest.mark.ranks(dp=2, tp=2)),
@@ -94,6 +95,39 @@ def test_a_flattened_mesh_takes_one_collective_for_two_axes(mesh, device, rank, 
         assert counted.get_total_counts() == (1 if merges else 2), source
 
 
+@pytest.mark.ranks(dp=2, tp=2)
+@pytest.mark.parametrize("rows", [1, 5, 6, 7])
+def test_a_flattened_mesh_reduces_to_uneven_shards_one_axis_at_a_time(mesh, device, rank, rows):
+    mesh._flatten()
+    whole, target = numbered((rows, 3), device), [Shard(0)] * 2
+    moved = DTensor.from_local(whole * rank, mesh, [Partial()] * 2).redistribute(mesh, target)
+    assert torch.equal(moved.to_local(), own_part(whole * 6, mesh, target))
+
+
+@pytest.mark.skipif(not hasattr(Shard, "_custom_chunk"), reason="this torch cannot shard an unbacked size")
+@pytest.mark.ranks(tp=3)
+def test_a_size_that_the_compiler_may_not_look_at_is_cut_as_in_eager(mesh, device):
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def cut(x):
+        return DTensor.from_local(x, mesh, [Replicate()]).redistribute(mesh, [Shard(0)]).to_local()
+
+    for rows in (6, 7, 2):
+        whole = numbered((rows, 5), device)
+        torch._dynamo.decorators.mark_unbacked(whole, 0)
+        assert torch.equal(cut(whole), own_part(whole, mesh, [Shard(0)])), rows
+
+
+@known_bug("second-derivative-cut")
+@pytest.mark.ranks(tp=3)
+def test_a_second_derivative_through_a_redistribution(mesh, device):
+    whole = numbered((7, 5), device)
+    for source, target in itertools.permutations(TARGETS, 2):
+        start = distribute_tensor(whole, mesh, [source]).requires_grad_()
+        (slope,) = torch.autograd.grad(start.redistribute(mesh, [target]).pow(3).sum(), start, create_graph=True)
+        (curve,) = torch.autograd.grad((slope + start).sum(), start)
+        assert torch.equal(curve.full_tensor(), 6 * whole + 1), ("second derivative", source, target)
+
+
 @pytest.mark.ranks(tp=3)
 @pytest.mark.parametrize("shape", [pytest.param("uneven", marks=pytest.mark.periodic), "empty"])
 def test_every_pair_compiled(mesh, device, shape):
@@ -124,6 +158,7 @@ def test_strided_shards_cut_by_the_later_axis_first(mesh, device, shape):
         assert torch.equal(placed.redistribute(mesh, target).to_local(), own_part(whole, mesh, target)), target
 
 
+@LONE_STRIDED
 @pytest.mark.ranks(tp=3)
 @pytest.mark.parametrize("size", [12, 13, 4], ids=SHAPES)
 def test_a_strided_shard_on_one_axis_holds_a_part_of_each_half(mesh, device, rank, size):
@@ -138,6 +173,19 @@ def test_a_strided_shard_on_one_axis_holds_a_part_of_each_half(mesh, device, ran
         assert torch.equal(placed.redistribute(mesh, [target]).to_local(), own_part(whole, mesh, [target])), target
 
 
+@LONE_STRIDED
+@pytest.mark.ranks(tp=2)
+def test_any_placement_becomes_a_strided_shard(mesh, device):
+    whole = numbered((3, 12), device)
+    own = torch.cat([own_part(half, mesh, [Shard(1)]) for half in whole.chunk(2, 1)], 1)
+    starts = [place(whole, mesh, [source]) for source in (*TARGETS, Partial())]
+    for start in (*starts, distribute_tensor(whole, mesh, [_StridedShard(1, split_factor=3)])):
+        assert torch.equal(start.redistribute(mesh, [_StridedShard(1, split_factor=2)]).to_local(), own), (
+            start.placements
+        )
+
+
+@LONE_STRIDED
 @pytest.mark.ranks(tp=2)
 def test_flattening_around_a_shard_and_back(mesh, device):
     whole = numbered((12, 5), device).view(3, 4, 5)
@@ -190,6 +238,15 @@ def test_a_redistribution_in_another_dtype(mesh, device):
     assert torch.equal(moved.to_local(), whole.bfloat16())
     moved.backward(moved.detach())
     assert torch.equal(start.grad.full_tensor(), whole.bfloat16().float())
+
+
+@pytest.mark.ranks(tp=2)
+def test_a_gradient_that_is_reduced_in_another_dtype_returns_in_its_own(mesh, device):
+    whole = numbered((7, 5), device) / 3
+    start = distribute_tensor(whole, mesh, [Shard(0)]).requires_grad_()
+    moved = start.redistribute(mesh, [Replicate()], backward_dtype=torch.bfloat16)
+    moved.backward(moved.detach())
+    torch.testing.assert_close(start.grad.full_tensor(), whole.bfloat16().float(), rtol=0, atol=0)
 
 
 CALLS = {

@@ -76,6 +76,7 @@ def test_a_spec_without_a_tensor_has_no_sizes(mesh):
     for name in ("shape", "stride", "ndim"):
         with pytest.raises(ValueError, match="tensor_meta is not set"):
             getattr(DTensorSpec(mesh, (Replicate(),) * 2), name)
+    assert "unknown shape" in str(DTensorSpec(mesh, (Replicate(),) * 2))
 
 
 def test_specs_and_plans_are_written_as_debug_mode_shows_them(mesh):
@@ -87,6 +88,7 @@ def test_specs_and_plans_are_written_as_debug_mode_shows_them(mesh):
         assert DTensorRedistributePlanner.stringify_transform_infos(mesh, steps, source.placements) == text
 
 
+@pytest.mark.skipif(not hasattr(Shard, "__fx_repr__"), reason="this torch writes no placement into a graph")
 def test_a_placement_is_written_into_a_graph_as_code_that_rebuilds_it(mesh):
     for placement in (Shard(1), Replicate(), Partial("max"), _StridedShard(1, split_factor=3)):
         assert eval(placement.__fx_repr__()[0], {"torch": torch}) == placement
