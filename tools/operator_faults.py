@@ -83,6 +83,8 @@ def main() -> int:
     arguments = parser.parse_args()
     version = Version(torch.__version__).public
     results = [result for file in arguments.results for result in read_results(file) if result.details]
+    if not results:
+        parser.error("no operator has a verdict in these results")
     if other := {Version(result.torch).public for result in results} - {version}:
         parser.error(f"the results are from torch {other.pop()}, and this is {version}")
     operators = {result.test.partition("::")[0]: result.details or {} for result in results}

@@ -35,7 +35,9 @@ class Entry:
 
     @property
     def has_defined_values(self) -> bool:
-        return not (self.info.has_nondeterministic_output or self.name in _LEAVE_VALUES_OPEN)
+        # torch 2.11 lacks the flag, which on the CPU marks `empty` and its kin.
+        uninitialised = getattr(self.info, "has_nondeterministic_output", "empty" in self.name)
+        return not (uninitialised or self.name in _LEAVE_VALUES_OPEN)
 
     @property
     def checks_its_arguments(self) -> bool:

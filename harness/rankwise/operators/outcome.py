@@ -16,7 +16,7 @@ _DECLINED = re.compile(
     r"|sharding strategy registered|got mixed torch\.Tensor and DTensor|(without|requires?) (explicit )?redistribut"
     r"|not (yet |currently )?(supported|implemented)|(do(es)? not|don't|doesn't|only) (yet |currently )?support"
     r"|unsupported|GuardOnDataDependentSymNode|DataDependentOutputException|DynamicOutputShapeException"
-    r"|Cannot (flatten|unflatten) unevenly sharded|Please redistribute|cannot be evenly sharded",
+    r"|Cannot (flatten|unflatten) unevenly sharded|Please (explicitly )?redistribute|cannot be evenly sharded",
     re.IGNORECASE,
 )
 # The expression in this error comes from the sample's sizes.
