@@ -46,7 +46,8 @@ def test_every_command_in_the_manual_parses():
 
 def test_every_link_leads_to_a_file():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        prose = re.sub(r"`[^`\n]+`", "", page.read_text())
+        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
             assert (page.parent / target).exists(), (page.name, target)
 
 

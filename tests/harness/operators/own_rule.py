@@ -27,7 +27,8 @@ def running_total(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 running_total.register_fake(lambda x, dim: torch.empty_like(x))
 running_total.register_autograd(
-    lambda ctx, grad: (running_total(grad.flip(ctx.dim), ctx.dim).flip(ctx.dim), None),
+    # The total from the other end, without flip: torch 2.11 has no sharding rule for that.
+    lambda ctx, grad: (grad.sum(ctx.dim, keepdim=True) - running_total(grad, ctx.dim) + grad, None),
     setup_context=lambda ctx, inputs, output: setattr(ctx, "dim", inputs[1]),
 )
 
