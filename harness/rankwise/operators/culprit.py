@@ -25,7 +25,7 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
     found: list[str] = []
 
     def check(operator: Any, args: Any, kwargs: Any) -> Any:
-        whole_args, whole_kwargs = map_tensors(lambda tensor: distributed.whole(tensor).clone(), (args, kwargs))
+        whole_args, whole_kwargs = map_tensors(_whole_copy, (args, kwargs))
         expected = dict(tensors(operator(*whole_args, **whole_kwargs)))
         name = str(operator.overloadpacket)
         try:
@@ -44,6 +44,11 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
         result = function_of(trial.samples[0])(*inputs)
         gradients_of([distributed.whole(tensor) for _, tensor in tensors(result)], inputs)
     return found[0] if found else None
+
+
+def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
+    # Inside a custom operator, torch 2.11 cannot gather a tensor that requires a gradient.
+    return distributed.whole(tensor.detach()).clone()
 
 
 def _differs(seen: torch.Tensor, expected: torch.Tensor | None) -> bool:
