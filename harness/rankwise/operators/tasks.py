@@ -86,6 +86,7 @@ class Search:
         except UsageError as error:
             return _tell(member, error)
         used, deadline = self.start.rounds_used, time.monotonic() + self.options.seconds_per_operator
+        has_tried = False  # An operator with no trial would count as unsupported.
         for number in range(self.start.round, chooser.count):
             if used >= self.options.samples:
                 break
@@ -93,10 +94,11 @@ class Search:
             member.limit_time(self.options.timeout)
             trials = chooser.trials(number)
             for index in range(self.start.trial if number == self.start.round else 0, len(trials)):
-                if any(bench.gather(time.monotonic() > deadline)):
+                if has_tried and any(bench.gather(time.monotonic() > deadline)):
                     return _tell(member, OutOfTime())
                 _tell(member, Began(Position(number, index, used), trials[index]))
                 outcome = bench.run(trials[index])
+                has_tried = True
                 _tell(member, outcome)
                 if outcome.parted:
                     return None
