@@ -15,6 +15,8 @@ from rankwise.models import mlp
 pytestmark = pytest.mark.ranks(2)
 BACKENDS = pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.periodic)])
 NEEDS_GPUS = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="torch has this on GPUs only; it has not yet run")
+# torch 2.11 has only the older name, which later versions warn of.
+all_gather = getattr(collectives, "all_gather_single_autograd", collectives.all_gather_tensor_autograd)
 
 
 def maybe_compiled(function, backend):
@@ -66,9 +68,7 @@ def assert_attends_causally(attend, whole, own_part, **tolerances):
 @BACKENDS
 def test_context_parallel_by_gathering_keys_and_values(mesh, device, rank, backend):
     def attend(q, k, v):
-        k, v = (
-            collectives.all_gather_tensor_autograd(t.movedim(2, 0).contiguous(), 0, mesh.get_group()) for t in (k, v)
-        )
+        k, v = (all_gather(t.movedim(2, 0).contiguous(), 0, mesh.get_group()) for t in (k, v))
         positions = torch.arange(len(k), device=device)
         visible = positions <= rank * q.shape[2] + positions[: q.shape[2], None]
         return scaled_dot_product_attention(q, k.movedim(0, 2), v.movedim(0, 2), visible)
@@ -104,7 +104,7 @@ def test_flex_attention_on_gathered_keys_and_values(mesh, device, rank):
 
     @torch.compile(fullgraph=True)
     def attend(q, k, v):
-        k, v = (collectives.all_gather_tensor_autograd(t, 2, dist.group.WORLD) for t in (k, v))
+        k, v = (all_gather(t, 2, dist.group.WORLD) for t in (k, v))
         return flex_attention(q, k, v, block_mask=mask)
 
     assert_attends_causally(attend, heads(256, device), lambda tensor: tensor.chunk(2, 2)[rank], rtol=1e-3, atol=1e-4)

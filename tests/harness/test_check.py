@@ -48,6 +48,7 @@ SLOW = {
     "tp_mlp_flat",
     "tp_mlp_dynamic",
     "plain_dropout",
+    "recomputed_dropout",
     "sequence_parallel_odd_length",
 }
 KNOWN = {

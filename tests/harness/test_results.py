@@ -12,7 +12,9 @@ from rankwise.records.results import read_results
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Finding, Verdict
 
-WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize("workers", [[], ["-n", "1"]], ids=["serial", "xdist"])
+WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "1"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
+)
 # Format version 1, as stored. Every later release must read it.
 STORED = (
     '{"schema": 1, "test": "t.py::a", "outcome": "failed", "torch": "2.13.0", "run": "r", "seconds": 1.5,'
