@@ -29,9 +29,12 @@ def show(mesh):
     model = parallelize_module(Model(), mesh["tp"], {"embed": RowwiseParallel(input_layouts=Replicate())})
     fully_shard(model.layers[0], mesh=mesh["dp"])
     backend, *dynamic = sys.argv[1:] or ["eager"]
-    torch.compile(fully_shard(model, mesh=mesh["dp"]), backend=backend, dynamic=bool(dynamic))(
-        torch.randint(16, (3, 6))
-    )
+    compiled = torch.compile(fully_shard(model, mesh=mesh["dp"]), backend=backend, dynamic=bool(dynamic))
+    try:
+        compiled(torch.randint(16, (3, 6)))
+    except Exception as error:
+        error.__suppress_context__ = False  # Dynamo hides the first error, whose frames name the cause.
+        raise
 
 
 if __name__ == "__main__":
