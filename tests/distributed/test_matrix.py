@@ -30,6 +30,8 @@ DEFAULT = list(dict.fromkeys(map(worked_around, PAIRWISE)))
 PERIODIC = [cell for cell in with_neighbours(PAIRWISE + wide()) if cell not in DEFAULT]
 
 
+# The check's own code must stay out of what Dynamo traces.
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace the builtin .sys._getframe")
 @pytest.mark.parametrize("cell", [*map(as_test, DEFAULT), *(as_test(cell, pytest.mark.periodic) for cell in PERIODIC)])
 def test_recipe(mesh, rank, cell):
     model, make_call = MODELS[cell.model]
