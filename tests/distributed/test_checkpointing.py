@@ -1,6 +1,7 @@
 """Both forms of torch.utils.checkpoint, against the same function without it."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -243,7 +244,8 @@ def test_debugging_can_be_switched_on_from_outside(device):
 
 
 @ONE_RANK
-def test_a_compiled_selective_checkpoint_recomputes_what_the_policy_says(device):
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_compiled_selective_checkpoint_recomputes_what_the_policy_says(device, as_list):
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
@@ -255,7 +257,8 @@ def test_a_compiled_selective_checkpoint_recomputes_what_the_policy_says(device)
         return make_boxed_func(graph)
 
     graphs, x = [], rows(3, device, 0).requires_grad_()
-    contexts = functools.partial(checkpointing.create_selective_checkpoint_contexts, policy)
+    saved = [torch.ops.aten.sin.default] if as_list else policy
+    contexts = functools.partial(checkpointing.create_selective_checkpoint_contexts, saved)
     backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
     run = functools.partial(checkpoint, lambda x: x.sin().exp(), use_reentrant=False, context_fn=contexts)
     torch.compile(lambda x: run(x), backend=backend, fullgraph=True)(x).sum().backward()
@@ -278,3 +281,22 @@ def test_reentrant_checkpoints_under_fsdp_and_tp(mesh, device, backend):
         plain(torch.cat([rows(count, device, 0), rows(count, device, 1)])).square().mean().backward()
     assert_same_gradients(sharded, plain)
     assert bool(graphs_compiled()) == bool(backend)
+
+
+@ONE_RANK
+def test_a_recomputation_is_freed_by_its_backward(device):
+    made = []
+
+    def saves_its_output(x):
+        made.append(weakref.ref(y := x.exp()))
+        return y.sin()
+
+    checkpoint(saves_its_output, rows(3, device, 0).requires_grad_(), use_reentrant=False).sum().backward()
+    assert [reference() for reference in made] == [None, None]
+
+
+@ONE_RANK
+def test_a_saved_tensor_can_be_read_again_outside_backward(device):
+    x = rows(3, device, 0).requires_grad_()
+    y = checkpoint(torch.exp, x, use_reentrant=False)
+    torch.testing.assert_close([y.grad_fn._saved_result, y.grad_fn._saved_result], [x.exp(), x.exp()])

@@ -119,14 +119,33 @@ def test_accumulation_that_puts_off_each_reduction(mesh, layout, reduce_dtype):
     assert_same_gradients(sharded, plain)
 
 
+def by_columns(model):
+    return {"shard_placement_fn": lambda parameter: Shard(-1) if parameter.ndim == 2 else None}
+
+
 @pytest.mark.ranks(dp=2)
 def test_sharding_the_second_dimension(mesh):
-    def by_columns(parameter):
-        return Shard(-1) if parameter.ndim == 2 else None
-
-    sharded, plain = models(mesh, options=lambda _: {"shard_placement_fn": by_columns}, hidden=8)
+    sharded, plain = models(mesh, options=by_columns, hidden=8)
     assert sharded.blocks[0].up.weight.to_local().shape == (8, mlp.WIDTH // 2)
     train(sharded, plain, mesh)
+
+
+@pytest.mark.ranks(dp=2)
+def test_uneven_shards_of_the_second_dimension(mesh):
+    if torch.__version__ >= "2.16":
+        train(*models(mesh, options=by_columns), mesh)
+    else:
+        with pytest.raises(NotImplementedError, match="uneven sharding on dim 1"):
+            models(mesh, options=by_columns)
+
+
+@pytest.mark.ranks(dp=2)
+def test_resharding_frees_the_gathered_weight(mesh):
+    sharded, _ = models(mesh)
+    gathered = []
+    sharded.blocks[0].up.register_forward_pre_hook(lambda layer, _: gathered.append(layer.weight))
+    sharded(rows(3, mesh.device_type, 0))
+    assert gathered[0].untyped_storage().size() == 0
 
 
 @pytest.mark.ranks(dp=2)
@@ -229,7 +248,6 @@ def test_replicate_averages_without_sharding(mesh, with_tp):
 def test_what_cannot_be_sharded_is_refused(mesh, device):
     refusals = [
         ("non-contiguous", torch.ones(4, 2).T, Shard(0)),
-        ("uneven sharding on dim 1", torch.ones(2, 3), Shard(1)),
         ("invalid for 2D", torch.ones(2, 2), Shard(2)),
     ]
     for words, weight, placement in refusals:

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard, placement_types
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry, TensorMeta
 from torch.distributed.tensor._redistribute import (
     DTensorRedistributePlanner,
@@ -12,6 +12,7 @@ from torch.distributed.tensor._redistribute import (
     redistribute_local_tensor,
 )
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 pytestmark = pytest.mark.ranks(dp=2, tp=2)
 META = TensorMeta(torch.Size([8, 12]), (12, 1), torch.float32)
@@ -92,3 +93,21 @@ def test_specs_and_plans_are_written_as_debug_mode_shows_them(mesh):
 def test_a_placement_is_written_into_a_graph_as_code_that_rebuilds_it(mesh):
     for placement in (Shard(1), Replicate(), Partial("max"), _StridedShard(1, split_factor=3)):
         assert eval(placement.__fx_repr__()[0], {"torch": torch}) == placement
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch takes no hint for such a size")
+@pytest.mark.parametrize(
+    ("use", "assumed"),
+    [
+        (lambda size: _StridedShard(0, split_factor=size), "Eq(u0, 4)"),
+        (lambda size: placement_types._hint_proves_even_shard(size, 2), "Eq(Mod(u0, 2), 0)"),
+    ],
+    ids=["split factor", "even shards"],
+)
+def test_what_a_hint_says_of_a_size_from_data_is_asserted_at_run_time(mesh, use, assumed):
+    shapes = ShapeEnv()
+    size = shapes.create_unbacked_symint()
+    shapes.constrain_symbol_range(size.node.expr, 1, 100)
+    shapes.var_to_hint_override[size.node.expr] = 4
+    use(size)
+    assert [str(each.expr) for each in shapes.deferred_runtime_asserts[size.node.expr]] == [assumed]
