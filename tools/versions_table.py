@@ -16,8 +16,8 @@ INTRODUCTION = """\
 # What works on which torch
 
 `tools/versions_table.py` generates this page from the results of
-`pytest tests/distributed -m "not xla" --ranks-results FILE`, which includes the periodic tests, on each version
-(x86-64 Linux, CPU, Gloo).
+`pytest tests/distributed --ranks-results FILE` on each version (x86-64 Linux, CPU, Gloo). The column of 2.13.0 also has
+the periodic tests. Operators are on [the page of bugs](torch-bugs.md).
 A cell counts the tests that pass, and names the [known bug](torch-bugs.md) behind each expected failure.
 """
 
