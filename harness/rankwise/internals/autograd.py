@@ -19,7 +19,6 @@ def noting_forward_lines(is_users: Callable[[str], bool]) -> Iterator[None]:
     """Anomaly mode, without its check for NaN, and with the user's innermost line in place of a whole stack."""
     format_stack = fx_traceback.format_stack
 
-    @torch.compiler.disable  # Between graphs, Dynamo would trace this too, and count a graph break.
     def innermost_line() -> list[str]:
         if fx_traceback.has_preserved_node_meta():  # The compiler has its own use for it.
             return format_stack()
@@ -31,7 +30,8 @@ def noting_forward_lines(is_users: Callable[[str], bool]) -> Iterator[None]:
     if torch.is_anomaly_enabled():
         yield
         return
-    with mock.patch.object(fx_traceback, "format_stack", innermost_line):
+    # Between graphs, Dynamo would trace this function too, and count a graph break.
+    with mock.patch.object(fx_traceback, "format_stack", torch.compiler.disable(innermost_line)):
         torch.set_anomaly_enabled(True, False)
         try:
             yield
