@@ -95,7 +95,11 @@ def test_a_placement_is_written_into_a_graph_as_code_that_rebuilds_it(mesh):
         assert eval(placement.__fx_repr__()[0], {"torch": torch}) == placement
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="this torch takes no hint for such a size")
+# The version keeps a later rename from skipping this unseen.
+@pytest.mark.skipif(
+    torch.__version__ < "2.13" and not hasattr(placement_types, "_hint_proves_even_shard"),
+    reason="this torch takes no hint for such a size",
+)
 @pytest.mark.parametrize(
     ("use", "assumed"),
     [
