@@ -31,6 +31,20 @@ def test_format_version_1_opens_whole(tmp_path):
     assert {"schema": 1} | asdict(result) == json.loads(STORED) | added
 
 
+def test_a_result_does_not_depend_on_the_worker_that_ran_it(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        def test_passes(): pass
+
+        @pytest.mark.xfail(reason="mended", strict=True)
+        def test_passes_unexpectedly(): pass
+    """)
+    pytester.runpytest_subprocess("--ranks-results=out.jsonl", "-n", "1").assert_outcomes(passed=1, failed=1)
+    stored = [(result.signature, result.message) for result in read_results(pytester.path / "out.jsonl")]
+    assert stored == [(None, ""), ("[XPASS(strict)] mended", "[XPASS(strict)] mended")]
+
+
 @WITH_AND_WITHOUT_XDIST
 def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendants, workers):
     pytester.makepyfile("""

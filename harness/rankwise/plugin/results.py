@@ -127,10 +127,11 @@ class Recorder:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed and report.nodeid not in self.broken_files:
             self.broken_files.add(report.nodeid)
-            lines = [line[1:].strip() for line in report.longreprtext.splitlines() if line.startswith("E ")]
-            cause = signature(lines[-1] if lines else report.longreprtext)
+            text = _text(report)
+            lines = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
+            cause = signature(lines[-1] if lines else text)
             test = report.nodeid.partition("::")[0]
-            result = Result(test, "error", self.torch, self.log.run, signature=cause, message=report.longreprtext)
+            result = Result(test, "error", self.torch, self.log.run, signature=cause, message=text)
             self._store(lambda: self.log.append(result))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -197,4 +198,9 @@ def _message(report: pytest.TestReport) -> str:
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext)
+    return str(crash.message) if crash else _text(report)
+
+
+def _text(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Under xdist, `longreprtext` starts with a line that names the worker."""
+    return str(report.longrepr or "").strip()
