@@ -1,16 +1,17 @@
-"""Record the installed torch's operator faults for the suite, from the results of `rankwise ops` with its defaults.
+"""Record the installed torch's operator faults for the suite, from the results of `rankwise ops`.
 
 python tools/operator_faults.py [--check-only] [--compiled] RESULTS...
 
 Each fault's script is run first. One that does not fail as the fault did is listed, and not recorded.
-Operators that have no result keep their record. --compiled records the faults of the compiled stage, which are
-for docs/torch-bugs.md alone.
+An operator's last result counts, and one that has none keeps its record. --compiled records the faults of the
+compiled stage, which are for docs/torch-bugs.md alone.
 """
 
 import argparse
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import sys
 import tempfile
@@ -25,6 +26,7 @@ import torch._dynamo
 import torch.distributed.tensor
 from packaging.version import Version
 
+from rankwise.operators.options import SAMPLES
 from rankwise.records.results import read_results
 
 RECORD = Path(__file__).parents[1] / "tests" / "distributed" / "operator_faults.toml"
@@ -59,6 +61,10 @@ def script_shows(fault: dict[str, Any]) -> bool:
     return process.exitcode != 0 and (fault["verdict"] != "error" or kind in output or "in <lambda>" in output)
 
 
+def samples_of(details: dict[str, Any]) -> int:
+    return int(re.findall(r"--samples (\d+)", details["flags"])[0])
+
+
 def as_toml(records: dict[str, dict[str, Any]]) -> str:
     lines = [HEADER]
     for version in sorted(records, key=Version):
@@ -67,6 +73,8 @@ def as_toml(records: dict[str, dict[str, Any]]) -> str:
             lines.append(
                 f'"{key}" = """\n{textwrap.fill(records[version][key].strip(), 120, break_on_hyphens=False)}\n"""'
             )
+        if samples := records[version].get("samples"):
+            lines += [f'\n["{version}".samples]', *(f'"{name}" = {count}' for name, count in sorted(samples.items()))]
         for table in ("faults", "compiled"):
             lines.append(f'\n["{version}".{table}]')
             for name, signatures in sorted(records[version].get(table, {}).items()):
@@ -88,6 +96,8 @@ def main() -> int:
     if other := {Version(result.torch).public for result in results} - {version}:
         parser.error(f"the results are from torch {other.pop()}, and this is {version}")
     operators = {result.test.partition("::")[0]: result.details or {} for result in results}
+    if cut := [name for name, details in operators.items() if any("trials left" in note for note in details["notes"])]:
+        parser.error(f"time ran out for {' '.join(cut)}; add results with a longer --timeout, or fewer --samples")
     stage = "compiled" if arguments.compiled else "parallel"
     faults = {name: [f for f in details["faults"] if f["stage"] == stage] for name, details in operators.items()}
     shown: dict[str, bool] = {}
@@ -108,6 +118,8 @@ def main() -> int:
             compared |= set(record["compared"].split()) - operators.keys()
             record["compared"] = " ".join(sorted(compared))
             record["never compared"] = " ".join(sorted({*record["never compared"].split(), *operators} - compared))
+            samples = record.get("samples", {}) | {name: samples_of(details) for name, details in operators.items()}
+            record["samples"] = {name: count for name, count in samples.items() if count != SAMPLES["all", "eager"]}
         RECORD.write_text(as_toml(records))
     return int(not all(shown.values()))
 

@@ -2,6 +2,7 @@
 
 import functools
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,7 @@ RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_te
 VERSION = max((v for v in RECORDS if Version(v) <= Version(torch.__version__)), key=Version, default=min(RECORDS))
 RECORD = RECORDS[VERSION]
 NAMES = sorted({*IN_TRANSFORMERS, *RECORD["compared"].split(), *RECORD["never compared"].split()})
+OPTIONS = Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"], has_deadline=False)
 
 
 class KnownFault(AssertionError):
@@ -32,12 +34,21 @@ class KnownFault(AssertionError):
 
 
 @pytest.fixture(scope="module")
-def survey():
+def pool():
     # The record is of the CPU.
-    with open_pool(BackendPolicy("gloo"), None) as pool:
-        own = Survey(pool, Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"]))
-        own.report = functools.cache(own.report)
+    with open_pool(BackendPolicy("gloo"), None) as own:
         yield own
+
+
+@pytest.fixture(scope="module")
+def report_of(pool):
+    @functools.cache
+    def report(name):
+        # One trial of an operator that is recorded with fewer samples can take minutes.
+        samples = RECORD.get("samples", {}).get(name)
+        return Survey(pool, replace(OPTIONS, samples=samples, timeout=900) if samples else OPTIONS).report(name)
+
+    return report
 
 
 def rows():
@@ -53,8 +64,8 @@ def rows():
 
 
 @pytest.mark.parametrize(("name", "known"), list(rows()))
-def test_operator(survey, name, known):
-    report = survey.report(name)
+def test_operator(report_of, name, known):
+    report = report_of(name)
     faults = {fault.signature: str(fault.verdict) for fault in report.faults}
     if known in faults:
         raise KnownFault(faults[known])
@@ -65,5 +76,5 @@ def test_operator(survey, name, known):
 
 
 @pytest.mark.periodic
-def test_every_operator_is_recorded(survey):
-    assert survey.names([]) == NAMES
+def test_every_operator_is_recorded(pool):
+    assert Survey(pool, OPTIONS).names([]) == NAMES
