@@ -29,6 +29,8 @@ from rankwise.records.results import Result, read_results  # noqa: E402
 from rankwise.records.signature import signature  # noqa: E402
 
 BUDGET_SECONDS, RANKS = 570, 4
+# The limits suit a GPU machine. A rehearsal may share two cores with other work.
+REHEARSAL_SLACK = 10
 ACCEPTANCE = "tests/gpu/test_acceptance.py::"
 HEADLINE = "tests/distributed/test_dtensor_compile.py::TestDTensorCompileE2E::test_2d_fsdp_tp_ac_compile"
 
@@ -74,9 +76,9 @@ LATER_STEPS = (
 
 
 class Acceptance:
-    def __init__(self, results: ResultLog, log: TextIO, scratch: Path) -> None:
-        self.results, self.log, self.scratch = results, log, scratch
-        self.deadline = time.monotonic() + BUDGET_SECONDS
+    def __init__(self, results: ResultLog, log: TextIO, scratch: Path, slack: int = 1) -> None:
+        self.results, self.log, self.scratch, self.slack = results, log, scratch, slack
+        self.deadline = time.monotonic() + BUDGET_SECONDS * slack
         self.failures = 0
         # pytest finds the plugin by its entry point, which this declares without an install.
         (metadata := scratch / "rankwise-0.dist-info").mkdir()
@@ -116,9 +118,9 @@ class Acceptance:
 
     def command(self, arguments: list[str], way: Way, seconds: float) -> str | None:
         """Run a module with its output in the log. Returns what went wrong, if anything."""
-        seconds = min(seconds, self.deadline - time.monotonic())
+        seconds = min(seconds * self.slack, self.deadline - time.monotonic())
         if seconds < 1:
-            return f"not run: the {BUDGET_SECONDS} s were used up"
+            return f"not run: the {BUDGET_SECONDS * self.slack} s were used up"
         print(f"\n$ python -m {shlex.join(arguments)}", file=self.log, flush=True)
         environment = self.environment | way.environment
         try:
@@ -137,7 +139,8 @@ class Acceptance:
     def pytest(self, step: Step, way: Way) -> list[Result]:
         file = Path(tempfile.mkdtemp(dir=self.scratch), "results.jsonl")
         # A hang must be explained by rankwise, before the step's own limit cuts it off.
-        options = ["-m", "not periodic", "-p", "no:cacheprovider", f"--ranks-timeout={step.seconds // 2}", "-v"]
+        timeout = step.seconds * self.slack // 2
+        options = ["-m", "not periodic", "-p", "no:cacheprovider", f"--ranks-timeout={timeout}", "-v"]
         trouble = self.command(
             ["pytest", *step.arguments, *options, *way.flags, f"--ranks-results={file}"], way, step.seconds
         )
@@ -196,7 +199,8 @@ def main() -> int:
     results = ResultLog(results_file, False, str(torch.__version__))
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rankwise-")))
-        acceptance = Acceptance(results, stack.enter_context(log_file.open("a", encoding="utf-8")), scratch)
+        log = stack.enter_context(log_file.open("a", encoding="utf-8"))
+        acceptance = Acceptance(results, log, scratch, REHEARSAL_SLACK if arguments.rehearse else 1)
         for line in versions():
             acceptance.say(line)
         if arguments.rehearse:
