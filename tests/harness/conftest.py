@@ -6,6 +6,9 @@ import uuid
 
 import psutil
 import pytest
+from typer.testing import CliRunner
+
+from rankwise.records.errors import UsageError
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +48,25 @@ def descendants(monkeypatch):
     for process in tracker.alive():
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """A command in this process, which spares each test the import of torch. Gives its status and its output."""
+    from rankwise.cli.main import app
+    from rankwise.internals.startup import warm_up
+
+    warm_up("compile")
+
+    def run(mistake, *arguments):
+        monkeypatch.setenv("MISTAKE", mistake)
+        done = CliRunner().invoke(app, [*map(str, arguments), "--ranks-backend=gloo"])
+        if isinstance(done.exception, UsageError):
+            return 2, f"{done.stdout}{done.exception}"
+        assert done.exception is None or isinstance(done.exception, SystemExit), done.exception
+        return done.exit_code, done.stdout
+
+    return run
 
 
 @pytest.fixture

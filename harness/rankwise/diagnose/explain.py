@@ -123,7 +123,7 @@ class Explainer:
             found.where = f"modules are not observed across steps; the first wrong tensor is {_gist(verdict)}"
             return
         try:
-            work = Locate(str(verdict.stage), (verdict.call or 1) - 1)
+            work = Locate(str(verdict.stage), (verdict.call or 1) - 1, verdict.proof.moved_weights)
             found.location = self.trials.ask(found.smallest, work, "observing each module")
             found.where = str(found.location or "observing the modules makes the fault vanish")
         except Failed as failure:

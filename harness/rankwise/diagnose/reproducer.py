@@ -1,12 +1,14 @@
 """Write a script that shows the fault with torch alone, and run it before it is offered."""
 
 import contextlib
+import inspect
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import tokenize
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import cast
@@ -25,7 +27,13 @@ _BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
 
 
 def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
+    from rankwise.parity.programs.calls import loss_weight
+    from rankwise.parity.programs.moved import move_weights
+
     recipe, layout, done = setting.recipe, Layout.of(setting.recipe), verdict.proof.by_case
+    if verdict.proof.moved_weights:
+        recipe = replace(recipe, steps=0)
+    data_ranks = range(layout.data_ranks if verdict.proof.weighted_losses else 0)
     finding = verdict.findings[0] if verdict.findings else None
     # Half-way, on a logarithmic scale, between rounding and the fault.
     threshold = (finding.error * finding.allowed) ** 0.5 if finding and finding.error and finding.allowed else 0.02
@@ -36,6 +44,8 @@ def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
         verdict=verdict,
         finding=finding,
         threshold=f"{threshold:.1e}",
+        loss_weights=[loss_weight(rank, layout.data_ranks) for rank in data_ranks],
+        move_weights=inspect.getsource(move_weights) if verdict.proof.moved_weights else "",
         hooks=outline.hooks,
         blocks=outline.blocks,
         calls=[number - 1 for number in setting.source.calls],

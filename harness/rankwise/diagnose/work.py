@@ -38,10 +38,13 @@ class Trial:
 class Locate:
     stage: str
     turn: int
+    moved_weights: bool
 
     def __call__(self, case: "Case", recipe: Recipe, member: Member) -> Any:
         from rankwise.parity.locate import locate
+        from rankwise.parity.programs.moved import with_moved_weights
 
+        case = with_moved_weights(case) if self.moved_weights else case
         return locate(case, recipe, member.device, self.stage, self.turn)
 
 

@@ -23,12 +23,19 @@ from rankwise.parity.judge.compare import Comparison, findings_in
 from rankwise.parity.judge.pattern import patterns_in
 from rankwise.parity.layout import Layout
 from rankwise.parity.plan import Plan, Planner
-from rankwise.parity.programs.calls import are_the_same_everywhere
+from rankwise.parity.programs.moved import with_moved_weights
 from rankwise.parity.referee import Referee
 from rankwise.parity.setup import UNTIED_BY_PLAN, Setup
 from rankwise.parity.stage import ParallelStage, StageRun
 from rankwise.parity.stages import Stages
-from rankwise.parity.tally import Tally, has_gradients, limits_of_a_pass, notes_on, nothing_to_compare
+from rankwise.parity.tally import (
+    Tally,
+    has_gradients,
+    limits_of_a_pass,
+    notes_on,
+    nothing_to_compare,
+    zero_gradients_note,
+)
 from rankwise.parity.turns import Turn
 from rankwise.parity.world import World
 from rankwise.records.errors import InternalError, UsageError
@@ -79,7 +86,12 @@ class Check:
         self.proof = Proof()
 
     def run(self) -> Verdict:
-        return self.guarded(self._stages)
+        verdict = self.guarded(self._stages)
+        if not (verdict.passed and self.tallies["parallel"].zero_gradients):
+            return verdict
+        self.setup = self.evidence = None
+        release_memory()
+        return _OnMovedWeights(self).complete(verdict)
 
     def guarded(self, work: Callable[[Stages], T]) -> T:
         """Plan the check, and do `work` with its stages. Only what the model or torch raised becomes a verdict."""
@@ -105,8 +117,6 @@ class Check:
         if setup.builder.is_large:
             return_large_blocks_at_once()
         referee = Referee(setup.world, self.recipe.ignore)
-        if are_the_same_everywhere(setup.calls.calls, setup.world):
-            self.notes.append("inputs() gave every dp rank the same data, which can hide a fault in gradient reduction")
         self.plan, references = Planner(setup, referee, self._enter_turn).make()
         return Stages(setup, self.plan, referee, references)
 
@@ -122,7 +132,7 @@ class Check:
                     return fault
                 if proves:
                     gap = gap or self._gap(stages.setup.world)
-        self.notes += limits_of_a_pass(stages.setup, stages.plan, self.tallies["parallel"])
+        self.notes += limits_of_a_pass(stages.setup, stages.plan)
         return gap or replace(self._verdict("pass"), stage=None, where="", step=None, call=None)
 
     def _reference(self, stages: Stages) -> Verdict | None:
@@ -145,6 +155,8 @@ class Check:
         self._enter("parallel", "before the first call")
         if unequal := findings_in(run.unequal_replicas()):
             return self._mismatch(unequal, "replicas start from different values: does a seed depend on the rank?")
+        if why := self._reason_to_stop(run):
+            return self._verdict("error", message=why)
         if stages.plan.cast_damage:
             turn, findings = stages.plan.cast_damage
             self._enter_turn("parallel", turn)
@@ -154,6 +166,9 @@ class Check:
                 " rounding;\npass positions and time steps as integers, or set cast_forward_inputs=False",
             )
         return self._turns(run)
+
+    def _reason_to_stop(self, run: ParallelStage) -> str | None:
+        return None
 
     def _start(self, stage: Stage) -> None:
         self.evidence = None
@@ -265,6 +280,7 @@ class Check:
             worst=worst and worst[1],
             backends=self.evidence.proof().backends if self.evidence else (),
             by_case=setup.done_by_case().words if setup else (),
+            weighted_losses=bool(setup and setup.calls.loss_weights),
         )
         return Verdict(
             kind,
@@ -282,3 +298,42 @@ class Check:
             ignored=plan.ignored if plan else (),
             **details,
         )
+
+
+class _OnMovedWeights(Check):
+    """A second check after a pass in which gradients were zero, since any multiple of zero agrees."""
+
+    def __init__(self, first: Check) -> None:
+        recipe = replace(first.recipe, steps=0)
+        super().__init__(with_moved_weights(first.case), recipe, first.device, first.progress, lambda text: None)
+        self.first = first.tallies["parallel"]
+
+    def complete(self, passed: Verdict) -> Verdict:
+        """The verdict of both checks."""
+        verdict = self.guarded(self._stages)
+        if verdict.verdict == "mismatch":
+            return verdict
+        zero = self.first.zero_gradients
+        if not verdict.passed:
+            why = verdict.message.partition("\n")[0]
+            note = zero_gradients_note(zero, f"which hides any scaling, and moved weights could not be judged: {why}")
+            return replace(passed, notes=(*passed.notes, note))
+        if still_zero := [key for key in zero if not self.tallies["parallel"].nonzero.get(key)]:
+            note = zero_gradients_note(still_zero, "even on moved weights, which hides any scaling")
+        else:
+            note = zero_gradients_note(zero, "so all calls were also checked on slightly moved weights")
+        proof = replace(passed.proof, tensors=passed.proof.tensors + verdict.proof.tensors, moved_weights=True)
+        too_noisy = tuple(dict.fromkeys(passed.too_noisy + verdict.too_noisy))
+        return replace(passed, notes=(*passed.notes, note), proof=proof, too_noisy=too_noisy)
+
+    def _reason_to_stop(self, run: ParallelStage) -> str | None:
+        trained = {key.name for key in self.first.nonzero if key.kind == "grad"}
+        return "parallelize() sets weights itself" if self.case.parallelize and trained & run.zero_weights() else None
+
+    def _describe(self, turn: Turn) -> str:
+        return super()._describe(replace(turn, label=f"{turn.label} on slightly moved weights"))
+
+    def _verdict(self, kind: Kind, **details: Any) -> Verdict:
+        verdict = super()._verdict(kind, **details)
+        note = zero_gradients_note(self.first.zero_gradients, "so the weights were moved")
+        return replace(verdict, notes=(*verdict.notes, note), proof=replace(verdict.proof, moved_weights=True))

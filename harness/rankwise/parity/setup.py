@@ -23,7 +23,7 @@ from rankwise.parity.case import Case
 from rankwise.parity.errors import model_code
 from rankwise.parity.programs.blocks import blocks
 from rankwise.parity.programs.builder import Builder, size_of, size_without_building
-from rankwise.parity.programs.calls import Calls, own_calls
+from rankwise.parity.programs.calls import Calls, loss_weights, own_calls
 from rankwise.parity.programs.devices import Device
 from rankwise.parity.programs.jitter import last_place_changed
 from rankwise.parity.programs.model import Context, ModelRun
@@ -65,7 +65,9 @@ class Setup:
     ) -> None:
         self.case, self.recipe, self.scratch, self.world = case, recipe, scratch, scratch.world
         self.home, self.target = Device(self.world.device), device_class(recipe)(self.world.device)
-        self.calls = Calls(own_calls(case, self.world), self.world.data_rank, recipe.reference == "joined")
+        calls, is_joined = own_calls(case, self.world), recipe.reference == "joined"
+        weights = () if recipe.eval else loss_weights(calls, self.world, is_joined)
+        self.calls = Calls(calls, self.world.data_rank, is_joined, loss_weights=weights)
         self.turns = schedule(len(self.calls.calls), not recipe.eval, recipe.steps)
         self.casts, self.bypassed = Casts(), Bypassed()
         self.idle_autocast = False

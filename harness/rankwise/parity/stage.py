@@ -158,6 +158,13 @@ class ParallelStage(StageRun):
         ]
         return self.referee.unequal_replicas([*training.current_weights(self.run), *tables])
 
+    def zero_weights(self) -> set[str]:
+        """A collective. The names of the weights that are zero on all ranks."""
+        pieces = training.current_weights(self.run)
+        own = [(p.key.name, bool(p.values.any())) for p in pieces if isinstance(p.values, torch.Tensor)]
+        seen = [pair for theirs in self.setup.world.everyone(own) for pair in theirs]
+        return {name for name, _ in seen} - {name for name, is_nonzero in seen if is_nonzero}
+
     def broken_ties(self) -> list[tuple[str, ...]]:
         with model_code():
             together = [set(held.names) for held in live.held_parameters(self.run.model)]

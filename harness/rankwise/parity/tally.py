@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rankwise.parity.judge.compare import Comparison
+from rankwise.parity.judge.piece import Key
 from rankwise.parity.plan import Plan
 from rankwise.parity.setup import Setup
 from rankwise.records.verdict import Finding, Proof, StepRecord
@@ -15,16 +16,20 @@ class Tally:
     worst: tuple[float, Finding] | None = None
     noisy: dict[str, None] = field(default_factory=dict)
     # Each gradient, and whether the reference's was ever anything but zero.
-    nonzero: dict[str, bool] = field(default_factory=dict)
+    nonzero: dict[Key, bool] = field(default_factory=dict)
     steps: list[StepRecord] = field(default_factory=list)
+
+    @property
+    def zero_gradients(self) -> list[Key]:
+        return [key for key, nonzero in self.nonzero.items() if not nonzero]
 
     def add(self, comparison: Comparison) -> None:
         self.tensors += sum(judged.measure.is_tensor for judged in comparison.values())
         for key, judged in comparison.items():
             if judged.measure.noisy and key.kind not in ("weight", "saved"):
                 self.noisy[str(key)] = None
-            if key.kind == "grad" and judged.measure.size is not None:
-                self.nonzero[key.name] = self.nonzero.get(key.name, False) or judged.nonzero
+            if key.is_gradient and judged.measure.size is not None:
+                self.nonzero[key] = self.nonzero.get(key, False) or judged.nonzero
             if judged.measure.ratio > (self.worst[0] if self.worst else 0):
                 self.worst = judged.measure.ratio, judged.finding(key)
 
@@ -61,6 +66,11 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         )
     elif plan.draws:
         notes.append("randomness: on, with the same seed in every stage")
+    if proof.weighted_losses:
+        notes.append(
+            "inputs() gave dp ranks the same batch, so their losses were weighted from 0.5 to 1.5 to tell their"
+            " gradients apart"
+        )
     if proof.by_case:
         notes.append(f"the case itself {' and '.join(proof.by_case)} the model, so the recipe did not do that again")
     if recipe.data_parallel == "none" and layout.data_ranks > 1 and not setup.done.data_parallel:
@@ -83,11 +93,12 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
     return notes
 
 
-def limits_of_a_pass(setup: Setup, plan: Plan, parallel: Tally) -> list[str]:
+def zero_gradients_note(keys: list[Key], why: str) -> str:
+    return f"{len(keys)} gradients, such as {keys[0].name}, are zero in the reference on every call, {why}"
+
+
+def limits_of_a_pass(setup: Setup, plan: Plan) -> list[str]:
     recipe, notes = setup.recipe, []
-    if blank := [name for name, nonzero in parallel.nonzero.items() if not nonzero]:
-        count = f"{len(blank)} gradients, such as {blank[0]}, are"
-        notes.append(f"{count} zero in the reference on every call, which hides any scaling; try --steps")
     if setup.world.layout.data_ranks > 1 and not recipe.eval:
         if recipe.reference == "joined":
             notes.append("the gradients were held against one process that got all ranks' batches")

@@ -64,6 +64,10 @@ class Proof:
     backends: tuple[str, ...] = ()
     # Which of sharded, checkpointed and compiled the case did itself, in place of the recipe.
     by_case: tuple[str, ...] = ()
+    # Whether the dp ranks' losses got different weights, since ranks had the same batch.
+    weighted_losses: bool = False
+    # Whether the calls were made on moved weights, since gradients were zero. Of a pass: on those too.
+    moved_weights: bool = False
 
 
 @dataclass(frozen=True)

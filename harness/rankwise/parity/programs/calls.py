@@ -3,7 +3,7 @@
 import io
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
@@ -29,6 +29,12 @@ class Calls:
     data_rank: int
     # If a batch is held against joined batches, all ranks' outputs are differentiated along the same direction.
     shares_direction: bool
+    # By call: what this rank multiplies its objective by before backward. Empty means 1 for all.
+    loss_weights: tuple[float, ...] = field(default=(), kw_only=True)
+
+    def weighted(self, objective: torch.Tensor, turn: Turn) -> torch.Tensor:
+        weight = self.loss_weights[turn.call] if self.loss_weights else 1
+        return objective if weight == 1 else objective * weight
 
     def at(self, turn: Turn) -> Call:
         call = self.calls[turn.call]
@@ -96,10 +102,23 @@ def own_calls(case: Case, world: World) -> list[Call]:
     return calls
 
 
-def are_the_same_everywhere(calls: list[Call], world: World) -> bool:
-    """A collective."""
-    digests = tuple(digest(tensor.to_dense()) for _, tensor in tensors(calls))
-    return world.layout.data_ranks > 1 and len(set(world.everyone(digests))) == 1
+def loss_weights(calls: list[Call], world: World, is_joined: bool) -> tuple[float, ...]:
+    """A collective. Ranks with one batch have one gradient, which hides a missing reduction. Weights tell them apart.
+
+    Empty if no call needs them. Their mean is 1, so one process on the joined batches, if all are equal, needs none.
+    """
+    ranks = world.layout.data_ranks
+    digests = world.everyone([tuple(digest(tensor.to_dense()) for _, tensor in tensors(call)) for call in calls])
+    batches = [len(set(of_call)) for of_call in zip(*digests, strict=True)]
+    repeats = [count < ranks and (count == 1 or not is_joined) for count in batches]
+    if not any(repeats):
+        return ()
+    return tuple(loss_weight(world.data_rank, ranks) if is_repeated else 1 for is_repeated in repeats)
+
+
+def loss_weight(data_rank: int, data_ranks: int) -> float:
+    """From 0.5 to 1.5, in steps that are exact in every dtype."""
+    return 1 + round(64 * (data_rank / (data_ranks - 1) - 0.5)) / 64
 
 
 def joined_calls(calls: list[Call], world: World) -> list[Call]:

@@ -94,7 +94,7 @@ class ModelRun:
                 else:
                     objective = self.calls.projection(outputs, turn)
                 if goes_back := objective.requires_grad and turn.training:
-                    self._backward(objective)
+                    self._backward(self.calls.weighted(objective, turn))
             self.device.finish_step()
             if not goes_back:
                 distributed.reshard(self.model)
