@@ -141,6 +141,126 @@ def test_a_checkouts_changes(project):
     assert rankwise("verify-fix", "--checkout", checkout, "--", "-k", "mended", cwd=project).returncode == 0
 
 
+SEES_THE_PATCH = """\
+import importlib.util, os, unittest
+PATCHED = os.path.exists(os.path.dirname(importlib.util.find_spec("torch").origin) + "/mended.py")
+"""
+OLD_TESTS = SEES_THE_PATCH + "def test_old(): assert os.sep\n"
+NEW_TEST = "def test_new():\n    open('test/written', 'w').close()\n    assert PATCHED\n"
+
+
+def changing(path, old, new):
+    lines = difflib.unified_diff(
+        old.splitlines(True), new.splitlines(True), f"a/{path}" if old else "/dev/null", f"b/{path}"
+    )
+    return f"diff --git a/{path} b/{path}\n" + ("" if old else "new file mode 100644\n") + "".join(lines)
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """With sources of torch that cannot be imported, as before a build."""
+    for path, text in {"test/test_old.py": OLD_TESTS, "torch/__init__.py": "raise ImportError"}.items():
+        (tmp_path / "pytorch" / path).parent.mkdir(parents=True)
+        (tmp_path / "pytorch" / path).write_text(text)
+    return tmp_path / "pytorch"
+
+
+def pull_request(checkout, *changes):
+    (checkout.parent / "pr.diff").write_text(ADDS_A_MODULE + "".join(changes))
+    return ["verify-fix", "--patch", checkout.parent / "pr.diff"]
+
+
+def test_a_pull_requests_own_tests_run_on_both_sides_in_a_copy(checkout):
+    added = changing("test/sub/test_added.py", "", SEES_THE_PATCH + NEW_TEST)
+    command = pull_request(checkout, added, changing("test/test_old.py", OLD_TESTS, OLD_TESTS + NEW_TEST))
+    before = contents(checkout)
+    tests = ["test/sub/test_added.py::test_new", f"{checkout}/test/test_old.py"]
+    done, result = with_json(checkout.parent, *command, "--", *tests, cwd=checkout)
+    assert (done.returncode, names(result["fixed"]), result["set_aside"]) == (0, ["new", "new"], []), done.stdout
+    assert contents(checkout) == before
+
+
+@pytest.mark.parametrize("has_it", [False, True], ids=["old tests", "the author's tests"])
+def test_the_tests_folder_may_be_the_current_one(checkout, has_it):
+    new = OLD_TESTS + "def test_new(): assert PATCHED\n"
+    command = pull_request(checkout, changing("test/test_old.py", OLD_TESTS, new))
+    (checkout / "test" / "test_old.py").write_text(new if has_it else OLD_TESTS)
+    done, result = with_json(checkout.parent, *command, "--", "test_old.py", cwd=checkout / "test")
+    assert (done.returncode, names(result["fixed"])) == (0, ["new"]), done.stdout
+
+
+def test_a_change_to_the_tests_alone_verifies_nothing(checkout):
+    failing = OLD_TESTS.replace("os.sep", "not os.sep")
+    (checkout / "test" / "test_old.py").write_text(failing)
+    done = rankwise(*pull_request(checkout, changing("test/test_old.py", failing, OLD_TESTS)), cwd=checkout)
+    assert (done.returncode, "No selected test failed before" in done.stdout) == (1, True), done.stdout
+
+
+def test_selected_tests_that_the_patch_does_not_fit_are_refused(checkout):
+    done = rankwise(*pull_request(checkout, touching("test/test_old.py")), cwd=checkout)
+    assert_refused(done, "does not apply to the tests here: test/test_old.py")
+
+
+def test_a_checkouts_new_test_is_part_of_its_changes(checkout, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-q", "-m", "Start"]):
+        subprocess.run(["git", *command], cwd=checkout, check=True)
+    (checkout / "torch" / "mended.py").write_text("VALUE = 1\n")
+    (checkout / "test" / "test_old.py").write_text(OLD_TESTS + NEW_TEST)
+    (checkout / "test" / "test_added.py").write_text(SEES_THE_PATCH + NEW_TEST)
+    (tmp_path / "elsewhere").mkdir()
+    done, result = with_json(tmp_path, "verify-fix", "--checkout", checkout, cwd=tmp_path / "elsewhere")
+    assert (done.returncode, names(result["fixed"])) == (0, ["new", "new"]), done.stdout
+
+
+EXPECTED_FAILURES = """
+import pytest
+
+{mark}
+class TestIt(unittest.TestCase):
+    @unittest.expectedFailure
+    def test_mended(self): assert PATCHED
+    @unittest.expectedFailure
+    def test_not_mended(self): assert not os.sep
+    @unittest.expectedFailure
+    def test_never_failed(self): assert os.sep
+    def test_says_so(self): self.fail("Unexpected success")
+"""
+
+
+@pytest.mark.parametrize("mark", ["", "@pytest.mark.ranks(2)"], ids=["plain", "on ranks"])
+def test_an_expected_failure_of_unittest_is_really_run(project, mark):
+    (project / "test_it.py").write_text(SEES_THE_PATCH + EXPECTED_FAILURES.format(mark=mark))
+    _, result = with_json(project, "verify-fix", "--patch", "fix.patch", cwd=project)
+    outcomes = [names(result[key]) for key in ("fixed", "still_failing", "broken")]
+    assert outcomes == [["mended"], ["not_mended", "says_so"], []]
+
+
+TORCHS_CLASS = """
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+class TestIt(MultiProcessTestCase):
+    world_size = 2
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+    @unittest.expectedFailure
+    def test_mended(self): assert PATCHED
+"""
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize("flags", [[], ["--ranks-adopt"]], ids=["torch's way", "adopted"])
+def test_an_expected_failure_in_one_of_torchs_classes_is_really_run(checkout, flags):
+    command = pull_request(checkout, changing("test/test_added.py", "", SEES_THE_PATCH + TORCHS_CLASS))
+    done, result = with_json(checkout.parent, *command, "--", "test/test_added.py", *flags, cwd=checkout)
+    assert (done.returncode, names(result["fixed"])) == (0, ["mended"]), done.stdout
+
+
 def test_a_rank_that_imports_another_torch_is_noticed(project):
     (project / "conftest.py").write_text(f"import sys\nsys.path.insert(0, {str(installed_torch().parent)!r})")
     (project / "test_it.py").write_text("import pytest\n@pytest.mark.ranks(1)\ndef test_it(rank): assert rank == 0")

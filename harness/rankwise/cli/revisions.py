@@ -17,7 +17,7 @@ from rankwise.records.files import read_text
 from rankwise.revisions import releases, verify
 from rankwise.revisions.bisection import Bisection, Revisions
 from rankwise.revisions.commits import Commits
-from rankwise.revisions.patch import checkout_changes
+from rankwise.revisions.patch import checkout_changes, checkout_top
 
 
 def verify_fix(
@@ -31,13 +31,14 @@ def verify_fix(
     if bool(patch) == bool(checkout):
         raise UsageError("give either --patch FILE or --checkout DIR")
     check_writable(json, keep=patch)
-    text = read_text(patch) if patch else checkout_changes(checkout or Path())
+    top = checkout_top(checkout) if checkout else None
+    text = checkout_changes(top) if top else read_text(patch or Path())
     if not text.strip():
         raise UsageError(f"{patch or checkout} has no changes")
     with tempfile.TemporaryDirectory(prefix="rankwise-") as work, progress_line() as progress:
-        result = verify.verify_fix(text, arguments or [], repeat, Path(work), progress)
+        result = verify.verify_fix(text, top, arguments or [], repeat, Path(work), progress)
     lists = {"fixed": result.fixed, "still_failing": result.still_failing, "broken": result.broken}
-    write_json(json, {"schema": 1, **lists, "set_aside": result.applied.set_aside})
+    write_json(json, {"schema": 1, **lists, "set_aside": result.set_aside})
     typer.echo(result.summary())
     raise typer.Exit(0 if result.verified else 1)
 

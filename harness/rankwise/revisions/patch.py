@@ -1,7 +1,8 @@
-"""Take a patch to a pytorch checkout, and apply its Python part to an overlay."""
+"""A patch to a pytorch checkout: its Python part, which goes into an overlay, and its tests."""
 
 import glob
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -14,50 +15,66 @@ _NEEDS_A_BUILD = re.compile(
     r"|^(aten|c10|caffe2|third_party|torchgen|tools/autograd|torch/csrc)/.*(?<!\.md)$"
 )
 _NOT_INSTALLED = re.compile(r"^(?!torch/)|\.(md|rst|in)$")
-_NOT_PRODUCT = re.compile(r"^(test|docs|benchmarks)/")
-_DIFF = ("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/")
+_NOT_PRODUCT = re.compile(r"^(tests?|docs|benchmarks)/")
+_TEST = re.compile(r"^(?!torch/)(.*/)?(tests?/|(test_[^/]*|conftest)\.py$)")
+_DIFF = ("diff", "--no-color", "--no-ext-diff", "--binary", "--src-prefix=a/", "--dst-prefix=b/")
 
 
 @dataclass(frozen=True)
-class Applied:
-    files: list[str]
-    set_aside: list[str]
+class Patch:
+    text: str
+    paths: tuple[str, ...]
+    # The working tree whose changes these are.
+    checkout: Path | None = None
+
+    @property
+    def product(self) -> list[str]:
+        return [path for path in self.paths if not _NOT_INSTALLED.search(path)]
+
+    @property
+    def tests(self) -> list[str]:
+        return [path for path in self.paths if _TEST.search(path)]
+
+    def apply(self, paths: Sequence[str], root: Path, *flags: str) -> str | None:
+        """Apply the changes to these files. Returns git's complaint."""
+        only = [f"--include={glob.escape(path)}" for path in paths]
+        done = git(root, "apply", "--whitespace=nowarn", *flags, *only, stdin=self.text, check=False)
+        return done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") if done.returncode else None
 
 
-def checkout_changes(checkout: Path) -> str:
-    """What a working tree has that its HEAD lacks: staged, unstaged and new files."""
-    top = Path(git(checkout, "rev-parse", "--show-toplevel").stdout.strip())
-    new = git(top, "ls-files", "-z", "--others", "--exclude-standard", "torch").stdout.split("\0")[:-1]
+def checkout_top(checkout: Path) -> Path:
+    return Path(git(checkout, "rev-parse", "--show-toplevel").stdout.strip())
+
+
+def checkout_changes(top: Path) -> str:
+    """What a working tree has that its HEAD lacks: staged, unstaged, and new files of torch or of its tests."""
+    untracked = git(top, "ls-files", "-z", "--others", "--exclude-standard").stdout.split("\0")[:-1]
+    new = [name for name in untracked if name.startswith("torch/") or _TEST.search(name)]
     additions = [git(top, *_DIFF, "--no-index", "--", "/dev/null", name, check=False).stdout for name in new]
     return "".join([git(top, *_DIFF, "HEAD").stdout, *additions])
 
 
-def apply_to_overlay(patch: str, root: Path) -> Applied:
+def apply_to_overlay(text: str, root: Path, checkout: Path | None = None) -> Patch:
     """`root` is an empty folder."""
     git(root, "init", "--quiet")  # Or git would look for a repository above it.
-    patch = patch if patch.endswith("\n") else patch + "\n"
-    paths = _paths(patch, root)
-    for path in paths:
+    text = text if text.endswith("\n") else text + "\n"
+    patch = Patch(text, _paths(text, root), checkout)
+    for path in patch.paths:
         if ".." in PurePosixPath(path).parts or path.startswith("/"):
             raise UsageError(f"the patch names {path}, which is outside a checkout")
         if _NEEDS_A_BUILD.search(path) and not _NOT_PRODUCT.match(path):
             raise UsageError(f"the patch changes {path}, which needs a rebuild of torch (C++ or generated code)")
-    aside = [path for path in paths if _NOT_INSTALLED.search(path)]
-    files = [path for path in paths if path not in aside]
-    if not files:
-        raise UsageError(f"the patch changes nothing under torch/, only {', '.join(aside[:5])}")
-    make_overlay(root, files)
-    only = [f"--include={glob.escape(path)}" for path in files]
-    applied = git(root, "apply", "--whitespace=nowarn", *only, stdin=patch, check=False)
-    if applied.returncode:
-        complaint = applied.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
+    if not patch.product:
+        raise UsageError(f"the patch changes nothing under torch/, only {', '.join(patch.paths[:5])}")
+    make_overlay(root, patch.product)
+    if complaint := patch.apply(patch.product, root):
         raise UsageError(f"the patch does not apply to {installed_torch()}: {complaint}")
-    return Applied(files, aside)
+    return patch
 
 
-def _paths(patch: str, root: Path) -> list[str]:
+def _paths(patch: str, root: Path) -> tuple[str, ...]:
     # A rename is listed under its new name only; the reversed patch gives the old one.
     listings = [git(root, "apply", "--numstat", "-z", *flags, stdin=patch, check=False) for flags in ([], ["-R"])]
     if listings[0].returncode:
         raise UsageError(f"this is not a patch as git writes it: {listings[0].stderr.strip().removeprefix('error: ')}")
-    return list(dict.fromkeys(row.split("\t", 2)[2] for done in listings for row in done.stdout.split("\0") if row))
+    return tuple(dict.fromkeys(row.split("\t", 2)[2] for done in listings for row in done.stdout.split("\0") if row))

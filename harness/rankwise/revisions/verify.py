@@ -10,7 +10,8 @@ from rankwise.records.errors import UsageError
 from rankwise.records.results import Result, read_results
 from rankwise.revisions.commands import run_logged
 from rankwise.revisions.overlay import installed_torch, isolated_environment
-from rankwise.revisions.patch import Applied, apply_to_overlay
+from rankwise.revisions.patch import Patch, apply_to_overlay
+from rankwise.revisions.workspace import Workspace
 
 # Each test's results, one for each repetition in which it ran.
 Side = dict[str, list[Result]]
@@ -18,7 +19,9 @@ Side = dict[str, list[Result]]
 
 @dataclass(frozen=True)
 class Verification:
-    applied: Applied
+    patch: Patch
+    # The patch's test files that both sides had.
+    test_files: Sequence[str]
     arguments: Sequence[str]
     repeat: int
     before: Side
@@ -28,10 +31,16 @@ class Verification:
         return any(result.failed or result.outcome == "xfailed" for result in self.before.get(test, ()))
 
     def _passes_after(self, test: str) -> bool:
-        # A file that failed to collect is mended if the tests in it pass.
-        inside = [name for name in self.after if name.startswith(f"{test}::")] if test not in self.after else [test]
-        outcomes = [[result.outcome for result in self.after[name]] for name in inside]
-        return bool(inside) and all(each == ["passed"] * self.repeat for each in outcomes)
+        passes, skips = ["passed"] * self.repeat, ["skipped"] * self.repeat
+        if test in self.after:
+            return [result.outcome for result in self.after[test]] == passes
+        # A file that failed to collect is mended if a test in it passes, and the others pass or skip.
+        inside = [[r.outcome for r in results] for name, results in self.after.items() if name.startswith(f"{test}::")]
+        return passes in inside and all(outcomes in (passes, skips) for outcomes in inside)
+
+    @property
+    def set_aside(self) -> list[str]:
+        return [path for path in self.patch.paths if path not in (*self.patch.product, *self.test_files)]
 
     @property
     def fixed(self) -> list[str]:
@@ -65,8 +74,9 @@ class Verification:
         lines = [
             f"**{verdict}** on torch {torch}: {counts}, {len(self.before.keys() - set(changed))} unchanged.{why}",
             "",
-            f"Patched: {', '.join(map(_code, self.applied.files))}",
-            *([f"Set aside: {', '.join(map(_code, self.applied.set_aside))}"] if self.applied.set_aside else []),
+            f"Patched: {', '.join(map(_code, self.patch.product))}",
+            *([f"On both sides: {', '.join(map(_code, self.test_files))}"] if self.test_files else []),
+            *([f"Set aside: {', '.join(map(_code, self.set_aside))}"] if self.set_aside else []),
             f"Tests: {_code(shlex.join(_command(self.arguments)))}"
             + (f", {self.repeat} times" if self.repeat > 1 else ""),
         ]
@@ -96,33 +106,55 @@ def _cell(results: list[Result] | None) -> str:
 
 
 def verify_fix(
-    patch: str, arguments: Sequence[str], repeat: int, work: Path, progress: Callable[[str], None]
+    text: str, checkout: Path | None, arguments: Sequence[str], repeat: int, work: Path, progress: Callable[[str], None]
 ) -> Verification:
+    """`text` is the patch, and `checkout` the working tree that it comes from."""
     overlay = work / "overlay"
     overlay.mkdir()
-    applied = apply_to_overlay(patch, overlay)
+    patch = apply_to_overlay(text, overlay, checkout)
     sides: list[Side] = []
     for name, root in (("before", None), ("after", overlay)):
         sides.append({})
+        (work / name).mkdir()
+        # Each side has its own, so that what one's tests write does not reach the other.
+        workspace = Workspace.make(patch, work / name / "tests")
         for turn in range(repeat):
             progress(f"{name}: running the tests" + (f" ({turn + 1} of {repeat})" if repeat > 1 else ""))
-            for result in _run_tests(arguments, work / name, turn, root):
+            for result in _run_tests(arguments, workspace, work / name, turn, root):
                 sides[-1].setdefault(result.test, []).append(result)
-    return Verification(applied, arguments, repeat, *sides)
+        _refuse_unpatched_tests(workspace, sides[-1])
+    return Verification(patch, workspace.applied, arguments, repeat, *sides)
 
 
-def _run_tests(arguments: Sequence[str], folder: Path, turn: int, overlay: Path | None) -> list[Result]:
-    folder.mkdir(exist_ok=True)
+def _refuse_unpatched_tests(workspace: Workspace, side: Side) -> None:
+    """The verdict would be about other tests than the patch's."""
+    files = {test.partition("::")[0] for test in side}
+    for path, complaint in workspace.refused:
+        if path.exists() and any(str(path).endswith(f"/{file}") for file in files):
+            raise UsageError(f"the patch does not apply to the tests here: {complaint}")
+
+
+def _run_tests(
+    arguments: Sequence[str], workspace: Workspace, folder: Path, turn: int, overlay: Path | None
+) -> list[Result]:
     file = folder / f"{turn}.jsonl"
     # Expected failures and disabled tests must really run: they are what a fix is for.
     environment = isolated_environment(folder, overlay) | {"REENABLED_ISSUES": "*"}
-    own = ["--runxfail", "--maxfail=0", "--continue-on-collection-errors", f"--ranks-results={file}"]
+    environment.pop("EXPECTTEST_ACCEPT", None)  # It would rewrite the tests until they pass.
     words = _command(arguments)
-    command = [sys.executable, "-m", *words, *(own if words[0] == "pytest" else [f"--results={file}"])]
-    status, output = run_logged(command, Path.cwd(), environment, folder / "log")
-    results = read_results(file) if file.exists() else []
+    if words[0] == "pytest":
+        own = ["--runxfail", "-p", "rankwise.plugin.expected_failures", "--maxfail=0"]
+        own += ["--continue-on-collection-errors", f"--override-ini=cache_dir={folder / 'cache'}"]
+        command = [*map(workspace.argument, words), *own, f"--ranks-results={file}"]
+    else:
+        command = [*words, f"--results={file}"]
+    directory = workspace.directory if words[0] == "pytest" else Path.cwd()
+    status, output = run_logged([sys.executable, "-m", *command], directory, environment, folder / "log")
+    results = [result for result in read_results(file) if not result.is_start] if file.exists() else []
+    # `ops` has status 2 where torch declines every trial, and the patch may be the missing rule.
+    is_declined = words[0] != "pytest" and all(result.outcome == "skipped" for result in results)
     # On the overlay, a run that ends early is the patch's doing: its missing tests count against it.
-    if not overlay and (status not in (0, 1) or not results):
+    if not overlay and (not results or (status not in (0, 1) and not is_declined)):
         last = [line for line in output.splitlines() if line.strip() and not line.startswith((" ", "="))][-1:]
         why = "selected no test" if status == 5 else f"ended with status {status}: {''.join(last)}"
         raise UsageError(f"before the patch, {words[0]} {why}")
