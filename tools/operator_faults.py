@@ -96,8 +96,6 @@ def main() -> int:
     if other := {Version(result.torch).public for result in results} - {version}:
         parser.error(f"the results are from torch {other.pop()}, and this is {version}")
     operators = {result.test.partition("::")[0]: result.details or {} for result in results}
-    if cut := [name for name, details in operators.items() if any("trials left" in note for note in details["notes"])]:
-        parser.error(f"time ran out for {' '.join(cut)}; add results with a longer --timeout, or fewer --samples")
     stage = "compiled" if arguments.compiled else "parallel"
     faults = {name: [f for f in details["faults"] if f["stage"] == stage] for name, details in operators.items()}
     shown: dict[str, bool] = {}

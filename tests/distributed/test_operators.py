@@ -26,7 +26,7 @@ RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_te
 VERSION = max((v for v in RECORDS if Version(v) <= Version(torch.__version__)), key=Version, default=min(RECORDS))
 RECORD = RECORDS[VERSION]
 NAMES = sorted({*IN_TRANSFORMERS, *RECORD["compared"].split(), *RECORD["never compared"].split()})
-OPTIONS = Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"], has_deadline=False)
+OPTIONS = Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"])
 
 
 class KnownFault(AssertionError):

@@ -59,22 +59,17 @@ def test_a_wrong_rule_gets_a_script_that_fails_until_it_is_mended(tmp_path, monk
 @pytest.mark.parametrize(("rule", "verdict"), [("raises", "error"), ("crashes", "crash"), ("hangs", "hang")])
 def test_a_rank_that_is_lost_costs_one_trial(tmp_path, monkeypatch, descendants, rule, verdict):
     _, healthy = own_operator(tmp_path, monkeypatch, "right", "--samples=2")
-    done, found = own_operator(tmp_path, monkeypatch, rule, "--samples=2", "--timeout=12")
+    done, found = own_operator(tmp_path, monkeypatch, rule, "--samples=2", "--timeout=8")
     assert (found["verdict"], found["trials"]) == (verdict, healthy["trials"]), done.stdout
     assert found["outcomes"]["pass"] >= healthy["trials"] / 2
     assert descendants.left_after(2) == []
 
 
 @periodic
-def test_an_operator_that_runs_out_of_time_says_so(tmp_path, monkeypatch):
-    done, found = own_operator(tmp_path, monkeypatch, "slow", "--samples=1", "--timeout=20")
-    assert (found["verdict"], found["trials"], "trials left" in found["notes"][0]) == ("pass", 1, True), done.stdout
-
-
-@periodic
-def test_no_rule_is_no_fault_and_no_pass(tmp_path, monkeypatch):
-    done, found = own_operator(tmp_path, monkeypatch, "none")
-    assert (done.returncode, found["verdict"]) == (0, "unsupported"), done.stdout
+def test_a_trial_that_is_only_slow_gets_a_second_try_and_costs_no_other_trial(tmp_path, monkeypatch):
+    _, quick = own_operator(tmp_path, monkeypatch, "right", "--samples=1")
+    done, found = own_operator(tmp_path, monkeypatch, "slow", "--samples=1", "--timeout=5")
+    assert (done.returncode, found["outcomes"], found["notes"]) == (0, quick["outcomes"], []), done.stdout
 
 
 @periodic

@@ -35,12 +35,14 @@ def ops(
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Chooses the trials.")] = 0,
     scripts: Annotated[Path | None, Option(metavar="DIR", help="Write a reproducer for each cause.")] = None,
     results: Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line per operator.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Run only the operators that have no result.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Run only those with no result, or a stale one.")] = False,
     shard: Annotated[str | None, Option(metavar="I/N", help="Run this machine's part of the operators.")] = None,
     json: options.Json = None,
     ranks_backend: options.RanksBackend = "auto",
     ranks_share_gpus: options.ShareGpus = False,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="After this long, one trial is a hang.")] = 60,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="For one trial. A second try gets three times that.")
+    ] = 60,
 ) -> None:
     """Try operators on DTensors under many placements, against the plain operator. No NAME means all of OpInfo."""
     if dynamic not in ("on", "off") or (dynamic == "on" and not backend):
@@ -48,8 +50,6 @@ def ops(
     if resume and not results:
         raise UsageError("--resume needs --results FILE")
     asked = list(dict.fromkeys(names or ()))
-    for name in filter(is_case, asked):
-        CaseSource(name).precheck()
     check_writable(json, keep=results)
     samples = samples or SAMPLES["named" if asked else "all", "compiled" if backend else "eager"]
     chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, checked_timeout(timeout))
@@ -60,6 +60,8 @@ def ops(
         _make_folder(scripts)
     log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
     earlier = log.earlier if log else {}
+    for name in filter(is_case, asked):
+        CaseSource(name).precheck()
 
     found: dict[str, Result] = {}
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
@@ -97,6 +99,8 @@ def ops(
     typer.echo(
         f"{trials} trials; " + (", ".join(f"{kind}: {count}" for kind, count in counts.items()) or "no operator")
     )
+    if asked and counts.keys() == {"unsupported"}:
+        raise UsageError(f"nothing was judged: no trial of {', '.join(details)} could be run on DTensors")
     raise typer.Exit(int(any(result.failed for result in found.values())))
 
 
@@ -109,8 +113,9 @@ def _make_folder(folder: Path) -> None:
 
 def _still_holds(earlier: Result | None, name: str, chosen: Options) -> bool:
     details = (earlier and earlier.details) or {}
-    digest = CaseSource(name).digest() if is_case(name) else None
-    return (details.get("flags"), details.get("case_sha256")) == (chosen.flags(), digest)
+    return details.get("flags") == chosen.flags() and (
+        not is_case(name) or CaseSource(name).is_unchanged_since(details)
+    )
 
 
 def _no_verdict(test: str, error: InternalError, run: str) -> Result:

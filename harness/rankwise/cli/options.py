@@ -19,7 +19,9 @@ RanksBackend = Annotated[
     str, Option(metavar="auto|gloo|nccl|gloo-cuda", help="auto: NCCL if every rank can have a GPU.")
 ]
 ShareGpus = Annotated[bool, Option("--ranks-share-gpus", help="Use NCCL even if ranks must share a GPU.")]
-Timeout = Annotated[float, Option(metavar="SECONDS", help="After this long, one run of the ranks is a hang.")]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", help="For one run of the ranks. A second try gets three times that.")
+]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")]
 DEFAULT_TIMEOUT = 600.0
 

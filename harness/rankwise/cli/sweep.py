@@ -35,7 +35,7 @@ def sweep(
     shard: Annotated[str | None, Option(metavar="I/N", help="Run this machine's part of the cells.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only list the cells.")] = False,
     results: Annotated[Path | None, Option(metavar="FILE", help="Append one JSON line per cell.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Run only the cells that have no result.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Run only the cells with no result, or a stale one.")] = False,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Resume, and run failed cells again.")] = False,
     repeat: Annotated[int, Option(metavar="N", min=0, help="Time each passing cell in N runs.")] = 0,
     iterations_per_run: Annotated[int, Option(metavar="M", min=1, help="Steps in each timed run.")] = 10,
@@ -45,8 +45,6 @@ def sweep(
 ) -> None:
     """Check many cases under many recipes. Each recipe flag may be repeated."""
     sources = [CaseSource(name, layers if name.startswith("hf:") else None) for name in cases]
-    for source in sources:
-        source.precheck()
     given = {
         "backend": axes["backend"],
         "eval": [mode for mode, asked in ((False, train), (True, eval)) if asked],
@@ -65,17 +63,23 @@ def sweep(
     if (resume or retry_failed) and not results:
         raise UsageError("--resume and --retry-failed need --results FILE")
     if dry_run:
+        for source in sources:
+            source.precheck()
         typer.echo("\n".join(cell.name for cell in cells))
         return
 
     names = [cell.name for cell in selected]
     log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
     earlier = log.earlier if log else {}
+    for source in sources:
+        source.precheck()
     timing = Timing(repeat, iterations_per_run) if repeat else None
 
     def is_settled(cell: Cell) -> bool:
         result = earlier.get(cell.name)
-        return result is not None and (not retry_failed if result.failed else still_holds(result, cell, timing))
+        if result is None or (result.failed and retry_failed):
+            return False
+        return still_holds(result, cell, timing)
 
     pending = {cell.name for cell in cells if not is_settled(cell)}
     outcomes = []

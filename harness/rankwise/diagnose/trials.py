@@ -11,7 +11,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Failed, Runner
+from rankwise.runner.runner import Failed, Runner, second_timeout
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import Work
 
@@ -82,8 +82,11 @@ class Trials:
         self.count += 1
         left = self.seconds_left()
         self.show(f"trial {self.count}: {why}")
+        # One try of the second's length stands for both, where the budget has no room for two.
+        longer = second_timeout(self.runner.timeout)
+        timeout = 0 if left >= self.runner.timeout + longer else min(left, longer)
         try:
-            return self.runner.ask(setting.source, setting.recipe, work, timeout=min(left, self.runner.timeout))
+            return self.runner.ask(setting.source, setting.recipe, work, timeout=timeout)
         except Failed as failure:
             if failure.verdict.verdict == "hang" and left < self.runner.timeout:
                 raise OutOfBudget from None  # It was cut short, so nobody knows whether it hung.

@@ -1,6 +1,7 @@
 """Modes that change or watch how an eager model computes."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,7 +62,7 @@ def _dropout_position(func: Any) -> int | None:
     return next((i for i, argument in enumerate(func._schema.arguments) if argument.name in _DROPOUT), None)
 
 
-def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+def draws(func: Any, args: Any, kwargs: Any) -> bool:
     if (position := _dropout_position(func)) is not None:
         return bool(args[position] if position < len(args) else kwargs.get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in func.tags
@@ -96,7 +97,7 @@ class Probe(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.OpOverload):
             self.communicates |= "c10d" in func.namespace
-            self.draws |= _draws(func, args, kwargs or {})
+            self.draws |= draws(func, args, kwargs or {})
         self.draws |= _is_dtensors_draw(func)
         self.half_precision |= _is_coarse(func, result)
         return result
@@ -115,6 +116,22 @@ class AroundDTensorOperators(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class BeforeEachDraw(TorchDispatchMode):
+    """Calls `prepare()` before each random operator, which then draws from the default generator."""
+
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.prepare = prepare
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if draws(func, args, kwargs):
+            self.prepare()
+            if "generator" in kwargs:
+                kwargs["generator"] = None
+        return func(*args, **kwargs)
+
+
 class NoRandomness(TorchDispatchMode):
     """Every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
 
@@ -127,7 +144,7 @@ class NoRandomness(TorchDispatchMode):
         if _is_dtensors_draw(func):
             _start, _end, operator, *rest = args
             return self.__torch_dispatch__(operator, (), tuple(rest), kwargs)
-        if not isinstance(func, torch._ops.OpOverload) or not _draws(func, args, kwargs):
+        if not isinstance(func, torch._ops.OpOverload) or not draws(func, args, kwargs):
             return func(*args, **kwargs)
         if (position := _dropout_position(func)) is not None:
             if position < len(args):
@@ -145,3 +162,11 @@ class NoRandomness(TorchDispatchMode):
             first, second = args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
             return result.fill_(first + 0.75 * (second - first if operator is aten.uniform_ else second))
         return result
+
+
+def source_of_no_randomness() -> str:
+    """The class and all that it needs, for a script that has imported torch and DTensor."""
+    header = "from typing import Any\nfrom torch.utils._python_dispatch import TorchDispatchMode\n"
+    constants = f"aten = torch.ops.aten\n_DROPOUT = {_DROPOUT!r}\n"
+    parts: list[Any] = [_dropout_position, draws, _is_dtensors_draw, NoRandomness]
+    return "\n".join([header + constants, *map(inspect.getsource, parts)])

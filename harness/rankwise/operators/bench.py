@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from rankwise.internals import distributed, dynamo
+from rankwise.internals.declines import declining_plain_operands, is_declined
 from rankwise.operators.options import Options
-from rankwise.operators.outcome import Outcome, is_declined
-from rankwise.operators.placing import place, placements_of
+from rankwise.operators.outcome import Outcome
+from rankwise.operators.placing import place, placements_of, shard_gradients
 from rankwise.operators.plain import (
     Expected,
     Function,
@@ -22,6 +23,7 @@ from rankwise.operators.plain import (
     expected_of,
     function_of,
     gradients_of,
+    loss_terms,
     outputs_of,
 )
 from rankwise.operators.sample import Sample, tensor_name
@@ -35,6 +37,7 @@ from rankwise.records.verdict import Finding, Stage
 
 # A tensor that is zero in exact arithmetic is held against this size. Samples are of order 1.
 LEAST_SIZE = 1e-4
+_NO_BACKWARD = "gradients, for torch declines the backward"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class _Ended(Exception):
 
 class Bench:
     def __init__(self, member: Member, options: Options, patience: float) -> None:
-        """A rank that has raised waits `patience` seconds for the others, or ten times that while they compile."""
+        """A rank that has an error waits `patience` seconds for the others, or ten times that while they compile."""
         self.member, self.options, self.patience = member, options, patience
         names, sizes = zip(*options.mesh.axes, strict=True)
         self.mesh = dist.init_device_mesh(member.device.type, sizes, mesh_dim_names=names)
@@ -71,24 +74,37 @@ class Bench:
         self.stage: Stage = "parallel"
 
     def run(self, trial: Trial) -> Outcome:
-        try:
-            outcome = self._stage("parallel", trial, function_of(trial.samples[0]))
-            return self._compiled(trial) if self.options.backend else outcome
-        except _Ended as ended:
-            return ended.outcome
+        eager = self._eager(trial)
+        if eager.kind != "pass" or not self.options.backend:
+            return eager
+        compiled = self._compiled(trial)
+        if compiled.kind == "error" and not compiled.parted and _NO_BACKWARD in eager.unjudged:
+            return replace(compiled, kind="unsupported")  # The compiler traces the backward along with the forward.
+        return replace(compiled, ran_backward=compiled.ran_backward or eager.ran_backward)
+
+    def _eager(self, trial: Trial) -> Outcome:
+        outcome = self._stage("parallel", trial, function_of(trial.samples[0]))
+        if outcome.kind != "error" or outcome.parted:
+            return outcome
+        trial = trial.with_randomness()  # That mode would hide the operators from this one.
+        with declining_plain_operands() as declined:
+            again = self._stage("parallel", trial, function_of(trial.samples[0]))
+        return again if all(self.gather(bool(declined))) else replace(outcome, parted=again.parted)
 
     def inputs(self, trial: Trial, sample: Sample) -> list[DTensor]:
         return [place(t, self.mesh, placements_of(p)) for t, p in zip(sample.tensors, trial.placements, strict=True)]
 
     def _compiled(self, trial: Trial) -> Outcome:
         options, executed = self.options, []
+        # The compiler does not run under the mode that switches randomness off.
+        trial = trial.with_randomness()
         distributed.forget_sharding_decisions()
         caches = self.member.seat.scratch / f"graphs-{self.member.seat.rank}"
         with dynamo.strict_compiler(caches), dynamo.watching_graphs(lambda _: None, lambda g, _: executed.append(g)):
             plain = function_of(trial.samples[0])
             function = torch.compile(plain, backend=options.backend or "", dynamic=options.is_dynamic, fullgraph=True)
             outcome = self._stage("compiled", trial, function)
-        if not all(self.gather(len(executed) >= len(trial.samples))):
+        if outcome.kind == "pass" and not all(self.gather(len(executed) >= len(trial.samples))):
             return Outcome("unsupported", "compiled", message="no graph was executed")
         return outcome
 
@@ -98,11 +114,15 @@ class Bench:
             self.member.note(Entered(stage))
         self.member.limit_time(self.options.timeout)
         suffixes = ("", " at the second size")
-        unjudged = [self._call(trial, s, function, suffix) for s, suffix in zip(trial.samples, suffixes, strict=False)]
-        return Outcome("pass", stage, unjudged=max(unjudged))
+        try:
+            passes = [self._call(trial, s, function, words) for s, words in zip(trial.samples, suffixes, strict=False)]
+        except _Ended as ended:
+            return ended.outcome
+        unjudged = tuple(dict.fromkeys(what for each in passes for what in each.unjudged))
+        return Outcome("pass", stage, unjudged=unjudged, ran_backward=any(each.ran_backward for each in passes))
 
-    def _call(self, trial: Trial, sample: Sample, function: Function, suffix: str) -> str:
-        """What was left unjudged. Anything but a pass ends the trial."""
+    def _call(self, trial: Trial, sample: Sample, function: Function, suffix: str) -> Outcome:
+        """Anything but a pass ends the trial."""
         expected = expected_of(sample, self.member.device)
         if expected is None:
             raise _Ended(Outcome("unsupported", message="the plain operator refuses this sample"))
@@ -114,18 +134,24 @@ class Bench:
             return outputs | {key: tensor for key, tensor in changed.items() if key in expected.forward}
 
         def backward() -> Mapping[Key, Any]:
-            return gradients_of([distributed.whole(v) for v in outputs.values() if isinstance(v, torch.Tensor)], inputs)
+            shard_gradients(outputs.values(), trial.gradient_dim)
+            return gradients_of([distributed.whole(v) for v in loss_terms(outputs, expected.not_in_loss)], inputs)
 
-        is_open = expected.draws or not sample.has_defined_values
-        has_ties = self._part(f"forward{suffix}", forward, sample, lambda each: each.forward, is_open)
+        open_keys = set(expected.random) if sample.has_defined_values else {*expected.forward, *expected.backward}
+        unjudged = ["values that are random or undefined"] if open_keys else []
+        has_ties = self._part(f"forward{suffix}", forward, sample, lambda each: each.forward, open_keys)
+        ran_backward = bool(expected.backward)
         try:
             if expected.backward:
-                has_ties |= self._part(f"backward{suffix}", backward, sample, lambda each: each.backward, is_open)
+                has_ties |= self._part(f"backward{suffix}", backward, sample, lambda each: each.backward, open_keys)
         except _Ended as ended:
             if ended.outcome.kind != "unsupported" or ended.outcome.parted:
                 raise
-            return "gradients, for torch declines the backward"
-        return "values that are random or undefined" if is_open else "values that hang on a tie" if has_ties else ""
+            ran_backward = False
+            unjudged.append(_NO_BACKWARD)
+        if has_ties:
+            unjudged.append("values that hang on a tie")
+        return Outcome("pass", self.stage, unjudged=tuple(unjudged), ran_backward=ran_backward)
 
     def _part(
         self,
@@ -133,7 +159,7 @@ class Bench:
         compute: Callable[[], Mapping[Key, Any]],
         sample: Sample,
         part: Callable[[Expected], Values],
-        is_open: bool,
+        open_keys: set[Key],
     ) -> bool:
         """Compute and judge. True if only a measure of the noise made it pass."""
 
@@ -145,7 +171,7 @@ class Bench:
 
         def first_look() -> list[Share]:
             pieces.extend(piece for key, value in compute().items() for piece in _pieces(key, value, working.get(key)))
-            return _shares(pieces, working, working, set(working) if is_open else set())
+            return _shares(pieces, working, working, open_keys)
 
         if not self._findings(where, first_look):
             return False
@@ -153,10 +179,11 @@ class Bench:
             key: _farthest(value, [reference(n).get(key, value) for n in (1, -1)]) for key, value in working.items()
         }
         tied = {key for key, value in working.items() if _is_tied(value, nudged[key])}
-        findings = self._findings(where, lambda: _shares(pieces, working, nudged, set(working) if is_open else tied))
+        findings = self._findings(where, lambda: _shares(pieces, working, nudged, open_keys | tied))
         if findings:
             ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
-            raise _Ended(Outcome("mismatch", self.stage, where, ranks=ranks, findings=tuple(findings)))
+            outcome = Outcome("mismatch", self.stage, where, ranks=ranks, findings=tuple(findings))
+            raise _Ended(replace(outcome, random_outputs=_random_outputs(expected_of(sample, self.member.device))))
         return True
 
     def _findings(self, where: str, shares: Callable[[], list[Share]]) -> list[Finding]:
@@ -166,7 +193,9 @@ class Bench:
         except Exception as raised:
             error = self._outcome_of(raised, where)
             self.member.note(Raised(error))
-            self.member.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
+            # Whether torch declines on all ranks or on some decides the verdict, so that must not hang on their speed.
+            if error.is_fault:
+                self.member.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
         reports: list[_Report] = self.gather(_Report(error, own, distributed.collectives_issued(self.mesh)))
         if error:
             self.member.limit_time(self.options.timeout)
@@ -179,13 +208,18 @@ class Bench:
 
     def _outcome_of(self, error: Exception, where: str) -> Outcome:
         text, detail = describe_error(error), "".join(traceback.format_exception(error, limit=-6))
-        kind: Any = "unsupported" if is_declined(f"{text}\n{type(error.__cause__).__name__}") else "error"
+        kind: Any = "unsupported" if is_declined(error) else "error"
         return Outcome(kind, self.stage, where, text[:2000], detail[-6000:], (self.member.seat.rank,))
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.member.seat.world_size
         dist.all_gather_object(values, value, self.own_group)
         return values
+
+
+def _random_outputs(expected: Expected | None) -> tuple[int, ...]:
+    keys = [key for key in expected.forward if key.kind == "output"] if expected else []
+    return tuple(number for number, key in enumerate(keys) if expected and key in expected.random)
 
 
 def _pieces(key: Key, value: Any, like: Value) -> list[Piece]:

@@ -7,9 +7,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from rankwise.internals import distributed
-from rankwise.internals.modes import AroundDTensorOperators
+from rankwise.internals.modes import AroundDTensorOperators, draws
 from rankwise.internals.trees import map_tensors, tensors
 from rankwise.operators.bench import LEAST_SIZE, Bench
+from rankwise.operators.placing import shard_gradients
 from rankwise.operators.plain import function_of, gradients_of
 from rankwise.operators.trials import Trial
 from rankwise.parity.capture.live import pieces_of
@@ -33,7 +34,8 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
         except Exception:
             found.append(name)
             raise _Found from None
-        is_wrong = any(_differs(tensor, expected.get(path)) for path, tensor in tensors(result))
+        is_random = draws(operator, args, kwargs)
+        is_wrong = any(_differs(tensor, expected.get(path), is_random) for path, tensor in tensors(result))
         if "empty" not in name and any(bench.gather(is_wrong)):
             found.append(name)
             raise _Found
@@ -41,7 +43,8 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
 
     inputs = bench.inputs(trial, trial.samples[0])
     with contextlib.suppress(_Found, Exception), AroundDTensorOperators(check):
-        result = function_of(trial.samples[0])(*inputs)
+        result = function_of(trial.samples[0].with_randomness())(*inputs)
+        shard_gradients([tensor for _, tensor in tensors(result)], trial.gradient_dim)
         gradients_of([distributed.whole(tensor) for _, tensor in tensors(result)], inputs)
     return found[0] if found else None
 
@@ -51,11 +54,13 @@ def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     return distributed.whole(tensor.detach()).clone()
 
 
-def _differs(seen: torch.Tensor, expected: torch.Tensor | None) -> bool:
+def _differs(seen: torch.Tensor, expected: torch.Tensor | None, is_random: bool) -> bool:
     if expected is None or not isinstance(seen, DTensor) or seen.shape != expected.shape:
         return expected is not None and seen.shape != expected.shape
     key = Key("output", "")
     (piece,) = pieces_of(key, distributed.local_part(seen))
+    if is_random:
+        return not isinstance(piece.values, torch.Tensor)  # A shard of the wrong shape is given in words.
     like = piece.counterpart(expected).values
     own = Piece.whole(key, piece.values)
     return bool(

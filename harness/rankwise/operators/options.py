@@ -1,6 +1,5 @@
 """What the user asks of `rankwise ops`. It imports no torch."""
 
-import math
 from dataclasses import dataclass
 
 from rankwise.records.mesh import MeshShape
@@ -22,13 +21,6 @@ class Options:
     seed: int = 0
     # For one trial.
     timeout: float = 60
-    # Without one, the trials are the same on a machine of any speed.
-    has_deadline: bool = True
-
-    @property
-    def seconds_per_operator(self) -> float:
-        """A sample takes a fraction of a second in eager, unless DTensor's search for a strategy explodes."""
-        return self.samples * self.timeout / 12 if self.has_deadline and not self.backend else math.inf
 
     def result_name(self, operator: str) -> str:
         return f"{operator}::{self.backend or 'uncompiled'}{'-dynamic' if self.is_dynamic else ''}-{self.mesh}"

@@ -10,21 +10,8 @@ from rankwise.records.verdict import Finding, Stage
 Kind = Literal["pass", "mismatch", "error", "hang", "crash", "unsupported"]
 # An operator gets the first of these that one of its trials has.
 RANKING: tuple[Kind, ...] = ("mismatch", "crash", "hang", "error", "pass", "unsupported")
-# The words in which DTensor and Dynamo decline a call.
-_DECLINED = re.compile(
-    r"^(NotImplementedError|torch\._dynamo\.exc\.(Unsupported|UserError)|Unsupported|UserError)\b"
-    r"|sharding strategy registered|got mixed torch\.Tensor and DTensor|(without|requires?) (explicit )?redistribut"
-    r"|not (yet |currently )?(supported|implemented)|(do(es)? not|don't|doesn't|only) (yet |currently )?support"
-    r"|unsupported|GuardOnDataDependentSymNode|DataDependentOutputException|DynamicOutputShapeException"
-    r"|Cannot (flatten|unflatten) unevenly sharded|Please (explicitly )?redistribute|cannot be evenly sharded",
-    re.IGNORECASE,
-)
 # The expression in this error comes from the sample's sizes.
 _SYMBOLIC_SIZE = re.compile(r"(?<=: ).* \(<class 'torch.SymInt'>, N\)(?=is not tracked)")
-
-
-def is_declined(error: str) -> bool:
-    return bool(_DECLINED.search(error))
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,11 @@ class Outcome:
     ranks: tuple[int, ...] = ()
     findings: tuple[Finding, ...] = ()
     # Of a pass: what it leaves open.
-    unjudged: str = ""
+    unjudged: tuple[str, ...] = ()
+    # Of a pass: whether gradients were computed.
+    ran_backward: bool = False
+    # Of a mismatch: the positions of the outputs whose values were left out, since they are random.
+    random_outputs: tuple[int, ...] = ()
     # Whether the ranks have stopped in different places, so that their group is of no more use.
     parted: bool = False
 

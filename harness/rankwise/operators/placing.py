@@ -1,5 +1,7 @@
 """Make a DTensor of a whole tensor, without communication. A reproducer carries the source of `place`."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
@@ -9,6 +11,13 @@ from rankwise.operators.trials import Placed
 
 def placements_of(placed: Placed) -> list[Placement]:
     return [eval(text, {"Partial": Partial, "Replicate": Replicate, "Shard": Shard}) for text in placed]
+
+
+def shard_gradients(outputs: Iterable[object], dim: int | None) -> None:
+    """Make the gradient of each output that has that dimension arrive sharded along it."""
+    for output in outputs:
+        if isinstance(output, DTensor) and output.requires_grad and dim is not None and dim < output.ndim:
+            output.register_hook(lambda g: g.redistribute(placements=[Shard(dim)] * g.device_mesh.ndim))
 
 
 def place(whole: torch.Tensor, mesh: DeviceMesh, placements: list[Placement]) -> DTensor:

@@ -15,7 +15,6 @@ from rankwise.ranks.ending import RankLog
 from rankwise.records.known_bugs import bug_of_operator
 from rankwise.records.results import Result
 from rankwise.records.verdict import Verdict
-from rankwise.runner.source import CaseSource
 
 
 @dataclass(frozen=True)
@@ -91,11 +90,14 @@ class Report:
     # What fresh ranks did not repeat.
     unconfirmed: tuple[str, ...]
     unjudged: Counter[str]
+    ran_backward: bool
     declined: str
     seconds: float
     logs: Sequence[RankLog]
-    # False if the operator's time ran out with trials left.
-    is_complete: bool
+    # Of a case file, as it was before the first trial.
+    case_digest: str | None
+    # The digest of each of the user's files that the ranks imported.
+    imports: dict[str, str]
 
     @property
     def verdict(self) -> Kind:
@@ -106,9 +108,8 @@ class Report:
     def notes(self) -> list[str]:
         notes = [f"not compared in {count} trials: {what}" for what, count in self.unjudged.items()]
         notes += [f"seen once, but not on fresh ranks: {what}" for what in self.unconfirmed]
-        if not self.is_complete:
-            limit = self.options.seconds_per_operator
-            notes.append(f"stopped after {limit:g} s with trials left; a longer --timeout gives it more")
+        if self.verdict == "pass" and not self.ran_backward:
+            notes.append("backward never ran, so no gradient was compared")
         if self.verdict == "unsupported":
             nothing = "no sample takes a second size" if self.options.is_dynamic else "no sample has a tensor to place"
             notes.append(self.declined.partition("\n")[0][:200] or nothing)
@@ -123,7 +124,7 @@ class Report:
         }
         details |= {"notes": self.notes, "faults": [fault.as_json() for fault in faults], "flags": self.options.flags()}
         if is_case(self.name):
-            details["case_sha256"] = CaseSource(self.name).digest()
+            details |= {"case_sha256": self.case_digest, "imports": self.imports}
         return Result(
             self.options.result_name(self.name),
             "failed" if faults else "passed" if self.verdict == "pass" else "skipped",

@@ -65,6 +65,8 @@ class Sample:
     prelude: tuple[str, ...] = ()
     # False if the operator leaves its values open, as `empty_like` does. Its shapes still count.
     has_defined_values: bool = True
+    # Whether each draw gives a constant, so that the values behind a dropout can be compared.
+    randomness_off: bool = False
 
     @classmethod
     def of(cls, callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], **rest: Any) -> "Sample":
@@ -108,6 +110,9 @@ class Sample:
     def resized(self, sizes: Mapping[int, int]) -> "Sample":
         """Each dimension of a size in `sizes` gets the new one, so dimensions that must agree still do."""
         return replace(self, tensors=tuple(_resized(tensor, sizes) for tensor in self.tensors))
+
+    def with_randomness(self) -> "Sample":
+        return replace(self, randomness_off=False) if self.randomness_off else self
 
     def with_sizes_read(self) -> "Sample":
         """A number in a tuple that is one of the tensors' sizes is read from that tensor, as in a model's `view`."""

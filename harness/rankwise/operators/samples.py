@@ -100,5 +100,6 @@ def _of_case(source: CaseSource) -> list[Sample]:
             raise UsageError(f"{source.name}, call {number} fails on plain tensors: {what}") from None
         if not sample.tensors:
             raise UsageError(f"{source.name}, call {number} has no tensor to place")
-        samples.append(sample)
+        expected = expected_of(sample, _CPU)
+        samples.append(replace(sample, randomness_off=bool(expected and expected.draws)))
     return samples

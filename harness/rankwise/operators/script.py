@@ -8,6 +8,7 @@ from importlib.resources import files
 import jinja2
 import torch
 
+from rankwise.internals.modes import source_of_no_randomness
 from rankwise.operators import placing
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import Outcome
@@ -27,6 +28,9 @@ def script_for(trials: Sequence[Trial], outcome: Outcome, options: Options, titl
         title=title.replace("\\", "/").replace('"', "'"),
         prelude=last.prelude,
         place=_without_types(inspect.getsource(placing.place)) if has_partial else "",
+        no_randomness=source_of_no_randomness() if last.randomness_off and not options.backend else "",
+        # Their shapes still count.
+        random_outputs=list(outcome.random_outputs) if " of the " not in symptom else [],
         mesh=tuple(size for _, size in options.mesh.axes),
         options=options,
         function="compiled" if options.backend else "plain",
@@ -34,6 +38,7 @@ def script_for(trials: Sequence[Trial], outcome: Outcome, options: Options, titl
         # Where ranks were lost, nobody said in which part.
         backward=outcome.where.startswith("backward")
         or (not outcome.where and any(t.requires_grad for t in last.tensors)),
+        gradient_dim=trials[-1].gradient_dim,
         changes_inputs=symptom.endswith("changed input"),
         judges="shards" if "local shape" in symptom else "values" if outcome.kind == "mismatch" else "",
         tolerance=(HALF if is_half else FULL).floor,

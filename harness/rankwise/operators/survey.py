@@ -13,12 +13,15 @@ from rankwise.operators.bench import Entered, Raised
 from rankwise.operators.options import Options, is_case
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.report import Fault, Report
-from rankwise.operators.tasks import Began, Confirm, ListNames, OutOfTime, Position, Reduced, Search
+from rankwise.operators.tasks import Began, Confirm, ListNames, Position, Reduced, Search
 from rankwise.operators.trials import Trial
 from rankwise.ranks.ending import Ending
 from rankwise.ranks.member import Task
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.records.errors import InternalError, UsageError
+from rankwise.runner.imports import imported_files
+from rankwise.runner.runner import second_timeout
+from rankwise.runner.source import CaseSource
 
 Note = TypeVar("Note")
 
@@ -35,6 +38,7 @@ class Survey:
     def __init__(self, pool: Pool, options: Options) -> None:
         self.pool, self.options = pool, options
         self._last: Ending | None = None
+        self._imports: dict[str, str] = {}
 
     def names(self, asked: list[str]) -> list[str]:
         ending = self._run(ListNames(asked, self.options.backend), 1, not asked or not all(map(is_case, asked)))
@@ -43,7 +47,9 @@ class Survey:
 
     def report(self, name: str) -> Report:
         started = time.monotonic()
-        tried, is_complete = self._search(name)
+        digest = CaseSource(name).digest() if is_case(name) else None
+        self._imports = {}
+        tried = self._search(name)
         mesh = [size for _, size in self.options.mesh.axes]
         groups: dict[object, list[_Tried]] = {}
         for each in (each for each in tried if each.outcome.is_fault):
@@ -53,8 +59,7 @@ class Survey:
         faults: dict[str, Fault] = {}
         unconfirmed = []
         for group in groups.values():
-            smallest = sorted(group, key=lambda each: each.trial.samples[0].elements)[:2]
-            if fault := next(filter(None, (self._confirm(name, each) for each in smallest)), None):
+            if fault := self._fault_of(name, group):
                 same = faults.get(fault.signature, replace(fault, trials=0))
                 faults[fault.signature] = replace(same, trials=same.trials + len(group))
             else:
@@ -67,27 +72,35 @@ class Survey:
             Counter(each.outcome.kind for each in tried),
             tuple(faults.values()),
             tuple(unconfirmed),
-            Counter(outcome.unjudged for outcome in passes if outcome.unjudged),
+            Counter(what for outcome in passes for what in outcome.unjudged),
+            any(outcome.ran_backward for outcome in passes),
             next((each.outcome.message for each in tried if each.outcome.kind == "unsupported"), ""),
             time.monotonic() - started,
             self._last.logs,
-            is_complete,
+            digest,
+            self._imports,
         )
 
-    def _search(self, name: str) -> tuple[list[_Tried], bool]:
-        """The trials, and whether there was time for all."""
+    def _search(self, name: str) -> list[_Tried]:
+        """After a timeout, new ranks make the same calls with more time. Only a second timeout is a hang."""
         tried: list[_Tried] = []
         start = Position()
+        is_slow = has_hung = False
         while True:
-            ending = self._run(Search(name, self.options, start), uses_table=not is_case(name))
+            options = self._patient if is_slow and not has_hung else self.options
+            ending = self._run(Search(name, options, start), uses_table=not is_case(name))
             if not (began := _notes(ending, Began)):
                 _raise_own_failure(ending)
-                return tried, True
+                return tried
+            if not is_slow and _ran_out_of_time(ending):
+                is_slow = True
+                continue
             trials = [each.trial for each in began if each.trial]
             outcomes, last = _notes(ending, Outcome), began[-1]
             is_cut_short = len(outcomes) < len(trials)
             if is_cut_short:
                 outcomes.append(_outcome_of_loss(ending))
+                has_hung |= outcomes[-1].kind == "hang"
             tried += [_Tried(t, o, tuple(trials[:n])) for n, (t, o) in enumerate(zip(trials, outcomes, strict=True))]
             if is_cut_short or (last.trial and outcomes[-1].parted):
                 start = replace(last.position, trial=last.position.trial + 1)
@@ -95,11 +108,25 @@ class Survey:
                 start = replace(last.position, round=last.position.round + 1)  # The plain operator crashed.
             else:
                 _raise_own_failure(ending)
-                return tried, not _notes(ending, OutOfTime)
+                return tried
+
+    @property
+    def _patient(self) -> Options:
+        return replace(self.options, timeout=second_timeout(self.options.timeout))
+
+    def _fault_of(self, name: str, group: list[_Tried]) -> Fault | None:
+        first = group[0]
+        if first.outcome.kind == "hang":
+            # It has hung twice, and the others in its group may only be slow.
+            return self._confirm(name, first) or Fault(name, self.options, first.trial, first.outcome, first.earlier)
+        smallest = sorted(group, key=lambda each: each.trial.samples[0].elements)[:2]
+        return next(filter(None, (self._confirm(name, each) for each in smallest)), None)
 
     def _confirm(self, name: str, seen: _Tried) -> Fault | None:
+        options = self.options if seen.outcome.kind == "hang" else self._patient
+
         def again(*earlier: Trial) -> Reduced | None:
-            task = Confirm(name, self.options, (*earlier, seen.trial), seen.outcome)
+            task = Confirm(name, options, (*earlier, seen.trial), seen.outcome)
             ending = self._run(task, uses_table=not is_case(name))
             if not _notes(ending, Began):
                 return None
@@ -131,6 +158,7 @@ class Survey:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             self._last = self.pool.run(task, size, Path(folder), MAX_TIMEOUT, warm, disposable=True)
+        self._imports = imported_files(note for log in self._last.logs for note in log.notes) | self._imports
         for refusal in _notes(self._last, UsageError):
             raise refusal
         return self._last
@@ -147,6 +175,19 @@ def _raise_own_failure(ending: Ending) -> None:
         raise InternalError.of(fault.summary, fault.detail)
 
 
+def _ran_out_of_time(ending: Ending) -> bool:
+    """Not so if a rank's short wait for its peers ended, after an error of its own."""
+    if not ending.faults or ending.faults[0].kind != "hang":
+        return False
+    return not any(outcome.is_fault for outcome in _raised_alone(ending).values())
+
+
+def _raised_alone(ending: Ending) -> dict[int, Outcome]:
+    """By rank. One that has raised alone waits for the others in rankwise's own exchange."""
+    waiting = [log for log in ending.logs if log.notes and isinstance(log.notes[-1], Raised)]
+    return {log.rank: log.notes[-1].outcome for log in waiting if any("in gather" in frame for frame in log.frames)}
+
+
 def _outcome_of_loss(ending: Ending) -> Outcome:
     """Of the trial in which the ranks ended."""
     cause = ending.faults[0]
@@ -157,9 +198,6 @@ def _outcome_of_loss(ending: Ending) -> Outcome:
         return Outcome(
             "crash", stage, "", f"rank {cause.rank} {cause.summary}", cause.detail, (cause.rank,), parted=True
         )
-    # A rank that has raised alone waits for the others in rankwise's own exchange.
-    waiting = [log for log in ending.logs if log.notes and isinstance(log.notes[-1], Raised)]
-    if alone := [log for log in waiting if any("in gather" in frame for frame in log.frames)]:
-        raised: Outcome = alone[0].notes[-1].outcome
-        return replace(raised, kind="error", ranks=tuple(log.rank for log in alone), parted=True)
+    if alone := _raised_alone(ending):
+        return replace(next(iter(alone.values())), kind="error", ranks=tuple(alone), parted=True)
     return Outcome("hang", stage, "", cause.summary, cause.detail, tuple(log.rank for log in ending.logs), parted=True)

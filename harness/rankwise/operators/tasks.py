@@ -1,18 +1,18 @@
 """Runs in a rank: the jobs of `rankwise ops`. The first rank notes each trial as it starts, and then its outcome."""
 
-import time
 import warnings
 from dataclasses import dataclass, replace
 
 from rankwise.internals import distributed, dynamo
 from rankwise.operators.bench import Bench, Entered
 from rankwise.operators.culprit import find_culprit
-from rankwise.operators.options import Options
+from rankwise.operators.options import Options, is_case
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.samples import operator_names, samples_of
 from rankwise.operators.trials import Chooser, Trial
 from rankwise.ranks.member import Member
 from rankwise.records.errors import UsageError
+from rankwise.runner.imports import note_imports
 
 _MOST_SHRINKS_EAGER, _MOST_SHRINKS_COMPILED = 60, 2
 
@@ -31,10 +31,6 @@ class Began:
     position: Position
     # None while the round's trials are being chosen.
     trial: Trial | None
-
-
-class OutOfTime:
-    """The search stopped with trials left."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +68,7 @@ class ListNames:
 
 @dataclass(frozen=True)
 class Search:
-    """An operator's trials from `start` on, until they are done, the ranks have parted, or time is up."""
+    """An operator's trials from `start` on, until they are done or the ranks have parted."""
 
     name: str
     options: Options
@@ -80,13 +76,15 @@ class Search:
 
     def __call__(self, member: Member) -> None:
         _join(member)
+        note_imports(member.note)
         bench = Bench(member, self.options, patience=1)
         try:
-            chooser = Chooser(*samples_of(self.name, self.options.seed), self.options, member.device)
+            chooser = Chooser(
+                *samples_of(self.name, self.options.seed), is_case(self.name), self.options, member.device
+            )
         except UsageError as error:
             return _tell(member, error)
-        used, deadline = self.start.rounds_used, time.monotonic() + self.options.seconds_per_operator
-        has_tried = False  # An operator with no trial would count as unsupported.
+        used = self.start.rounds_used
         for number in range(self.start.round, chooser.count):
             if used >= self.options.samples:
                 break
@@ -94,11 +92,8 @@ class Search:
             member.limit_time(self.options.timeout)
             trials = chooser.trials(number)
             for index in range(self.start.trial if number == self.start.round else 0, len(trials)):
-                if has_tried and any(bench.gather(time.monotonic() > deadline)):
-                    return _tell(member, OutOfTime())
                 _tell(member, Began(Position(number, index, used), trials[index]))
                 outcome = bench.run(trials[index])
-                has_tried = True
                 _tell(member, outcome)
                 if outcome.parted:
                     return None
@@ -130,12 +125,12 @@ class Confirm:
         if len(self.trials) > 1 or best.outcome.parted or not best.outcome.is_like(self.seen):
             return
         if best.outcome.stage == "parallel":
-            bench.options = replace(self.options, backend=None, timeout=bench.patience)  # A simpler trial may hang.
+            bench.options = replace(self.options, backend=None)
         best = self._shrunk(bench, best)
         _tell(member, Entered(best.outcome.stage))
         distributed.forget_sharding_decisions()
         if best.outcome.stage == "parallel":
-            member.limit_time(bench.patience)
+            member.limit_time(self.options.timeout)
             _tell(member, replace(best, culprit=find_culprit(bench, best.trial)))
         elif self.options.is_dynamic:
             bench.options = replace(self.options, is_dynamic=False)

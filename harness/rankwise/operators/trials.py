@@ -28,14 +28,20 @@ class Trial:
 
     samples: tuple[Sample, ...]
     placements: tuple[Placed, ...]
+    # The outputs' gradients arrive sharded along this dimension. Without one, they arrive placed as the outputs are.
+    gradient_dim: int | None = None
 
     @property
     def is_replicated(self) -> bool:
-        return all(placement == REPLICATE for placed in self.placements for placement in placed)
+        inputs = {placement for placed in self.placements for placement in placed}
+        return inputs == {REPLICATE} and self.gradient_dim is None
+
+    def with_randomness(self) -> "Trial":
+        return replace(self, samples=tuple(sample.with_randomness() for sample in self.samples))
 
     def traits(self, mesh: Sequence[int]) -> tuple[str, ...]:
         """What is special about the placements."""
-        found = set()
+        found = set() if self.gradient_dim is None else {"a sharded gradient"}
         for shape, placed in zip(self.samples[0].shapes, self.placements, strict=True):
             for dim, size in enumerate(shape):
                 parts = math.prod(n for n, placement in zip(mesh, placed, strict=True) if placement == f"Shard({dim})")
@@ -50,6 +56,8 @@ class Trial:
         for number, placed in enumerate(self.placements):
             shapes = " then ".join(str(list(sample.shapes[number])) for sample in self.samples)
             inputs.append(f"{tensor_name(number)}: {shapes} {' '.join(placed)}")
+        if self.gradient_dim is not None:
+            inputs.append(f"the gradient: Shard({self.gradient_dim})")
         return f"{self.samples[0].call} with {'; '.join(inputs)}"
 
     def simpler(self) -> Iterator["Trial"]:
@@ -67,8 +75,10 @@ class Trial:
 class Chooser:
     """Trials come in rounds, one for each sample and form. A round depends on no other, so a run can go on at any."""
 
-    def __init__(self, samples: list[Sample], may_vary: bool, options: Options, device: torch.device) -> None:
-        self.may_vary, self.options, self.device = may_vary, options, device
+    def __init__(
+        self, samples: list[Sample], may_vary: bool, is_case: bool, options: Options, device: torch.device
+    ) -> None:
+        self.may_vary, self.is_case, self.options, self.device = may_vary, is_case, options, device
         order = _unlike_first(samples, random.Random(options.seed))
         # Each pass gives every sample its next form, and neighbours start with different ones.
         forms = itertools.product(range(len(_FORMS)), enumerate(order))
@@ -92,7 +102,16 @@ class Chooser:
         if other := self._first_accepted(choose.sample(others, len(others))):
             # Only the arguments tell these from the trials before, so a cache whose key lacks one gives a stale answer.
             trials += [replace(trial, samples=(other,)) for trial in trials[1 : 1 + _WITH_OTHER_ARGUMENTS]]
-        return trials
+        return trials + self._with_sharded_gradients(trials[0])
+
+    def _with_sharded_gradients(self, trial: Trial) -> list[Trial]:
+        """In a model the next layer places the gradient, so backward's rule meets placements that no output has."""
+        expected = expected_of(trial.samples[0], self.device)
+        if not (self.is_case and expected and expected.backward):
+            return []
+        outputs = [value for key, value in expected.forward.items() if key.kind == "output"]
+        dims = max(value.ndim for value in outputs if isinstance(value, torch.Tensor))
+        return [replace(trial, gradient_dim=dim) for dim in range(dims)]
 
     def _first_accepted(self, samples: Sequence[Sample]) -> Sample | None:
         return next((sample for sample in samples[:12] if expected_of(sample, self.device)), None)

@@ -12,11 +12,12 @@ from rankwise.internals.cuda import keep_cuda_forkable
 from rankwise.parity.layout import Layout
 from rankwise.ranks.ending import Ending, Fault
 from rankwise.ranks.machine import BackendPolicy
-from rankwise.ranks.pool import Pool
+from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.ranks.torchrun import Launch
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Verdict
+from rankwise.runner.imports import imported_files
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import (
     MODEL_RAISED,
@@ -30,6 +31,11 @@ from rankwise.runner.tasks import (
 )
 
 _STAGES = ("reference", "parallel", "compiled")
+
+
+def second_timeout(seconds: float) -> float:
+    """For the second try after a timeout, which tells a hang from a slow machine."""
+    return min(3 * seconds, MAX_TIMEOUT)
 
 
 class Failed(Exception):
@@ -49,6 +55,8 @@ class Runner:
         # All that the ranks of the last run noted, even if it failed.
         self.notes: list[Any] = []
         self.devices: list[str] = []
+        # The digest of each of the user's files that any run has imported, since this was last cleared.
+        self.imports: dict[str, str] = {}
 
     def settle(self, source: CaseSource, recipe: Recipe) -> Recipe:
         """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
@@ -77,26 +85,41 @@ class Runner:
         return verdict
 
     def ask(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
-        """Do `work` on the recipe's ranks, and return the first rank's answer."""
+        """Do `work` on the recipe's ranks, and return the first rank's answer.
+
+        Past the runner's own timeout they get a second, longer try. A `timeout` that is given here is final.
+        """
+        ending = self._run(source, recipe, work, ranks, timeout or self.timeout)
+        # Ranks that have issued different collectives will never meet, however long they get.
+        if not timeout and _timed_out(ending) and not ending.parting(finished=False):
+            longer = second_timeout(self.timeout)
+            self.announce(f"no end after {self.timeout:g} s; trying once more, for {longer:g} s")
+            ending = self._run(source, recipe, work, ranks, longer)
+        if faults := ending.faults:
+            raise Failed(_verdict_of(faults, ending, recipe))
+        return next(note.value for note in ending.logs[0].notes if isinstance(note, Answer))
+
+    def _run(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int, timeout: float) -> Ending:
         warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
         if recipe.backend == "inductor" and not ranks:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
-            ending = self.pool.run(
-                task, size, Path(folder), timeout or self.timeout, warm, on_note=self._show, disposable=True
-            )
+            ending = self.pool.run(task, size, Path(folder), timeout, warm, on_note=self._show, disposable=True)
         self.notes = [note for log in ending.logs for note in log.notes]
         self.devices = [log.seat.device for log in ending.logs]
-        if faults := ending.faults:
-            raise Failed(_verdict_of(faults, ending, recipe))
-        return next(note.value for note in ending.logs[0].notes if isinstance(note, Answer))
+        self.imports = imported_files(self.notes) | self.imports
+        return ending
 
     def _show(self, rank: int, note: object) -> None:
         if rank == 0 and isinstance(note, Position):
             self.progress(f"{note.stage}: {note.where}")
         elif rank == 0 and isinstance(note, Announcement):
             self.announce(note.text)
+
+
+def _timed_out(ending: Ending) -> bool:
+    return bool(ending.timeout and ending.faults and ending.faults[0].kind == "hang")
 
 
 def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:

@@ -5,6 +5,7 @@ import importlib
 import shlex
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rankwise.models import BUILT_IN
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
+from rankwise.runner.imports import are_unchanged
 
 if TYPE_CHECKING:
     from rankwise.parity.case import Case
@@ -44,8 +46,22 @@ class CaseSource:
         return Path(__file__).parents[1] / "models" / f"{self.built_in}.py" if self.built_in else Path(self.name)
 
     def digest(self) -> str | None:
-        """Of the case's own file, not of what that imports."""
-        return None if self.hub_name is not None else hashlib.sha256(self._read()).hexdigest()
+        """Of the case's own file, or of an `hf:` folder's listing. A model on the hub has none."""
+        if self.hub_name is None:
+            return hashlib.sha256(self._read()).hexdigest()
+        if not Path(self.hub_name).is_dir():
+            return None
+        files = sorted(file for file in Path(self.hub_name).iterdir() if file.is_file())
+        listing = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+        return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+    def is_unchanged_since(self, details: Mapping[str, Any]) -> bool:
+        """Whether a result with these details is about the case, and the files that it imports, as they are now."""
+        if "imports" not in details:
+            # Earlier releases did not record them. Only a case file can have any.
+            is_file = self.hub_name is None and not self.built_in
+            return not is_file and details.get("case_sha256") in (None, self.digest())
+        return details.get("case_sha256") == self.digest() and are_unchanged(details["imports"])
 
     def command(self, verb: str, recipe: Recipe) -> str:
         layers = ["--layers", str(self.layers)] if self.layers else []

@@ -91,16 +91,20 @@ class Timing:
 
 
 def still_holds(earlier: Result, cell: Cell, timing: Timing | None) -> bool:
-    """Whether an earlier pass is about the case as it is now, and has the timings that are asked for."""
+    """Whether an earlier result is about the case as it is now, and a pass has the timings that are asked for."""
     details = earlier.details or {}
-    if details.get("case_sha256") not in (None, cell.source.digest()):
+    # A cell that was refused has no details, and nothing says which file was to blame.
+    if earlier.outcome == "error" or not cell.source.is_unchanged_since(details):
         return False
+    if earlier.failed:
+        return True
     timed = details.get("timing")
     return not timing or bool(timed and all(timed.get(name, value) == value for name, value in asdict(timing).items()))
 
 
 def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Result:
     started, torch = time.monotonic(), version("torch")
+    runner.imports = {}
     try:
         options, digest = dict(cell.options), cell.source.digest()
         recipe = runner.settle(
@@ -129,5 +133,11 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
         backend=verdict.ranks_backend,
         devices=runner.devices,
         rerun=rerun,
-        details={"verdict": verdict.verdict, "stage": verdict.stage, "timing": speed, "case_sha256": digest},
+        details={
+            "verdict": verdict.verdict,
+            "stage": verdict.stage,
+            "timing": speed,
+            "case_sha256": digest,
+            "imports": runner.imports,
+        },
     )

@@ -9,6 +9,7 @@ from rankwise.ranks.member import Member
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Stage
+from rankwise.runner.imports import note_imports
 from rankwise.runner.source import CaseSource
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class CaseTask:
         from rankwise.parity.errors import ModelError
 
         member.join()
+        note_imports(member.note)
         try:
             member.note(Answer(self.work(self.source.load(), self.recipe, member)))
         except (UsageError, InternalError) as error:

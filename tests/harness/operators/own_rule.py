@@ -9,6 +9,7 @@ from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor.experimental import register_sharding
 
 RULE = os.environ.get("RULE", "right")
+SLEPT = []
 
 
 @torch.library.custom_op("own::running_total", mutates_args=())
@@ -20,8 +21,8 @@ def running_total(x: torch.Tensor, dim: int) -> torch.Tensor:
             os.abort()
         if RULE == "hangs":
             time.sleep(600)
-    if RULE == "slow":
-        time.sleep(1)
+        if RULE == "slow" and not SLEPT:
+            SLEPT.append(time.sleep(6))
     return x.cumsum(dim)
 
 

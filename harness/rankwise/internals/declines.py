@@ -1,0 +1,142 @@
+"""Tell an exception with which torch declines a call from any other, by its type and by where it was raised."""
+
+import contextlib
+import dis
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+from torch.distributed.tensor import DTensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from rankwise.internals.modes import AroundDTensorOperators
+from rankwise.internals.trees import tensors
+
+_TORCH = f"{Path(torch.__file__).parent}/"
+_RANKWISE = f"{Path(__file__).parents[1]}/"
+_PYTHON = sysconfig.get_path("stdlib")
+_DTENSOR = "distributed/tensor/"
+# These say so by their type, wherever torch raises them.
+_DECLINING_TYPES = (
+    NotImplementedError,
+    Unsupported,
+    UserError,
+    GuardOnDataDependentSymNode,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+# Elsewhere DTensor declines with a general type. These files raise it for nothing else that a call can bring about.
+_DECLINING_FILES: dict[str, tuple[type[Exception], ...]] = {
+    "_dispatch.py": (RuntimeError,),
+    "_dtensor_spec.py": (ValueError,),
+    "_ops/_math_ops.py": (ValueError,),
+    "_ops/_tensor_ops.py": (RuntimeError,),
+    "_ops/_view_ops.py": (RuntimeError,),
+    "_ops/utils.py": (RuntimeError,),
+    "_redistribute.py": (RuntimeError,),
+    "_utils.py": (ValueError,),
+    "placement_types.py": (ValueError,),
+}
+# In these, only this function declines with that type.
+_DECLINING_FUNCTIONS = {("_redistribute.py", "redistribute_local_tensor"): AssertionError}
+
+
+def is_declined(error: BaseException) -> bool:
+    """Whatever the user's code raises is not, and neither is anything that comes out of the user's sharding rule."""
+    chain = list(_chain(error))
+    return not any(map(_is_users, chain)) and any(map(_declines, chain))
+
+
+@contextlib.contextmanager
+def declining_plain_operands() -> Iterator[list[str]]:
+    """Decline an operator that gets plain tensors beside DTensors, and yield a list of those.
+
+    DTensor does so too, but from native code, with a RuntimeError that nothing tells from a kernel's.
+    """
+    declined: list[str] = []
+
+    def guard(operator: Any, args: Any, kwargs: Any) -> Any:
+        if any(not isinstance(each, DTensor) and each.numel() != 1 for _, each in tensors((args, kwargs))):
+            declined.append(str(operator))
+            raise NotImplementedError(f"{operator} got a plain tensor beside a DTensor")
+        return operator(*args, **kwargs)
+
+    with AroundDTensorOperators(guard):
+        yield declined
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error and those that it wraps. Dynamo wraps with `from None`, which leaves only the context."""
+    seen: set[int] = set()
+    link: BaseException | None = error
+    while link and id(link) not in seen:
+        seen.add(id(link))
+        yield link
+        link = link.__cause__ or (link.__context__ if isinstance(link, TorchDynamoException) else None)
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    """Outermost first."""
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _file(entry: TracebackType) -> str:
+    return entry.tb_frame.f_code.co_filename
+
+
+def _in_torch(entry: TracebackType) -> str | None:
+    """The file's path inside torch. Bytecode that an overlay links to may name the installed torch's folder."""
+    module = entry.tb_frame.f_globals.get("__name__", "")
+    return _file(entry).rpartition("/torch/")[2] if module.partition(".")[0] == "torch" else None
+
+
+def _is_foreign(entry: TracebackType) -> bool:
+    """A user's code may be installed, so this is all but torch, rankwise, Python's own and generated code."""
+    file = _file(entry)
+    is_pythons = file.startswith(_PYTHON) and "-packages/" not in file
+    return not (is_pythons or file.startswith(("<", _TORCH, _RANKWISE)) or _in_torch(entry))
+
+
+def _is_raise_statement(entry: TracebackType) -> bool:
+    """If not, the exception came out of a kernel or of the interpreter."""
+    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _is_users(error: BaseException) -> bool:
+    entries = _entries(error)
+    is_in_propagation = False
+    for entry in entries:
+        is_in_propagation |= _in_torch(entry) == f"{_DTENSOR}_sharding_prop.py"
+        if is_in_propagation and _is_foreign(entry):
+            return True
+    return bool(entries) and _is_foreign(entries[-1]) and _is_raise_statement(entries[-1])
+
+
+def _declines(error: BaseException) -> bool:
+    if isinstance(error, _DECLINING_TYPES):
+        return True
+    entries = _entries(error)
+    # One that has a cause only passes on what happened further in.
+    if not entries or error.__cause__ or not _is_raise_statement(entries[-1]):
+        return False
+    path = _in_torch(entries[-1]) or ""
+    if not path.startswith(_DTENSOR):
+        return False
+    file = path.removeprefix(_DTENSOR)
+    function = entries[-1].tb_frame.f_code.co_name
+    return type(error) in (*_DECLINING_FILES.get(file, ()), _DECLINING_FUNCTIONS.get((file, function)))

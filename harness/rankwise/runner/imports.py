@@ -1,0 +1,67 @@
+"""The user's files that ranks import, so that a stored result can be told from a stale one."""
+
+import functools
+import hashlib
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Imported:
+    path: str
+    digest: str
+
+
+def note_imports(note: Callable[[Imported], None]) -> None:
+    """Runs in a rank. Each file is noted as it is loaded, since the rank may crash on what is in it."""
+    libraries = _library_folders()
+
+    def noting(load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def noted(loader: Any, *args: Any) -> Any:
+            path = Path(loader.path).absolute()
+            if not str(path).startswith(libraries) and not _is_generated():
+                note(Imported(str(path), _digest(path)))
+            return load(loader, *args)
+
+        return noted
+
+    # The loaders also see a module that is loaded by its path, and never enters `sys.modules`.
+    for kind, method in ((SourceFileLoader, "get_code"), (ExtensionFileLoader, "create_module")):
+        setattr(kind, method, noting(getattr(kind, method)))
+
+
+def _is_generated() -> bool:
+    """Whether the module that is being loaded is a compiler's kernel."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    importer = next((name for name in callers if name != __name__ and "importlib" not in name), "")
+    return importer.startswith(("torch._inductor.", "triton."))
+
+
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders += [folder for name in ("torch", "rankwise") for folder in sys.modules[name].__path__]
+    return tuple(f"{Path(folder).absolute()}/" for folder in folders)
+
+
+def imported_files(notes: Iterable[object]) -> dict[str, str]:
+    return {note.path: note.digest for note in notes if isinstance(note, Imported)}
+
+
+def are_unchanged(imports: Mapping[str, str]) -> bool:
+    return all(_digest(Path(path)) == digest for path, digest in imports.items())
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"
