@@ -8,7 +8,7 @@ import pytest
 from commands import assert_refused, rankwise
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import MAX_FILE_BYTES, Shard, read_results
-from test_results import STORED
+from test_results import STORED, report
 
 TESTS = """
 import os, pytest
@@ -48,6 +48,71 @@ def test_a_second_run_with_no_result_is_not_the_first_ones_pass(project, flag):
     assert project.report()[0] == 1
     assert project.run("--ranks-resume").parseoutcomes()["passed"] == 8
     assert project.report() == (0, "8 passed\n")
+
+
+@pytest.mark.parametrize("death", ["import nowhere", "import os; os._exit(3)"])
+@pytest.mark.parametrize("is_first", [False, True], ids=["after a pass", "first run"])
+def test_a_run_that_dies_in_a_conftest_leaves_a_mark(project, death, is_first):
+    if not is_first:
+        project.run()
+    conftest = project.pytester.makeconftest(death)
+    project.run()
+    assert (project.report()[0], "unfinished runs" in project.report()[1]) == (1, True)
+    conftest.unlink()
+    assert project.run("--ranks-resume").parseoutcomes()["passed"] == 8
+    assert project.report() == (0, "8 passed\n")
+
+
+def test_what_runs_no_test_leaves_the_results_as_they_are(project):
+    project.run()
+    stored = (project.pytester.path / "out.jsonl").read_text()
+    for flag in ("--collect-only", "--help", "--fixtures"):
+        assert project.run(flag).ret == 0
+    assert (project.pytester.path / "out.jsonl").read_text() == stored
+
+
+@pytest.mark.parametrize("command", ["sweep", "ops"])
+def test_a_case_that_no_longer_loads_leaves_a_mark(tmp_path, command):
+    (tmp_path / "out").write_text(STORED.replace('"failed"', '"passed"'))
+    (tmp_path / "case.py").write_text("def build(:")
+    assert_refused(rankwise(command, "case.py", "--results=out", cwd=tmp_path), "syntax error")
+    assert rankwise("report", tmp_path / "out").returncode == 1
+
+
+@pytest.mark.parametrize("flag", ["--ranks-resume", "test_other.py"])
+def test_a_collection_error_fails_the_report_until_it_is_mended(project, flag):
+    project.pytester.makepyfile(test_other="import nowhere")
+    project.run("--continue-on-collection-errors")
+    project.run("test_it.py")
+    assert project.report()[0] == 1
+    project.pytester.makepyfile(test_other="def test_other(): assert __name__")
+    project.run(flag)
+    assert project.report() == (0, "9 passed\n")
+
+
+def test_a_class_that_fails_to_collect_is_not_mended_by_its_neighbours(project):
+    broken = "class TestBroken:\n    @pytest.mark.parametrize('absent', [1])\n    def test_it(self): ..."
+    project.pytester.makepyfile(test_it=TESTS + broken)
+    project.run("--continue-on-collection-errors")
+    assert (project.report()[0], "8 passed, 1 error" in project.report()[1]) == (1, True)
+
+
+def test_a_collection_error_is_not_mended_by_another_shard_or_job(tmp_path):
+    error = ("t.py", "error", {"backend": None, "shard": "1/2", "run": "first"})
+    beside = ("u.py::a", "passed", {"shard": "1/2", "run": "first"})
+    for later, status in (({}, 0), ({"shard": "2/2"}, 1), ({"backend": "nccl"}, 1), ({"torch": "2.16.0"}, 1)):
+        assert (
+            report(tmp_path, [], [error, beside, ("t.py::a", "passed", later | {"selection": "t.py"})]).returncode
+            == status
+        )
+
+
+def test_expectations_are_not_rewritten_by_several_workers(project, monkeypatch):
+    monkeypatch.setenv("EXPECTTEST_ACCEPT", "1")
+    refused = project.run("-p", "xdist.plugin", "-n", "2")
+    assert refused.ret == pytest.ExitCode.USAGE_ERROR
+    refused.stderr.fnmatch_lines(["*EXPECTTEST_ACCEPT cannot be used with -n*"])
+    assert project.run("-p", "xdist.plugin", "-n", "0").ret == 0
 
 
 @pytest.mark.parametrize("dies_at", [0, 1])
@@ -131,7 +196,7 @@ def test_files_that_cannot_be_used_get_one_line(tmp_path):
 def test_results_that_cannot_be_written_end_the_run_with_the_cause(project):
     for flag, cause in (("=", "--ranks-results is empty"), ("=/proc/out", "cannot write /proc/out")):
         project.run(f"--ranks-results{flag}").stderr.fnmatch_lines([f"ERROR: {cause}*"])
-    project.pytester.makepyfile(test_it="import os\ndef test_it(): os.mkdir('out.jsonl')")
+    project.pytester.makepyfile(test_it="import os\ndef test_it(): os.remove('out.jsonl'); os.mkdir('out.jsonl')")
     result = project.run()
     assert (result.ret, "INTERNALERROR" in result.stdout.str()) == (pytest.ExitCode.USAGE_ERROR, False)
     result.stdout.fnmatch_lines(["*cannot write*out.jsonl*"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rankwise.records.results import Result
+from rankwise.records.results import WHOLE, Result
 from rankwise.records.runs import Pass, passes
 from rankwise.records.signature import same_cause
 
@@ -58,8 +58,8 @@ class Changes:
 def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
     """Each side has the results of one file after another."""
     files = [_File(results) for results in current]
-    now = history_of(result for file in files for result in file.standing)
-    before = history_of(result for results in baseline for result in _File(results).standing)
+    now = history_of(_without_mended([result for file in files for result in file.standing]))
+    before = history_of(_without_mended([result for results in baseline for result in _File(results).standing]))
     changes = Changes(vanished=[result for file in files for result in file.vanished if result.test not in before])
     for test, setups in now.items():
         earlier = before.get(test, {})
@@ -101,6 +101,27 @@ class _File:
                 gone.pop((result.torch, result.test), None)
         self.standing = [r for r in results if not r.is_start and (r.torch, r.test) not in gone]
         self.vanished = [r for news in lost.values() for r in news if (r.torch, r.test) in gone and _is_test(r)]
+
+
+def _without_mended(results: list[Result]) -> list[Result]:
+    """Less each collection error whose tests have since run: on the same torch, in its shard, and in no other job."""
+    backends: dict[str, set[str]] = {}
+    for result in results:
+        backends.setdefault(result.run, set()).update(filter(None, [result.backend]))
+
+    def mends(later: Result, error: Result) -> bool:
+        if later.at < error.at or later.torch != error.torch or later.part not in (error.part, WHOLE):
+            return False
+        if backends[error.run] and backends[later.run] and backends[error.run].isdisjoint(backends[later.run]):
+            return False
+        # It may be one class of a file, beside which the others ran. Earlier releases did not say.
+        collector = (error.details or {}).get("collector")
+        if collector is None and later.run == error.run:
+            return False
+        name = error.test if collector is None else collector
+        return "::" in later.test and (name in ("", ".") or later.test.startswith((f"{name}::", f"{name}/")))
+
+    return [each for each in results if _is_test(each) or not any(mends(later, each) for later in results)]
 
 
 def _is_test(result: Result) -> bool:

@@ -13,13 +13,13 @@ import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
-from rankwise.cli.session import check_writable, open_runner, write_json
+from rankwise.cli.session import LAUNCH, check_writable, open_runner, write_json
 from rankwise.operators.options import SAMPLES, Options, is_case
 from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
 from rankwise.records.mesh import MeshShape
-from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, Shard
 from rankwise.records.signature import signature
 from rankwise.records.verdict import SCHEMA
@@ -60,13 +60,15 @@ def ops(
         _make_folder(scripts)
     log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
     earlier = log.earlier if log else {}
+    if log and (not LAUNCH or LAUNCH.leads):
+        log.mark()  # A case that no longer loads must not leave its last pass standing.
     for name in filter(is_case, asked):
         CaseSource(name).precheck()
 
     found: dict[str, Result] = {}
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
-        refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
         if log:
+            log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
             log.begin()
         runner.progress("loading the operators")
         from rankwise.operators.survey import Survey

@@ -10,12 +10,12 @@ import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
-from rankwise.cli.session import open_runner
+from rankwise.cli.session import LAUNCH, open_runner
 from rankwise.parity.layout import Layout
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
-from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, Shard
 from rankwise.runner.source import CaseSource
 from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
@@ -71,6 +71,8 @@ def sweep(
     names = [cell.name for cell in selected]
     log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
     earlier = log.earlier if log else {}
+    if log and (not LAUNCH or LAUNCH.leads):
+        log.mark()  # A case that no longer loads must not leave its last pass standing.
     for source in sources:
         source.precheck()
     timing = Timing(repeat, iterations_per_run) if repeat else None
@@ -84,8 +86,8 @@ def sweep(
     pending = {cell.name for cell in cells if not is_settled(cell)}
     outcomes = []
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
-        refuse_other_setups(earlier.values(), version("torch"), lambda size: runner.pool.backend_for(size)[0])
         if log:
+            log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
             log.begin()
         show, runner.progress = runner.progress, lambda text: None
         for number, cell in enumerate(cells, 1):

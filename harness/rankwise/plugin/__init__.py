@@ -1,5 +1,7 @@
 """The pytest plugin. It loads in every pytest run, so nothing here imports torch until a `ranks` test is selected."""
 
+import os
+
 import pytest
 
 from rankwise.internals.cuda import keep_cuda_forkable
@@ -42,6 +44,18 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.known_args_namespace.ranks_adopt:
         variables = early_config.stash[VARIABLES] = ImportVariables()
         early_config.add_cleanup(variables.stop)
+    if early_config.known_args_namespace.ranks_results:
+        _mark_start(early_config)
+
+
+def _mark_start(config: pytest.Config) -> None:
+    from rankwise.plugin import marker, results
+
+    try:
+        if not config.pluginmanager.has_plugin(marker.COLD_RANK):
+            results.mark_start(config)
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -57,6 +71,7 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         _refuse_empty_values(config)
         _refuse_misread_paths(config)
+        _refuse_parallel_rewrites(config)
         # Later plugins are asked first, and reruns of disabled tests must come before the controller.
         for part in (controller, results, disabled):
             part.install(config)
@@ -68,6 +83,13 @@ def _refuse_empty_values(config: pytest.Config) -> None:
     for option in ("--ranks-results", "--ranks-disabled", "--ranks-shard"):
         if config.getoption(option) == "":
             raise UsageError(f"{option} is empty; is a shell variable unset?")
+
+
+def _refuse_parallel_rewrites(config: pytest.Config) -> None:
+    """expecttest edits a file by line numbers, and allows only for the edits of its own process."""
+    distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
+    if distributes and os.environ.get("EXPECTTEST_ACCEPT"):
+        raise UsageError("EXPECTTEST_ACCEPT cannot be used with -n: workers would spoil each other's edits; use -n 0")
 
 
 def _refuse_misread_paths(config: pytest.Config) -> None:

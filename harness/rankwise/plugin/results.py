@@ -1,7 +1,9 @@
 """`--ranks-results`, `--ranks-resume` and `--ranks-shard`."""
 
+import argparse
 import os
 import sys
+import traceback
 import uuid
 from collections.abc import Callable, Generator
 from importlib.metadata import version
@@ -13,12 +15,41 @@ from rankwise.plugin.controller import rerun_command
 from rankwise.plugin.in_rank import SIGNATURE
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
-from rankwise.records.result_log import ResultLog, refuse_other_setups
+from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, Shard
 from rankwise.records.signature import signature
 
 DISABLED_REASON = "on the disabled list: "
 _DONE = "rankwise_done"
+_LOG = pytest.StashKey[ResultLog]()
+# With these, pytest runs no test.
+_IDLE_OPTIONS = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
+
+def mark_start(config: pytest.Config) -> None:
+    """Before any `conftest.py` is imported, since a run that dies there must not leave the last one's pass standing."""
+    options = config.known_args_namespace
+    is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
+    if options.ranks_results and not (is_follower or _is_xdist_worker() or _is_idle(options)):
+        config.stash[_LOG] = _open_log(config, options)
+        config.stash[_LOG].mark()
+
+
+def _is_xdist_worker() -> bool:
+    """It has no `workerinput` yet, and its environment is also that of any pytest that its tests start."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return "__channelexec__" in callers
+
+
+def _is_idle(options: argparse.Namespace) -> bool:
+    return any(getattr(options, name, None) for name in _IDLE_OPTIONS)
+
+
+def _open_log(config: pytest.Config, options: argparse.Namespace) -> ResultLog:
+    shard = Shard.parse(options.ranks_shard) if options.ranks_shard else None
+    return ResultLog(
+        config.invocation_params.dir / options.ranks_results, options.ranks_resume, version("torch"), shard
+    )
 
 
 def install(config: pytest.Config) -> None:
@@ -28,8 +59,9 @@ def install(config: pytest.Config) -> None:
         raise UsageError("--ranks-resume needs --ranks-results FILE")
     # A worker takes the leader's list, since the file grows while workers collect.
     done = set(getattr(config, "workerinput", {}).get(_DONE, ()))
-    if path and not hasattr(config, "workerinput") and not config.option.collectonly:
-        log = ResultLog(config.invocation_params.dir / path, resume, version("torch"), shard, _selection(config))
+    if path and not hasattr(config, "workerinput") and not _is_idle(config.option):
+        log = config.stash.get(_LOG, None) or _open_log(config, config.option)
+        log.select(_selection(config))
         recorder = Recorder(config, log)
         config.pluginmanager.register(recorder, "rankwise-results")
         done = set(recorder.log.earlier)
@@ -104,8 +136,12 @@ class Recorder:
         policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
         gpus = Machine.detect().gpus if any(result.backend for result in log.earlier.values()) else 0
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", sys.maxsize))
-        refuse_other_setups(log.earlier.values(), self.torch, lambda size: policy.choose(gpus, min(size, per_node))[0])
-        if log.had_results:
+        log.refuse_other_setups(lambda size: policy.choose(gpus, min(size, per_node))[0])
+        # A worker takes a separate word that is a file for a test's path, so that file must wait for the workers.
+        is_separate_word = config.getoption("ranks_results") in config.invocation_params.args
+        if config.getoption("tx", None) and is_separate_word and not log.had_results:
+            log.withdraw()
+        else:
             log.begin()
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -131,7 +167,8 @@ class Recorder:
             lines = [line[1:].strip() for line in text.splitlines() if line.startswith("E ")]
             cause = signature(lines[-1] if lines else text)
             test = report.nodeid.partition("::")[0]
-            result = Result(test, "error", self.torch, self.log.run, signature=cause, message=text)
+            details = {"collector": report.nodeid}
+            result = Result(test, "error", self.torch, self.log.run, signature=cause, message=text, details=details)
             self._store(lambda: self.log.append(result))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -28,7 +28,7 @@ class ResultLog:
     ) -> None:
         stored = read_results(path) if path.exists() else []
         self.path, self.torch, self.shard = path.absolute(), torch, shard or WHOLE
-        self.selection = hashlib.sha256(repr(selection).encode()).hexdigest()[:12]
+        self.select(selection)
         # Release 0.1.0 left this beside the results of a run that died before its first result.
         self._old_marker = self.path.with_name(f".{path.name}.started")
         last = passes(stored)[-1] if stored and not self._old_marker.exists() else None
@@ -40,18 +40,48 @@ class ResultLog:
         self._begun = False
         with self._locked() as file:
             _mend_last_line(file)
-            if not file.seek(0, os.SEEK_END):
-                self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
+        self.withdraw()
 
-    def begin(self) -> None:
+    def select(self, selection: object) -> None:
+        self.selection = hashlib.sha256(repr(selection).encode()).hexdigest()[:12]
+
+    def mark(self) -> None:
         """Until this run has a result, a line stands in for it, so that nobody takes other results for all there is."""
-        if self._begun or not (self.had_results or self.shard != WHOLE):
+        if self._start or self._begun:
             return
-        self._begun = True
         message = "this run has given no result: it is still going, or it was stopped"
         self._start = self._own(Result(START, "error", self.torch, self.run, message=message, remaining=1))
         with self._locked() as file:
             _write(file, self._start)
+
+    def withdraw(self) -> None:
+        """Undo `mark`, down to the file that it made."""
+        with self._locked() as file:
+            self._withdraw_start(file)
+            file.flush()
+            if not file.seek(0, os.SEEK_END):
+                self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
+
+    def refuse_other_setups(self, backend_for: Callable[[int], str]) -> None:
+        """A resumption that is refused leaves the file as it was."""
+        for result in self.earlier.values():
+            if result.torch != self.torch:
+                difference = f"torch {result.torch}, and this is {self.torch}"
+            elif result.backend and result.backend != (backend := backend_for(len(result.devices))):
+                difference = f"the {result.backend} backend, and this is {backend}"
+            else:
+                continue
+            self.withdraw()
+            raise UsageError(f"cannot resume: the results are from {difference}")
+
+    def begin(self) -> None:
+        """The run goes ahead, so its mark takes the place of those of the dead runs that it makes up for."""
+        if self._begun:
+            return
+        self._start = None  # An earlier mark may lack the selection. It goes with the others.
+        self.mark()
+        self._begun = True
+        with self._locked() as file:
             _remove_starts(file, self._replaces)
             self._old_marker.unlink(missing_ok=True)
 
@@ -118,11 +148,3 @@ def _mend_last_line(file: BinaryIO) -> None:
             file.write(b"\n")
         except ValueError:
             file.truncate(file.tell() - len(last))
-
-
-def refuse_other_setups(earlier: Iterable[Result], torch: str, backend_for: Callable[[int], str]) -> None:
-    for result in earlier:
-        if result.torch != torch:
-            raise UsageError(f"cannot resume: the results are from torch {result.torch}, and this is {torch}")
-        if result.backend and result.backend != (backend := backend_for(len(result.devices))):
-            raise UsageError(f"cannot resume: the results are from the {result.backend} backend, and this is {backend}")
