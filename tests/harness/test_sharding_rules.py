@@ -61,6 +61,14 @@ def test_a_rule_that_raises_what_torch_declines_with_is_an_error(command, tmp_pa
     assert (status, "error in the parallel stage: NotImplementedError" in text) == (1, True), text
 
 
+@periodic
+@pytest.mark.parametrize("strategy", ["[None], [Replicate(), None]", "[0], [0, None]"])
+def test_a_rule_whose_answer_makes_torch_raise_is_an_error(command, tmp_path, strategy):
+    case = variant(tmp_path, RAISES.format(statement=f"return [({strategy})]"))
+    status, text = command("no-rule", "ops", case, "--samples=1")
+    assert (status, "error in the parallel stage" in text) == (1, True), text
+
+
 def test_a_plain_tensor_beside_a_dtensor_is_declined_and_no_fault(command, tmp_path):
     case = variant(tmp_path, "Model.forward = lambda self, x, dim: x + torch.ones(x.shape)")
     status, text = command("none", "ops", case, "--samples=1")

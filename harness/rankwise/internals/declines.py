@@ -35,20 +35,19 @@ _DECLINING_TYPES = (
     DynamicOutputShapeException,
     UnsupportedOperatorException,
 )
-# Elsewhere DTensor declines with a general type. These files raise it for nothing else that a call can bring about.
-_DECLINING_FILES: dict[str, tuple[type[Exception], ...]] = {
-    "_dispatch.py": (RuntimeError,),
-    "_dtensor_spec.py": (ValueError,),
-    "_ops/_math_ops.py": (ValueError,),
-    "_ops/_tensor_ops.py": (RuntimeError,),
-    "_ops/_view_ops.py": (RuntimeError,),
-    "_ops/utils.py": (RuntimeError,),
-    "_redistribute.py": (RuntimeError,),
-    "_utils.py": (ValueError,),
-    "placement_types.py": (ValueError,),
+# Elsewhere DTensor declines with a general type: in these files and functions, where `*` is any function.
+_DECLINING_PLACES: dict[tuple[str, str], tuple[type[Exception], ...]] = {
+    ("_dispatch.py", "*"): (RuntimeError,),
+    ("_dtensor_spec.py", "dim_map"): (ValueError,),
+    ("_ops/_math_ops.py", "nll_loss_forward_strategy"): (ValueError,),
+    ("_ops/_tensor_ops.py", "gen_unbind_strategy"): (RuntimeError,),
+    ("_ops/_view_ops.py", "*"): (RuntimeError,),
+    ("_redistribute.py", "redistribute_local_tensor"): (RuntimeError, AssertionError),
+    ("_utils.py", "assert_no_mixed_partial_types"): (ValueError,),
+    ("placement_types.py", "_partition_value"): (ValueError,),
 }
-# In these, only this function declines with that type.
-_DECLINING_FUNCTIONS = {("_redistribute.py", "redistribute_local_tensor"): AssertionError}
+# This one declines an operator that works in place. For any other, its RuntimeError is about a faulty rule.
+_DECLINING_IN_PLACE = "_ops/utils.py", "expand_to_full_mesh_op_strategy"
 
 
 def is_declined(error: BaseException) -> bool:
@@ -138,5 +137,7 @@ def _declines(error: BaseException) -> bool:
     if not path.startswith(_DTENSOR):
         return False
     file = path.removeprefix(_DTENSOR)
-    function = entries[-1].tb_frame.f_code.co_name
-    return type(error) in (*_DECLINING_FILES.get(file, ()), _DECLINING_FUNCTIONS.get((file, function)))
+    frame = entries[-1].tb_frame
+    if (file, frame.f_code.co_name) == _DECLINING_IN_PLACE:
+        return type(error) is RuntimeError and bool(frame.f_locals["op_schema"].op._schema.is_mutable)
+    return any(type(error) in _DECLINING_PLACES.get((file, name), ()) for name in (frame.f_code.co_name, "*"))
