@@ -132,6 +132,23 @@ def test_a_random_output_hides_no_fault_of_the_compiled_stage(command, tmp_path)
         assert (seen, "mismatch in the compiled stage" in text) == (status, bool(status)), text
 
 
+ONCE = """
+    def forward(self, x, dim):
+        y = total(x, dim)
+        if type(x) is not torch.Tensor and torch.distributed.get_rank() == 0 and not os.path.exists(__file__ + ".seen"):
+            open(__file__ + ".seen", "w").close()
+            y.detach().to_local().add_(1)
+        return y
+    Model.forward = forward
+"""
+
+
+@periodic
+def test_a_wrong_result_that_does_not_come_again_is_still_a_fault(command, tmp_path):
+    status, text = command("none", "ops", variant(tmp_path, ONCE), "--samples=1")
+    assert (status, "did not show again on fresh ranks" in text) == (1, True), text
+
+
 LATE = """
     import time
     def forward(self, x, dim):

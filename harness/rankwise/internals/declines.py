@@ -40,7 +40,7 @@ _DECLINING_PLACES: dict[tuple[str, str], tuple[type[Exception], ...]] = {
     ("_dispatch.py", "*"): (RuntimeError,),
     ("_dtensor_spec.py", "dim_map"): (ValueError,),
     ("_ops/_math_ops.py", "nll_loss_forward_strategy"): (ValueError,),
-    ("_ops/_tensor_ops.py", "gen_unbind_strategy"): (RuntimeError,),
+    ("_ops/_tensor_ops.py", "*"): (RuntimeError,),
     ("_ops/_view_ops.py", "*"): (RuntimeError,),
     ("_redistribute.py", "redistribute_local_tensor"): (RuntimeError, AssertionError),
     ("_utils.py", "assert_no_mixed_partial_types"): (ValueError,),

@@ -19,7 +19,7 @@ from rankwise.records.verdict import Verdict
 
 @dataclass(frozen=True)
 class Fault:
-    """One confirmed cause, in its smallest trial."""
+    """One cause, in its smallest trial."""
 
     operator: str
     options: Options
@@ -32,6 +32,8 @@ class Fault:
     needs_dynamic: bool = False
     # How many trials showed it.
     trials: int = 1
+    # False if fresh ranks did not show it again, as with a race.
+    is_repeatable: bool = True
 
     @property
     def signature(self) -> str:
@@ -52,6 +54,8 @@ class Fault:
         notes = [f"smallest: {self.trial}", *(f"only after: {trial}" for trial in self.earlier[:3])]
         if self.culprit:
             notes.append(f"first wrong: {self.culprit}")
+        if not self.is_repeatable:
+            notes.append("it did not show again on fresh ranks, so its script may pass: is there a race?")
         if self.needs_dynamic:
             notes.append("it passes with static shapes")
         if bug := bug_of_operator(self.signature, version("torch")):
@@ -87,7 +91,7 @@ class Report:
     # How the trials ended on the long-lived ranks.
     counts: Counter[Kind]
     faults: tuple[Fault, ...]
-    # What fresh ranks did not repeat.
+    # The crashes that fresh ranks did not repeat.
     unconfirmed: tuple[str, ...]
     unjudged: Counter[str]
     ran_backward: bool

@@ -115,12 +115,14 @@ class Survey:
         return replace(self.options, timeout=second_timeout(self.options.timeout))
 
     def _fault_of(self, name: str, group: list[_Tried]) -> Fault | None:
-        first = group[0]
-        if first.outcome.kind == "hang":
-            # It has hung twice, and the others in its group may only be slow.
-            return self._confirm(name, first) or Fault(name, self.options, first.trial, first.outcome, first.earlier)
-        smallest = sorted(group, key=lambda each: each.trial.samples[0].elements)[:2]
-        return next(filter(None, (self._confirm(name, each) for each in smallest)), None)
+        """None for a crash that does not come again, since that may have come from outside."""
+        kind = group[0].outcome.kind
+        # The first hang came twice, and the others in its group may only be slow.
+        tries = group[:1] if kind == "hang" else sorted(group, key=lambda each: each.trial.samples[0].elements)[:2]
+        fault = next(filter(None, (self._confirm(name, each) for each in tries)), None)
+        if fault or kind == "crash":
+            return fault
+        return Fault(name, self.options, tries[0].trial, tries[0].outcome, is_repeatable=False)
 
     def _confirm(self, name: str, seen: _Tried) -> Fault | None:
         options = self.options if seen.outcome.kind == "hang" else self._patient
