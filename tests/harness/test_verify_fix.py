@@ -200,6 +200,18 @@ def test_a_change_to_the_tests_alone_verifies_nothing(checkout):
     assert (done.returncode, "No selected test failed before" in done.stdout) == (1, True), done.stdout
 
 
+def test_a_new_test_that_lacks_only_its_helper_before_the_patch_verifies_nothing(checkout):
+    helper = changing("torch/testing/_internal/helper.py", "", "VALUE = 1\n")
+    test = "def test_new(): assert os.path.exists(os.path.dirname(ORIGIN) + '/testing/_internal/helper.py')\n"
+    test = changing(
+        "test/test_added.py", "", f"{SEES_THE_PATCH}ORIGIN = importlib.util.find_spec('torch').origin\n{test}"
+    )
+    done = rankwise(*pull_request(checkout, helper, test), cwd=checkout)
+    assert (done.returncode, "No selected test failed before" in done.stdout) == (1, True), done.stdout
+    (checkout.parent / "pr.diff").write_text(helper + test)
+    assert rankwise("verify-fix", "--patch", checkout.parent / "pr.diff", cwd=checkout).returncode == 0
+
+
 def test_selected_tests_that_the_patch_does_not_fit_are_refused(checkout):
     done = rankwise(*pull_request(checkout, touching("test/test_old.py")), cwd=checkout)
     assert_refused(done, "does not apply to the tests here: test/test_old.py")

@@ -3,7 +3,9 @@
 import importlib.util
 import os
 import shutil
+import sys
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
 
 from rankwise.internals.caches import compile_caches_in
@@ -12,7 +14,9 @@ from rankwise.records.errors import UsageError
 
 def installed_torch() -> Path:
     """torch's folder. Finding it does not import it, which could write bytecode there."""
-    spec = importlib.util.find_spec("torch")
+    # `python -m` puts the current folder first, which may be a checkout whose sources were never built.
+    paths = sys.path[1:] if Path(sys.path[0]).absolute() == Path.cwd() else sys.path
+    spec = PathFinder.find_spec("torch", paths) or importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise UsageError("torch is not installed")
     return Path(spec.origin).parent

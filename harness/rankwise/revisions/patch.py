@@ -35,6 +35,19 @@ class Patch:
     def tests(self) -> list[str]:
         return [path for path in self.paths if _TEST.search(path)]
 
+    @property
+    def test_helpers(self) -> list[str]:
+        """The part of `product` that only tests use. Where there is no other, it is the fix itself."""
+        helpers = [path for path in self.product if path.startswith("torch/testing/_internal/")]
+        return helpers if helpers != self.product else []
+
+    def overlay(self, paths: Sequence[str], root: Path) -> None:
+        """Make a torch in `root` that has the changes to these files."""
+        git(root, "init", "--quiet")  # Or git would look for a repository above it.
+        make_overlay(root, paths)
+        if complaint := self.apply(paths, root):
+            raise UsageError(f"the patch does not apply to {installed_torch()}: {complaint}")
+
     def apply(self, paths: Sequence[str], root: Path, *flags: str) -> str | None:
         """Apply the changes to these files. Returns git's complaint."""
         only = [f"--include={glob.escape(path)}" for path in paths]
@@ -66,9 +79,7 @@ def apply_to_overlay(text: str, root: Path, checkout: Path | None = None) -> Pat
             raise UsageError(f"the patch changes {path}, which needs a rebuild of torch (C++ or generated code)")
     if not patch.product:
         raise UsageError(f"the patch changes nothing under torch/, only {', '.join(patch.paths[:5])}")
-    make_overlay(root, patch.product)
-    if complaint := patch.apply(patch.product, root):
-        raise UsageError(f"the patch does not apply to {installed_torch()}: {complaint}")
+    patch.overlay(patch.product, root)
     return patch
 
 

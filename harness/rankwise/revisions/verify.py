@@ -112,18 +112,22 @@ def verify_fix(
     overlay = work / "overlay"
     overlay.mkdir()
     patch = apply_to_overlay(text, overlay, checkout)
+    unfixed = work / "helpers" if patch.test_helpers else None
+    if unfixed:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
+        unfixed.mkdir()
+        patch.overlay(patch.test_helpers, unfixed)
     sides: list[Side] = []
-    for name, root in (("before", None), ("after", overlay)):
+    for name, root in (("before", unfixed), ("after", overlay)):
         sides.append({})
         (work / name).mkdir()
         # Each side has its own, so that what one's tests write does not reach the other.
         workspace = Workspace.make(patch, work / name / "tests")
         for turn in range(repeat):
             progress(f"{name}: running the tests" + (f" ({turn + 1} of {repeat})" if repeat > 1 else ""))
-            for result in _run_tests(arguments, workspace, work / name, turn, root):
+            for result in _run_tests(arguments, workspace, work / name, turn, root, is_before=name == "before"):
                 sides[-1].setdefault(result.test, []).append(result)
         _refuse_unpatched_tests(workspace, sides[-1])
-    return Verification(patch, workspace.applied, arguments, repeat, *sides)
+    return Verification(patch, [*patch.test_helpers, *workspace.applied], arguments, repeat, *sides)
 
 
 def _refuse_unpatched_tests(workspace: Workspace, side: Side) -> None:
@@ -135,7 +139,7 @@ def _refuse_unpatched_tests(workspace: Workspace, side: Side) -> None:
 
 
 def _run_tests(
-    arguments: Sequence[str], workspace: Workspace, folder: Path, turn: int, overlay: Path | None
+    arguments: Sequence[str], workspace: Workspace, folder: Path, turn: int, overlay: Path | None, is_before: bool
 ) -> list[Result]:
     file = folder / f"{turn}.jsonl"
     # Expected failures and disabled tests must really run: they are what a fix is for.
@@ -153,8 +157,8 @@ def _run_tests(
     results = [result for result in read_results(file) if not result.is_start] if file.exists() else []
     # `ops` has status 2 where torch declines every trial, and the patch may be the missing rule.
     is_declined = words[0] != "pytest" and all(result.outcome == "skipped" for result in results)
-    # On the overlay, a run that ends early is the patch's doing: its missing tests count against it.
-    if not overlay and (not results or (status not in (0, 1) and not is_declined)):
+    # After the patch, a run that ends early is the patch's doing: its missing tests count against it.
+    if is_before and (not results or (status not in (0, 1) and not is_declined)):
         last = [line for line in output.splitlines() if line.strip() and not line.startswith((" ", "="))][-1:]
         why = "selected no test" if status == 5 else f"ended with status {status}: {''.join(last)}"
         raise UsageError(f"before the patch, {words[0]} {why}")

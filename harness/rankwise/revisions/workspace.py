@@ -17,7 +17,7 @@ _MOST_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Workspace:
-    """Where one side's tests run. Without test files in the patch, that is the user's folder itself."""
+    """Where one side's tests run. Where nothing would differ, that is the user's folder itself."""
 
     # The user's folder, and the one that stands in for it.
     original: Path
@@ -31,7 +31,8 @@ class Workspace:
     def make(cls, patch: Patch, folder: Path) -> "Workspace":
         """`folder` does not exist yet."""
         here = Path.cwd()
-        if not patch.tests:
+        is_checkout = _is_torch(here / "torch")
+        if not (patch.tests or is_checkout):
             return cls(here, here)
         base = _base(patch.tests)
         settings = (each for each in (base, *base.parents) if any((each / name).is_file() for name in _PYTEST_SETTINGS))
@@ -46,7 +47,7 @@ class Workspace:
         git(root, "init", "--quiet")  # Or git would look for a repository above it.
         complaints = {path: _apply(patch, path, root) for path in patch.tests}
         applied = tuple(path for path, complaint in complaints.items() if not complaint)
-        if not applied and not any((root / path).exists() for path in patch.tests):
+        if not (applied or is_checkout) and not any((root / path).exists() for path in patch.tests):
             return cls(here, here)
         return cls(original, copy, applied, tuple((root / path, why) for path, why in complaints.items() if why))
 
@@ -80,12 +81,16 @@ def _base(tests: Sequence[str]) -> Path:
     return here
 
 
+def _is_torch(folder: Path) -> bool:
+    """A checkout's own sources would be imported in place of the torch that each side is given."""
+    return folder.name == "torch" and (folder / "__init__.py").exists()
+
+
 def _mirror(source: Path, target: Path, base: Path, copied: set[Path]) -> None:
     """The rest of a checkout may be many gigabytes, so its folders are links."""
     target.mkdir(parents=True)
     for entry in source.iterdir():
-        # A checkout's own sources would be imported in place of the torch that each side is given.
-        if entry.name == ".git" or (entry.name == "torch" and (entry / "__init__.py").exists()):
+        if entry.name == ".git" or _is_torch(entry):
             continue
         if base.is_relative_to(entry):
             _mirror(entry, target / entry.name, base, copied)
