@@ -76,6 +76,10 @@ def default_group(group: dist.ProcessGroup) -> Iterator[None]:
         dist.distributed_c10d._update_default_pg(before)
 
 
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
 def forget_sharding_decisions() -> None:
     """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
     from torch.distributed.tensor import debug

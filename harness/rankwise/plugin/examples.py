@@ -1,6 +1,7 @@
 """Runs in a rank: make Hypothesis try the same examples on every rank, and none after the first that fails."""
 
 import functools
+import itertools
 import sys
 from typing import Any
 
@@ -21,7 +22,38 @@ def keep_in_step(item: pytest.Item, seed: int) -> None:
     own = test._hypothesis_internal_use_settings
     phases = [phase for phase in own.phases if phase in (Phase.explicit, Phase.generate)]
     test._hypothesis_internal_use_settings = settings(own, phases=phases, deadline=None, report_multiple_bugs=False)
-    test.hypothesis.inner_test = _failing_once(test.hypothesis.inner_test)
+    test.hypothesis.inner_test = _failing_once(_assuming_alike(test.hypothesis.inner_test))
+
+
+def _assuming_alike(body: Any) -> Any:
+    """If only some ranks reject an example, their collectives would from then on join different examples."""
+    from hypothesis.errors import UnsatisfiedAssumption
+
+    from rankwise.internals.distributed import default_store
+
+    store = functools.cache(default_store)
+    numbers = itertools.count(1)
+
+    @functools.wraps(body)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        agree = functools.partial(_agree, store(), next(numbers))
+        try:
+            result = body(*args, **kwargs)
+        except UnsatisfiedAssumption:
+            agree("rejected")
+            raise
+        agree("ran")
+        return result
+
+    return guarded
+
+
+def _agree(store: Any, example: int, outcome: str) -> None:
+    """It waits for nobody, since a peer may be in a collective. The later rank sees the difference."""
+    first = store.compare_set(f"rankwise/example/{example}", "", outcome).decode()
+    if first != outcome:
+        pytest.fail(f"`assume` depends on the rank: this one {outcome} example {example}, and another {first} it")
 
 
 def _failing_once(body: Any) -> Any:
