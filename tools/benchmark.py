@@ -1,9 +1,10 @@
 """The figures of docs/figures.md. Run it on an idle machine.
 
-python tools/benchmark.py harness|adopt|flat|many-ranks|check|scaling|real-model|audit|explain|report|overlay|doctor ...
+python tools/benchmark.py [NAME...], where a name is one of the functions at the end of this file, such as many-ranks
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shlex
@@ -200,6 +201,26 @@ def audit() -> None:
     print(f"  whole audit: {seconds:.1f} s, {peak / own_peak:.2f}× its memory")
 
 
+def audit_files() -> None:
+    """The same audit beside a checkpoint of 10 GB and beside an empty folder, in turns."""
+    script = (
+        "import torch\nmodel = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
+        "for step in range(9):\n    model(torch.ones(8)).sum().backward()\n    optimizer.step()\n"
+        "    torch.save(model.state_dict(), CHECKPOINT)\n"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        with Path(folder, "large.pt").open("wb") as file:
+            file.writelines(itertools.repeat(os.urandom(10**7), 1000))
+            os.fsync(file.fileno())
+        seconds: dict[str, list[float]] = {"none.pt": [], "large.pt": []}
+        for name in list(seconds) * 5:
+            files = {"train.py": script.replace("CHECKPOINT", repr(f"{folder}/{name}"))}
+            seconds[name].append(run(f"rankwise audit -- {sys.executable} train.py", files)[0])
+        assert Path(folder, "large.pt").stat().st_size == 10**10
+    alone, beside = map(statistics.median, seconds.values())
+    print(f"audit: {alone:.2f} s, and {beside:.2f} s beside 10 GB that the script overwrites ({beside / alone:.2f}×)")
+
+
 def explain() -> None:
     seconds, _, output = run(f"rankwise explain {CASES}/wrong_decomposition.py --ac none --dynamic off", status=1)
     print(f"explain wrong_decomposition.py: {seconds:.1f} s, {output.count('... trial')} trials")
@@ -239,6 +260,7 @@ if __name__ == "__main__":
         scaling,
         real_model,
         audit,
+        audit_files,
         explain,
         report,
         overlay,

@@ -74,6 +74,7 @@ from torch import nn
 
 mode = sys.argv[1] if sys.argv[1:] else ""
 model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 2))
+assert mode != "customised" or customised
 if mode == "renamed":
     model = nn.Sequential(model)
 if mode == "scaled":
@@ -106,15 +107,13 @@ def small(folder, mode="", against=None, *flags):
 
 def test_a_pass_says_what_it_did_and_leaves_the_users_setup_alone(tmp_path, monkeypatch):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(
-        "import sys\nif 'train.py' in sys.orig_argv: open('customised', 'w')"
-    )
+    (tmp_path / "site" / "sitecustomize.py").write_text("import builtins\nbuiltins.customised = True")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    done, verdict = small(tmp_path)
+    done, verdict = small(tmp_path, "customised")
     assert (verdict["verdict"], [(run["name"], run["steps"]) for run in verdict["runs"]]) == ("pass", [("as given", 3)])
     assert "not checked: the loss's scaling" in done.stdout
     assert "the script's own words" not in done.stdout + done.stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["customised", "site", "train.py", "verdict.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["site", "train.py", "verdict.json"]
 
 
 def test_a_gradient_that_is_a_thousandth_off(tmp_path):

@@ -57,9 +57,8 @@ def install(tmp_path, source):
     if source == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
         (requirement,) = tmp_path.glob("*.whl")
-        assert {name.partition("/")[0].partition("-")[0] for name in zipfile.ZipFile(requirement).namelist()} == {
-            "rankwise"
-        }
+        names = zipfile.ZipFile(requirement).namelist()
+        assert {name.partition("/")[0].partition("-")[0] for name in names} == {"rankwise", "rankwise_audit.pth"}
     venv.create(tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement], check=True)

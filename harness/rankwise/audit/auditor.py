@@ -5,12 +5,12 @@ import shlex
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from rankwise.audit.alone import Fault, SelfCheck
 from rankwise.audit.between import Pair
-from rankwise.audit.launch import ScriptFailed, launch, output_of
+from rankwise.audit.launch.launcher import Launcher
+from rankwise.audit.launch.watch import ScriptFailed, output_of
 from rankwise.audit.recording import Recording
 from rankwise.audit.settings import Settings, messages
 from rankwise.parity.judge.compare import Comparison, findings_in
@@ -21,6 +21,8 @@ from rankwise.parity.judge.piece import Key
 from rankwise.parity.judge.rule import FULL, HALF, Level
 from rankwise.records.errors import UsageError
 from rankwise.records.verdict import Kind, Proof, Stage, Verdict
+
+_SHOWN_FILES = 8
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,11 @@ class Auditor:
         steps: int,
         ignore: Sequence[str],
         timeout: float,
-        folder: Path,
+        launcher: Launcher,
         progress: Callable[[str], None],
     ) -> None:
         self.command, self.against, self.steps, self.timeout = command, against, steps, timeout
-        self.folder, self.progress, self.ignored = folder, progress, Ignored(ignore)
+        self.launcher, self.progress, self.ignored = launcher, progress, Ignored(ignore)
         self.runs: list[dict[str, Any]] = []
         self.notes: list[str] = []
         self.noisy: dict[str, None] = {}
@@ -146,8 +148,7 @@ class Auditor:
         return self._compare((run, recording), (other, reference))
 
     def _record(self, run: Run) -> Recording:
-        folder = self.folder / f"run{len(self.runs) + 1}"
-        stepped = [facts["at"] for facts in messages(self.first.folder, "stepping").values()] if self.first else []
+        folder = self.launcher.records / f"run{len(self.runs) + 1}"
         settings = Settings(
             str(folder),
             self.steps,
@@ -160,15 +161,18 @@ class Auditor:
             nudged=run.nudged,
             round=run.round,
             is_coarse=self.precision is not FULL,
-            saved_between=(min(stepped), time.time()) if stepped else None,
         )
         title, started = f"run {len(self.runs) + 1}, {run.name}", time.monotonic()
         self.runs.append({"name": run.name, "command": shlex.join(run.command)})
         self.progress(f"{title}: starting")
-        launch(run.command, settings, self.timeout, lambda step: self.progress(f"{title}: step {step} of {self.steps}"))
+        self.launcher.run(
+            run.command, settings, self.timeout, lambda step: self.progress(f"{title}: step {step} of {self.steps}")
+        )
         recording = Recording(folder)
         if not recording.last_step:
             why = "ended before its first optimizer step" if recording.ranks else "made no torch optimizer"
+            if not messages(folder, "process"):
+                why = "ended before a Python with the recorder had imported torch"
             raise UsageError(
                 f"{shlex.join(run.command)} {why}, so there is nothing to judge\n{output_of(folder)}".strip()
             )
@@ -225,7 +229,7 @@ class Auditor:
             self.stage,
             where,
             too_noisy=tuple(self.noisy),
-            notes=(*self._in_effect(), *self.notes, *(self._not_checked() if kind == "pass" else ())),
+            notes=(*self._in_effect(), *self.notes, *(self._not_checked() if kind == "pass" else ()), *self._files()),
             proof=Proof(
                 self.steps, self.tensors, first.anywhere("graphs") if first else 0, backends=(*sorted(backends),)
             ),
@@ -249,6 +253,12 @@ class Auditor:
         if "inductor" in first.anywhere("backends"):
             lines.append("Inductor's fallback_random was set, so that compiled dropout draws eager's numbers")
         return lines
+
+    def _files(self) -> list[str]:
+        files = sorted(self.launcher.files)
+        more = f", and {len(files) - _SHOWN_FILES} more" if len(files) > _SHOWN_FILES else ""
+        put_back = [f"put back: {', '.join(files[:_SHOWN_FILES])}{more}"] if files else []
+        return [*put_back, *self.launcher.conflicts]
 
     def _not_checked(self) -> list[str]:
         assert self.first

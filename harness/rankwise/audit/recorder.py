@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -134,7 +133,6 @@ class Recorder:
 
     def _see_gradients(self, optimizer: Optimizer) -> None:
         if self._step == 1:
-            self.settings.tell("stepping", at=time.time())
             self._start(None)  # For a model that has got gradients, though no optimizer holds it.
         with own_work(self.settings), torch.no_grad():
             self.observer.exchanges.look(after_forward=False)

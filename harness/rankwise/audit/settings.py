@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "RANKWISE_AUDIT"
+# No such file can exist, so opening it for writing succeeds only where the keeper answers.
+KEEPER_PROBE = "/dev/null/rankwise-keeper"
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,6 @@ class Settings:
     nudged: bool = False
     round: int = 0
     is_coarse: bool = False
-    # A file that was written between these two times was saved by an earlier run's training.
-    saved_between: tuple[float, float] | None = None
 
     def as_text(self) -> str:
         return json.dumps(asdict(self))

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import itertools
 import multiprocessing
 import os
 import signal
@@ -12,21 +13,38 @@ import time
 import traceback
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
-from rankwise.audit.settings import Settings
+from rankwise.audit.settings import KEEPER_PROBE, Settings, messages
 from rankwise.internals.generators import seed_rank
 from rankwise.internals.imports import after_import
 from rankwise.records.errors import UsageError
 
-# What the interpreter and the compiler write by themselves.
-_NOT_SAVED = ("/__pycache__/", "torchinductor", "/.triton/", "/proc/", "/sys/", "/dev/")
+# A script may run a few before it makes its optimizer, to warm up or to find a batch size.
+_MAX_BACKWARDS_WITHOUT_OPTIMIZER = 50
 
 
 def start() -> None:
     settings = Settings.of_this_process()
+    _exit_unless_files_are_kept(settings)
     after_import("torch", functools.partial(_on_torch, settings))
+
+
+def _exit_unless_files_are_kept(settings: Settings) -> None:
+    """A service that starts a task can pass on the environment, but not the filter."""
+    try:
+        os.close(os.open(KEEPER_PROBE, os.O_WRONLY))
+    except OSError:
+        text = (
+            "the command has another service start Python, where audit cannot keep your files safe;"
+            " run audit where the tasks run, as inside a scheduler's allocation"
+        )
+        with contextlib.suppress(OSError):
+            settings.tell("refusal", text=text)
+        print(f"rankwise: {text}", file=sys.stderr, flush=True)
+        os._exit(2)
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -67,8 +85,7 @@ def _on_torch(settings: Settings, torch: Any) -> None:
         name = multiprocessing.current_process().name
         seed_rank(0 if name == "MainProcess" else zlib.crc32(name.encode()), rank)
         _report_trouble(settings)
-        if settings.saved_between:
-            _refuse_to_resume(settings, *settings.saved_between)
+        _stop_if_no_optimizer_comes(settings)
         _on_first_optimizer(settings, torch)
 
 
@@ -97,37 +114,21 @@ def _report_trouble(settings: Settings) -> None:
     threading.Thread(target=end_with_the_launcher, name="rankwise", daemon=True).start()
 
 
-def _refuse_to_resume(settings: Settings, earliest: float, latest: float) -> None:
-    def check(path: object) -> None:
-        if not isinstance(path, str | os.PathLike):
-            return
-        name = os.path.abspath(os.fsdecode(path))
-        if name.startswith(os.path.dirname(settings.folder)) or any(part in name for part in _NOT_SAVED):
-            return
-        if os.path.isfile(name) and earliest <= os.path.getmtime(name) <= latest:
+def _stop_if_no_optimizer_comes(settings: Settings) -> None:
+    from rankwise.internals.autograd import before_each_backward
+
+    backwards = itertools.count(1)
+
+    def count() -> None:
+        if next(backwards) == _MAX_BACKWARDS_WITHOUT_OPTIMIZER and not messages(Path(settings.folder), "training"):
             settings.tell(
                 "refusal",
-                text=f"a rerun would resume from {name}, which the script saved in an earlier run of this audit;"
-                " switch saving or resuming off, or audit fewer --steps than it takes to save",
+                text=f"the script ran backward {_MAX_BACKWARDS_WITHOUT_OPTIMIZER} times and made no torch optimizer,"
+                " so it was stopped; audit follows the steps of a torch.optim.Optimizer",
             )
             wait_for_the_end()
 
-    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
-            check(arguments[0])
-
-    def check_safetensors(module: Any) -> None:
-        """It opens its files in native code, where Python raises no event."""
-        opener = module.safe_open
-
-        def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
-            check(filename)
-            return opener(filename, *args, **kwargs)
-
-        module.safe_open = safe_open
-
-    sys.addaudithook(on_event)
-    after_import("safetensors", check_safetensors)
+    before_each_backward(count)
 
 
 def _on_first_optimizer(settings: Settings, torch: Any) -> None:

@@ -1,13 +1,12 @@
 """`rankwise audit`."""
 
 import shlex
-import tempfile
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from rankwise.audit.launch.refusals import refuse_remote_start, refuse_several_nodes
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, progress_line, write_json
 from rankwise.ranks.pool import checked_timeout
@@ -24,24 +23,26 @@ def audit(
     json: options.Json = None,
 ) -> None:
     """Check a training script as it is, by running its first steps several times."""
-    from rankwise.audit.launch import refuse_several_nodes
-
     try:
         reference = None if against is None else shlex.split(against)
     except ValueError as error:
         raise UsageError(f"--against is not a command: {error}") from None
     if not command or reference == []:
         raise UsageError("give the command that trains, as in: rankwise audit -- torchrun --nproc-per-node 2 train.py")
-    for each in (command, reference or []):
+    for each in filter(None, (command, reference)):
+        refuse_remote_start(each[0])
         refuse_several_nodes(each)
     check_writable(json)
     seconds = checked_timeout(timeout)
-    from rankwise.audit.auditor import Auditor
+    from rankwise.audit.launch.launcher import open_launcher
 
-    with tempfile.TemporaryDirectory(prefix="rankwise-") as folder, progress_line() as progress:
-        auditor = Auditor(command, reference, steps, ignore or (), seconds, Path(folder), progress)
+    with open_launcher(lambda text: typer.echo(f"rankwise: {text}", err=True)) as launcher, progress_line() as progress:
+        from rankwise.audit.auditor import Auditor
+
+        auditor = Auditor(command, reference, steps, ignore or (), seconds, launcher, progress)
         verdict = auditor.audit()
-    write_json(json, verdict.as_json() | {"first_bad_backend": None, "culprit": None, "runs": auditor.runs})
+    more = {"first_bad_backend": None, "culprit": None, "runs": auditor.runs, "files": sorted(launcher.files)}
+    write_json(json, verdict.as_json() | more)
     if verdict.detail:
         typer.echo(verdict.detail)
     typer.echo(str(verdict))

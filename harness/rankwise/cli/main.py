@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 
 from rankwise.cli import audit, check, ci, explain, ops, revisions, sweep
+from rankwise.cli.outputs import prepare_outputs
 from rankwise.cli.session import LAUNCH
-from rankwise.cli.stale import remove_stale_outputs
 from rankwise.records.errors import InternalError, UsageError
 
 app = typer.Typer(
@@ -52,10 +52,12 @@ def _top(
 
 def main() -> None:
     status = 2
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that temporary folders are removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, signal.default_int_handler)  # So that temporary folders are removed.
     try:
         if not LAUNCH or LAUNCH.leads:
-            remove_stale_outputs(sys.argv[1:])
+            prepare_outputs(sys.argv[1:])
         app(prog_name="rankwise")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2

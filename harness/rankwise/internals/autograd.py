@@ -1,10 +1,12 @@
-"""Find the forward line behind an error in backward."""
+"""Watch the autograd engine: its runs, and the forward line behind an error in one."""
 
 import contextlib
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -12,6 +14,18 @@ import torch.fx.traceback as fx_traceback
 
 ANOMALY_WARNING = "Error detected in "
 _MARK = "forward line: "
+
+
+def before_each_backward(action: Callable[[], None]) -> None:
+    """For `backward` and `grad` alike. Dynamo knows those two by their identity, so they must stay themselves."""
+    run = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def acting(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return run(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = acting
 
 
 @contextlib.contextmanager

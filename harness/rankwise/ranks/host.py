@@ -16,6 +16,7 @@ from typing import Protocol
 import psutil
 
 from rankwise.ranks import parent
+from rankwise.ranks.processes import kill_group
 from rankwise.ranks.protocol import Event, Exited, Order, Start, Started
 
 
@@ -102,7 +103,7 @@ class LocalHost:
 
     def abandon(self) -> list[Event]:
         for pid in filter(None, self._running.values()):
-            parent.kill_group(pid)
+            kill_group(pid)
         lost: list[Event] = [Exited(rank, None, time.time()) for rank in self._running]
         self.close()
         self._running = {}

@@ -4,7 +4,6 @@ The parent never runs a task and never decodes what a rank sends, so every rank 
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import pickle
@@ -19,14 +18,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-import psutil
-
 from rankwise.ranks import member
 from rankwise.ranks.leases import lifeline_is_cut
+from rankwise.ranks.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
 from rankwise.ranks.protocol import STREAMS, Chunk, Exited, Order, Seat, Start, Started, Stream
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 _POLL_SECONDS = 0.1
 
 
@@ -90,9 +86,8 @@ class _Parent:
         if pid == 0:
             try:
                 os.setpgid(0, 0)
-                _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                if os.getppid() == parent:
-                    self.become_rank(child, seat, job, outlets, orders)
+                end_with_parent(parent)
+                self.become_rank(child, seat, job, outlets, orders)
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
@@ -170,26 +165,6 @@ class _Parent:
         if self.job:
             seat = self.job.seats[0]
             shutil.rmtree(seat.folder if abandoned and self.job.disposable else seat.scratch, ignore_errors=True)
-
-
-def kill_group(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
-
-
-def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def end_descendants() -> None:
-    """End what the ranks started outside their process groups; as a subreaper, the parent inherits those."""
-    with contextlib.suppress(ChildProcessError):
-        while True:
-            if os.waitpid(-1, os.WNOHANG)[0] == 0:
-                for process in psutil.Process().children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-                os.waitpid(-1, 0)
 
 
 def serve(control: Connection, warm: bool, lifeline: str | None) -> NoReturn:

@@ -69,6 +69,7 @@ class Result:
 
 
 _FIELDS = tuple(item.name for item in fields(Result))
+_LINE_START = b'{"schema": '
 
 
 def read_results(path: Path) -> list[Result]:
@@ -88,7 +89,9 @@ def _results_in(file: BinaryIO, path: Path) -> Iterator[Result]:
             if line := line.removeprefix(codecs.BOM_UTF8).lstrip():
                 yield _parse(line, f"{path}, line {number}")
         except ValueError:
-            if line.endswith(b"\n") or not line.startswith(b"{") or file.read(1):
+            # A torn line is cut off before the next is added, so some other file of one line must not pass for one.
+            start = _LINE_START if number == 1 else b"{"
+            if line.endswith(b"\n") or not start.startswith(line[: len(start)]) or file.read(1):
                 raise UsageError(f"{path}, line {number}: not a rankwise result") from None
 
 

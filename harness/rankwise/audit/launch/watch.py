@@ -1,42 +1,27 @@
-"""Run the user's command once, with a recorder in each of its processes, and leave none of them behind."""
+"""Watch one run until its ranks have taken their steps, and say how it failed if it did."""
 
 import contextlib
 import os
 import re
 import signal
-import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-import rankwise
-from rankwise.audit.settings import VARIABLE, Settings, messages
+from rankwise.audit.launch.inject import unrecorded_torch
+from rankwise.audit.settings import messages
 from rankwise.ranks.ending import lost_a_peer
-from rankwise.ranks.parent import adopt_orphans, end_descendants
 from rankwise.ranks.stacks import main_thread_frames
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.mesh import name_ranks
 from rankwise.records.verdict import Kind
 
-# The script's Python need not have rankwise installed. The user's own sitecustomize is further along the path.
-_SITECUSTOMIZE = """\
-import importlib, importlib.util, os, sys
-
-sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-own = sys.modules.pop("sitecustomize")
-spec = importlib.util.spec_from_file_location("rankwise", {package!r})
-spec.loader.exec_module(sys.modules.setdefault("rankwise", importlib.util.module_from_spec(spec)))
-importlib.import_module("rankwise.audit.startup").start()
-if importlib.util.find_spec("sitecustomize"):
-    importlib.import_module("sitecustomize")
-else:
-    sys.modules["sitecustomize"] = own
-"""
 # After the ranks that train are done, or one has raised, the others get this long.
 _GRACE_SECONDS = 5
+_SEARCH_SECONDS = 0.5
 _SHOWN_LINES = 30
 
 
@@ -46,34 +31,6 @@ class ScriptFailed(Exception):
     message: str
     ranks: tuple[int, ...]
     detail: str
-
-
-def refuse_several_nodes(command: Sequence[str]) -> None:
-    if match := re.search(r"(?:^| )--(?:nnodes|num[-_]machines)[ =](?:\d+:)?(?!1\b)(\d+)", " ".join(command)):
-        raise UsageError(f"audit works on one node, and this launch is for {match[1]}")
-
-
-def launch(command: Sequence[str], settings: Settings, timeout: float, progress: Callable[[int], None]) -> None:
-    """Until every rank has taken its steps, or the command ends. `progress` gets each step's number."""
-    folder = Path(settings.folder)
-    folder.mkdir()
-    (site := folder.with_suffix(".site")).mkdir()
-    (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package=rankwise.__file__))
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {VARIABLE: settings.as_text(), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-    environment.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
-    adopt_orphans()
-    try:
-        with folder.with_suffix(".log").open("wb") as log:
-            try:
-                process = subprocess.Popen(
-                    command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-                )
-            except OSError as error:
-                raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-        _Watch(folder, process, progress).until_done(timeout)
-    finally:
-        end_descendants()
 
 
 def output_of(folder: Path) -> str:
@@ -88,15 +45,17 @@ def _crash(rank: int, status: int, output: str) -> ScriptFailed:
     return ScriptFailed("crash", f"rank {rank} {how}", (rank,), output)
 
 
-class _Watch:
-    def __init__(self, folder: Path, process: "subprocess.Popen[bytes]", progress: Callable[[int], None]) -> None:
-        self.folder, self.process, self.progress = folder, process, progress
+class Watch:
+    def __init__(self, folder: Path, poll: Callable[[], int | None], progress: Callable[[int], None]) -> None:
+        """`poll` gives the command's exit status, once it has one."""
+        self.folder, self.poll, self.progress = folder, poll, progress
         self.step = 0
+        self._searched_at = time.monotonic()
 
     def until_done(self, timeout: float) -> None:
         deadline, grace_ends = time.monotonic() + timeout, None
         while True:
-            status = self.process.poll()
+            status = self.poll()
             for refusal in messages(self.folder, "refusal").values():
                 raise UsageError(refusal["text"])
             training, done = messages(self.folder, "training"), messages(self.folder, "done")
@@ -111,8 +70,17 @@ class _Watch:
                 return self._raise_any_failure(status, troubled)
             if time.monotonic() > deadline:
                 raise self._hang(timeout)
+            if not training:
+                self._refuse_unrecorded_training()
             self._show_progress()
             time.sleep(0.05)
+
+    def _refuse_unrecorded_training(self) -> None:
+        """It would go on to its end."""
+        if time.monotonic() > self._searched_at + _SEARCH_SECONDS:
+            if cause := unrecorded_torch(self.folder):
+                raise UsageError(cause)
+            self._searched_at = time.monotonic()
 
     def _show_progress(self) -> None:
         step = min((facts["step"] for facts in messages(self.folder, "progress").values()), default=0)
