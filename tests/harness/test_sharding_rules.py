@@ -132,6 +132,18 @@ def test_a_random_output_hides_no_fault_of_the_compiled_stage(command, tmp_path)
         assert (seen, "mismatch in the compiled stage" in text) == (status, bool(status)), text
 
 
+@periodic
+@pytest.mark.parametrize(
+    ("compiled", "status", "words"),
+    [("x @ torch.cat([x, x, x])", 1, "error in the compiled stage"), ("print(x)", 2, "nothing was judged")],
+    ids=["an operator fails", "Dynamo declines"],
+)
+def test_only_what_dynamo_declines_is_unsupported_when_compiled(command, tmp_path, compiled, status, words):
+    forward = f"Model.forward = lambda self, x, dim: {compiled} if torch.compiler.is_compiling() else total(x, dim)"
+    seen, text = command("none", "ops", variant(tmp_path, forward), "--backend=eager", "--samples=1")
+    assert (seen, words in text) == (status, True), text
+
+
 ONCE = """
     def forward(self, x, dim):
         y = total(x, dim)

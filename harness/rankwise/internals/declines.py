@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TorchDynamoException, Unsupported, UserError
+from torch._dynamo.exc import InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError, Unsupported, UserError
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -40,6 +40,7 @@ _DECLINING_PLACES: dict[tuple[str, str], tuple[type[Exception], ...]] = {
     ("_dispatch.py", "*"): (RuntimeError,),
     ("_dtensor_spec.py", "dim_map"): (ValueError,),
     ("_ops/_math_ops.py", "nll_loss_forward_strategy"): (ValueError,),
+    ("_ops/_random_ops.py", "*"): (RuntimeError,),
     ("_ops/_tensor_ops.py", "*"): (RuntimeError,),
     ("_ops/_view_ops.py", "*"): (RuntimeError,),
     ("_redistribute.py", "redistribute_local_tensor"): (RuntimeError, AssertionError),
@@ -53,7 +54,12 @@ _DECLINING_IN_PLACE = "_ops/utils.py", "expand_to_full_mesh_op_strategy"
 def is_declined(error: BaseException) -> bool:
     """Whatever the user's code raises is not, and neither is anything that comes out of the user's sharding rule."""
     chain = list(_chain(error))
-    return not any(map(_is_users, chain)) and any(map(_declines, chain))
+    if isinstance(error, InternalTorchDynamoError) or any(map(_is_users, chain)):
+        return False
+    if any(isinstance(link, TorchRuntimeError) for link in chain):
+        # Dynamo words any failure of an operator by way of an Unsupported.
+        chain = [link for link in chain if not isinstance(link, Unsupported)]
+    return any(map(_declines, chain))
 
 
 @contextlib.contextmanager
