@@ -210,7 +210,8 @@ class Guard:
             raise path_error(errno.EINVAL)
         if self.originals.holds_a_store(source):
             raise path_error(errno.EBUSY)
-        if not _may_remove(source, moving):
+        changes_parent = stat.S_ISDIR(moving.st_mode) and os.path.dirname(source) != os.path.dirname(path)
+        if not _may_remove(source, moving) or (changes_parent and not os.access(source, os.W_OK)):
             raise path_error(errno.EACCES)
         if replaced:
             _require_removable(path, replaced, stat.S_ISDIR(moving.st_mode))

@@ -116,7 +116,10 @@ def _open(caller: Caller, folder: int, address: int, flags: int, mode: int) -> R
 def _rename(caller: Caller, old_folder: int, old: int, new_folder: int, new: int, flags: int = 0) -> Request:
     if flags & 0xFFFFFFFF & ~_RENAME_NOREPLACE:
         raise path_error(errno.EINVAL)  # As on NFS, two names cannot be exchanged in one call.
-    return Rename(_entry(caller, old_folder, old), _entry(caller, new_folder, new), not flags & _RENAME_NOREPLACE)
+    source = _entry(caller, old_folder, old)
+    if caller.text(new).endswith("/") and not stat.S_ISDIR(os.lstat(source).st_mode):
+        raise path_error(errno.ENOTDIR)
+    return Rename(source, _entry(caller, new_folder, new), not flags & _RENAME_NOREPLACE)
 
 
 def _link(caller: Caller, old_folder: int, old: int, new_folder: int, new: int, flags: int = 0) -> Request:
