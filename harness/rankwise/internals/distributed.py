@@ -80,6 +80,16 @@ def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def unlisted_gloo_group(name: str, ranks: list[int]) -> Any:
+    """A Gloo group that only its members make, and that c10d does not know of. `name` must be new.
+
+    Where the default group has a `device_id`, `new_group` would have the other ranks wait in `ncclCommSplit`.
+    """
+    store = dist.PrefixStore(name, default_store())
+    timeout = dist.distributed_c10d._get_default_timeout(dist.Backend("gloo"))
+    return dist.ProcessGroupGloo(store, ranks.index(dist.get_rank()), len(ranks), timeout)
+
+
 def forget_sharding_decisions() -> None:
     """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
     from torch.distributed.tensor import debug

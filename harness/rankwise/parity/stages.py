@@ -3,8 +3,6 @@
 import functools
 from dataclasses import replace
 
-import torch.distributed as dist
-
 from rankwise.parity.capture.evidence import Evidence
 from rankwise.parity.plan import Plan
 from rankwise.parity.programs.calls import JoinedCalls, joined_calls
@@ -70,5 +68,5 @@ class Stages:
     def _joined(self, version: Version, by_rank: Reference) -> Reference:
         """The judge runs it, alone in its process group."""
         calls = JoinedCalls(self._joined_calls, 0, True, lambda turn, key: by_rank.table(turn).shapes(key))
-        plain = self.setup.plain(version, calls, dist.new_group([0]))
+        plain = self.setup.plain(version, calls, self.setup.world.solo_group())
         return Reference(self.setup.scratch, plain if self.setup.world.is_judge else None, is_joined=True)

@@ -35,6 +35,13 @@ class World:
             self.data_group = self.data_mesh.get_group()
         # A group of its own, so that a model's stray collective never pairs with one of the checker's.
         self.side = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
+        self._solo_group: Any = None
+
+    def solo_group(self) -> Any:
+        """A group of this rank alone. Each rank gets one, since torch names a mesh's groups by how many a rank has."""
+        if self._solo_group is None:
+            self._solo_group, _ = dist.new_subgroups(group_size=1)
+        return self._solo_group
 
     def everyone(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
+from rankwise.internals.distributed import unlisted_gloo_group
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 from rankwise.records.files import SCRATCH_VARIABLE
@@ -35,7 +35,8 @@ class Scratch:
     def __init__(self, world: World) -> None:
         self.world = world
         # Two hosts never share one: a network file system would not keep their mappings coherent.
-        self.folder = scratch_root() / f"rankwise-{world.from_rank(0, uuid.uuid4().hex[:12])}-{socket.gethostname()}"
+        name = f"rankwise-{world.from_rank(0, uuid.uuid4().hex[:12])}"
+        self.folder = scratch_root() / f"{name}-{socket.gethostname()}"
         with writing():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             (self.folder / f"rank.{world.rank}").touch()
@@ -43,9 +44,14 @@ class Scratch:
         self.neighbours = sorted(int(marker.suffix[1:]) for marker in self.folder.glob("rank.*"))
         self.is_keeper = world.rank == self.neighbours[0]
         keepers = sorted(set(world.everyone(self.neighbours[0])))
-        # None if all ranks share one disk.
-        self.keepers = dist.new_group(keepers, backend="gloo") if len(keepers) > 1 else None
+        self.has_several_disks = len(keepers) > 1
+        self._keepers = unlisted_gloo_group(name, keepers) if self.has_several_disks and self.is_keeper else None
         self._numbers = itertools.count()
+
+    def sum_over_disks(self, tensor: torch.Tensor) -> None:
+        """In place. A collective of the keepers."""
+        assert self._keepers
+        self._keepers.allreduce([tensor]).wait()
 
     def new_folder(self) -> Path:
         """All ranks ask in the same order, and so get the same names."""

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from rankwise.parity.capture.scratch import Scratch, mapped, raw_bytes, writing
 from rankwise.parity.judge.piece import Box, Key, Piece, Value
@@ -105,7 +104,7 @@ class Table(Mapping[Key, Value]):
         for theirs in self.world.everyone(own):
             for slot, entry in theirs.items():
                 self._index[slot] = self._index.get(slot) or entry
-        if self.scratch.keepers is not None:
+        if self.scratch.has_several_disks:
             for stored in dict.fromkeys(entry for entry in self._index.values() if isinstance(entry, _Stored)):
                 if self.scratch.is_keeper and stored.nbytes:
                     self._join_disks(stored)
@@ -119,7 +118,7 @@ class Table(Mapping[Key, Value]):
         dtype = stored.dtype if stored.is_sum else torch.uint8
         whole = mapped(self.folder / stored.file, (stored.nbytes // dtype.itemsize,), dtype, shared=True)
         for part in whole.split(_SENT_AT_ONCE):
-            dist.all_reduce(part, group=self.scratch.keepers)
+            self.scratch.sum_over_disks(part)
 
     def __getitem__(self, key: Key) -> Value:
         entry = self._index[self._slot(key)]
