@@ -32,6 +32,7 @@ from rankwise.parity.capture.live import pieces_of
 from rankwise.parity.errors import describe_error
 from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
 from rankwise.parity.judge.piece import ABSENT, Key, Piece, Value
+from rankwise.parity.programs.devices import Device
 from rankwise.ranks.member import Member
 from rankwise.records.verdict import Finding, Stage
 
@@ -57,6 +58,8 @@ class _Report:
     error: Outcome | None
     shares: list[Share]
     collectives: list[int]
+    # Whether a kernel has ended this rank's CUDA context.
+    lost_device: bool
 
 
 class _Ended(Exception):
@@ -196,14 +199,16 @@ class Bench:
             # Whether torch declines on all ranks or on some decides the verdict, so that must not hang on their speed.
             if error.is_fault:
                 self.member.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
-        reports: list[_Report] = self.gather(_Report(error, own, distributed.collectives_issued(self.mesh)))
+        lost_device = error is not None and Device(self.member.device).is_lost()
+        collectives = distributed.collectives_issued(self.mesh)
+        reports: list[_Report] = self.gather(_Report(error, own, collectives, lost_device))
         if error:
             self.member.limit_time(self.options.timeout)
         if errors := {rank: report.error for rank, report in enumerate(reports) if report.error}:
-            is_alone = len(errors) < len(reports)
-            parted = is_alone or any(report.collectives != reports[0].collectives for report in reports)
+            is_fatal = len(errors) < len(reports) or any(report.lost_device for report in reports)
+            parted = is_fatal or any(report.collectives != reports[0].collectives for report in reports)
             first = next(iter(errors.values()))
-            raise _Ended(replace(first, kind="error" if is_alone else first.kind, ranks=tuple(errors), parted=parted))
+            raise _Ended(replace(first, kind="error" if is_fatal else first.kind, ranks=tuple(errors), parted=parted))
         return findings_in(compare([report.shares for report in reports], None, least_size=LEAST_SIZE, all_shared=True))
 
     def _outcome_of(self, error: Exception, where: str) -> Outcome:

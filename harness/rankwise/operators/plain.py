@@ -14,6 +14,7 @@ from rankwise.internals.trees import leaves
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
 from rankwise.parity.judge.piece import Key, Value
+from rankwise.parity.programs.devices import Device
 
 Function = Callable[..., Any]
 Values = dict[Key, Value]
@@ -104,8 +105,25 @@ class _Run:
 @functools.lru_cache(maxsize=64)
 def expected_of(sample: Sample, device: torch.device, nudge: int = 0) -> Expected | None:
     """None if the plain operator refuses the sample. A `nudge` of 1 or -1 moves each input by a rounding error."""
-    start = [_nudged(tensor.detach(), nudge, number).to(device) for number, tensor in enumerate(sample.tensors)]
-    state = torch.get_rng_state()
+    start = [_nudged(tensor.detach(), nudge, number) for number, tensor in enumerate(sample.tensors)]
+    if device.type != "cpu" and not sample.needs_gpu and not _is_accepted(sample, start):
+        return None
+    expected = _expected_of(sample, [tensor.to(device) for tensor in start], device, nudge)
+    Device(device).synchronize()  # A kernel's failed assertion must not pass for a refusal, of this and all later ones.
+    return expected
+
+
+def _is_accepted(sample: Sample, start: Sequence[torch.Tensor]) -> bool:
+    """Whether the CPU takes it. There an index out of range raises; on a GPU it ends the CUDA context."""
+    try:
+        _Run.of(sample, start)
+    except Exception:
+        return False
+    return True
+
+
+def _expected_of(sample: Sample, start: Sequence[torch.Tensor], device: torch.device, nudge: int) -> Expected | None:
+    state = Device(device).random_state()
     try:
         with Probe() as probe:
             function_of(sample)(*(tensor.clone() for tensor in start))
@@ -114,7 +132,7 @@ def expected_of(sample: Sample, device: torch.device, nudge: int = 0) -> Expecte
     except Exception:
         return None
     # No mode sees what a custom operator draws inside.
-    draws = probe.draws or not torch.equal(state, torch.get_rng_state())
+    draws = probe.draws or state != Device(device).random_state()
     if nudge and (unmoved := expected_of(sample, device)):
         return Expected(run.forward, run.backward(unmoved.not_in_loss), draws, unmoved.random, unmoved.not_in_loss)
     if not draws:

@@ -12,6 +12,7 @@ from rankwise.operators.outcome import RANKING, Kind, Outcome
 from rankwise.operators.script import script_for
 from rankwise.operators.trials import Trial
 from rankwise.ranks.ending import RankLog
+from rankwise.ranks.protocol import Backend
 from rankwise.records.known_bugs import bug_of_operator
 from rankwise.records.results import Result
 from rankwise.records.verdict import Verdict
@@ -73,9 +74,9 @@ class Fault:
             torch=version("torch"),
         )
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self, ranks_backend: Backend) -> dict[str, Any]:
         options = self.options if self.outcome.stage == "compiled" else replace(self.options, backend=None)
-        script = script_for([*self.earlier, self.trial], self.outcome, options, self.signature)
+        script = script_for([*self.earlier, self.trial], self.outcome, options, self.signature, ranks_backend)
         own = {"signature": self.signature, "culprit": self.culprit, "trials": self.trials, "script": script}
         shared = {name: value for name, value in self.verdict.as_json().items() if name in _VERDICT_KEYS}
         return shared | own | {"text": str(self.verdict)}
@@ -126,7 +127,9 @@ class Report:
             "trials": self.counts.total(),
             "outcomes": dict(self.counts),
         }
-        details |= {"notes": self.notes, "faults": [fault.as_json() for fault in faults], "flags": self.options.flags()}
+        ranks_backend = self.logs[0].seat.backend
+        found = [fault.as_json(ranks_backend) for fault in faults]
+        details |= {"notes": self.notes, "faults": found, "flags": self.options.flags()}
         if is_case(self.name):
             details |= {"case_sha256": self.case_digest, "imports": self.imports}
         return Result(
@@ -139,7 +142,7 @@ class Report:
             signature="; ".join(fault.signature for fault in faults) or None,
             message="\n".join([*(str(fault.verdict) for fault in faults), *self.notes]),
             failing_rank=next((rank for fault in faults for rank in fault.outcome.ranks), None),
-            backend=self.logs[0].seat.backend,
+            backend=ranks_backend,
             devices=[log.seat.device for log in self.logs],
             torch_paths=sorted({log.torch_path for log in self.logs if log.torch_path}),
             rerun=f"rankwise ops {shlex.quote(self.name)} {self.options.flags()}",

@@ -67,6 +67,8 @@ class Sample:
     has_defined_values: bool = True
     # Whether each draw gives a constant, so that the values behind a dropout can be compared.
     randomness_off: bool = False
+    # True if the call runs on a GPU alone, as one of a Triton kernel does.
+    needs_gpu: bool = False
 
     @classmethod
     def of(cls, callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], **rest: Any) -> "Sample":
@@ -77,7 +79,7 @@ class Sample:
                 return value
             if value.layout != torch.strided:
                 raise Unwritable("sparse tensor")
-            dense = value.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+            dense = value.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
             tensors.append(dense.requires_grad_(value.requires_grad))
             return Code(tensor_name(len(tensors) - 1))
 

@@ -13,6 +13,7 @@ from rankwise.operators.plain import DEFINED, expected_of, function_of
 from rankwise.operators.sample import Code, Sample, Unwritable
 from rankwise.parity.case import BUILD_SEED, seed_all, split_call
 from rankwise.parity.errors import describe_error
+from rankwise.parity.programs.devices import Device
 from rankwise.records.errors import UsageError
 from rankwise.runner.source import CaseSource
 
@@ -35,10 +36,12 @@ def operator_names(asked: list[str]) -> list[str]:
     return asked or sorted({entry.name for entry in table})
 
 
-def samples_of(name: str, seed: int) -> tuple[list[Sample], bool]:
+def samples_of(name: str, seed: int, device: torch.device = _CPU) -> tuple[list[Sample], bool]:
     """The samples, and whether other arguments may be tried on them."""
     if is_case(name):
-        return _of_case(CaseSource(name)), True
+        samples = _of_case(CaseSource(name), device)
+        # Without the CPU to try them on first, other sizes and arguments could end the CUDA context.
+        return samples, not any(sample.needs_gpu for sample in samples)
     rows = [entry for entry in opinfo.entries() if name in (entry.name, entry.full_name)]
     seed_all(seed)
     return [sample for entry in rows for sample in _of_entry(entry)], rows[0].checks_its_arguments
@@ -73,10 +76,13 @@ def _alike(first: Sample, second: Sample) -> bool:
     return True
 
 
-def _of_case(source: CaseSource) -> list[Sample]:
+def _of_case(source: CaseSource, device: torch.device) -> list[Sample]:
     """The model's parameters and buffers are inputs like any other."""
     case = source.load()
-    state = case.new_model().state_dict(keep_vars=True)
+    model = case.new_model()
+    state = model.state_dict(keep_vars=True)
+    persistent = set(map(id, state.values()))
+    state.update({name: buffer for name, buffer in model.named_buffers() if id(buffer) not in persistent})
     path = source.path.absolute()
     prelude = (
         "import runpy, sys",
@@ -91,8 +97,7 @@ def _of_case(source: CaseSource) -> list[Sample]:
         args, kwargs = split_call(call)
         whole: Any = ("torch.func.functional_call", (Code("model"), dict(state), args, kwargs), {})
         try:
-            sample = Sample.of(*whole if state else ("model", args, kwargs), prelude=prelude)
-            function_of(sample)(*(tensor.clone() for tensor in sample.tensors))
+            sample = _tried(Sample.of(*whole if state else ("model", args, kwargs), prelude=prelude), device)
         except Unwritable as error:
             raise UsageError(f"{source.name}, call {number}: ops cannot pass a {error} as an argument") from None
         except Exception as error:
@@ -100,6 +105,20 @@ def _of_case(source: CaseSource) -> list[Sample]:
             raise UsageError(f"{source.name}, call {number} fails on plain tensors: {what}") from None
         if not sample.tensors:
             raise UsageError(f"{source.name}, call {number} has no tensor to place")
-        expected = expected_of(sample, _CPU)
+        expected = expected_of(sample, device if sample.needs_gpu else _CPU)
         samples.append(replace(sample, randomness_off=bool(expected and expected.draws)))
     return samples
+
+
+def _tried(sample: Sample, device: torch.device) -> Sample:
+    """Make the call on the CPU, and if it fails there, on the ranks' GPU."""
+    function = function_of(sample)
+    try:
+        function(*(tensor.clone() for tensor in sample.tensors))
+    except Exception:
+        if device == _CPU:
+            raise
+        function(*(tensor.to(device) for tensor in sample.tensors))
+        Device(device).synchronize()
+        return replace(sample, needs_gpu=True)
+    return sample

@@ -79,9 +79,8 @@ class Search:
         note_imports(member.note)
         bench = Bench(member, self.options, patience=1)
         try:
-            chooser = Chooser(
-                *samples_of(self.name, self.options.seed), is_case(self.name), self.options, member.device
-            )
+            samples, may_vary = samples_of(self.name, self.options.seed, member.device)
+            chooser = Chooser(samples, may_vary, is_case(self.name), self.options, member.device)
         except UsageError as error:
             return _tell(member, error)
         used = self.start.rounds_used
@@ -116,7 +115,7 @@ class Confirm:
         _join(member)
         bench = Bench(member, self.options, patience=3)
         if self.trials[0].samples[0].prelude:
-            samples_of(self.name, self.options.seed)  # It defines what the prelude names.
+            samples_of(self.name, self.options.seed, member.device)  # It defines what the prelude names.
         for trial in self.trials[:-1]:
             bench.run(trial)
         _tell(member, Began(Position(), self.trials[-1]))

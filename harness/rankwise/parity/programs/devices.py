@@ -46,6 +46,14 @@ class Device:
         if self.where.type == "cuda":
             torch.cuda.synchronize()
 
+    def is_lost(self) -> bool:
+        """Whether a kernel has failed, after which every CUDA call of this process does."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
     def portable(self, state: dict[str, Any]) -> dict[str, Any]:
         """A state dict in the form that torch.distributed.checkpoint can save."""
         return state
