@@ -66,12 +66,16 @@ REHEARSAL = Way("Gloo on the CPU", "gloo")
 
 ON_ONE, ON_FOUR = (Step(f"all-reduce on {n}", [f"{ACCEPTANCE}test_all_reduce[{n}]"], 50) for n in ("one", "four"))
 LATER_STEPS = (
+    Step("a mesh after a group of some ranks", [f"{ACCEPTANCE}test_a_mesh_after_a_group_of_some_ranks"], 50),
     Step("headline test, aot_eager", [HEADLINE, "-k", "aot_eager"], 120),
-    Step("headline test, Inductor", [HEADLINE, "-k", "inductor"], 220),
     Step("rank faults", [f"{ACCEPTANCE}test_rank_faults"], 100),
     Step("check in bfloat16 with steps", [f"{ACCEPTANCE}test_check_in_bfloat16_with_steps"], 70),
     Step("a planted wrong gradient", [f"{ACCEPTANCE}test_a_planted_gradient_is_caught"], 50),
     Step("steps and dropout on the device", [f"{ACCEPTANCE}test_a_model_built_on_the_device_with_dropout"], 50),
+    Step("ops with indices", [f"{ACCEPTANCE}test_ops_outlives_indices_that_are_out_of_range"], 70),
+    Step("audit", [f"{ACCEPTANCE}test_audit_tells_a_healthy_script_from_a_faulty_one"], 100),
+    # The longest comes last, so that a slow machine loses no other step to the limit of the whole run.
+    Step("headline test, Inductor", [HEADLINE, "-k", "inductor"], 220),
 )
 
 

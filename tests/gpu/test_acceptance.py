@@ -1,12 +1,16 @@
 """What `make test-gpu` asks of a backend, besides the doctor and the headline test."""
 
 import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from commands import CASES, with_json
+from commands import CASES, torchrun, with_json
 from junit import read_outcomes
 from rankwise import ParityError, assert_parity
 from rankwise.models import bert, mlp
@@ -14,6 +18,7 @@ from test_parity import scale_gradient
 from test_rank_faults import FAULTS, SAMPLES
 
 pytestmark = pytest.mark.gpu
+HERE = Path(__file__).parent
 
 
 @pytest.fixture
@@ -30,6 +35,22 @@ def test_all_reduce(rank, device, size):
         total = torch.full((1024,), rank + 1.0, device=where)
         dist.all_reduce(total)
         assert total.eq(size * (size + 1) / 2).all(), f"wrong sum on {where}"
+
+
+@pytest.mark.ranks(4, timeout=30)
+def test_a_mesh_after_a_group_of_some_ranks(rank, device):
+    """Both groups would hang ranks whose default group is bound to a device."""
+    for backend, where in (("gloo", "cpu"), (None, device)):
+        pair = dist.new_group([0, 1], backend=backend)
+        if rank < 2:
+            total = torch.ones(1, device=where)
+            dist.all_reduce(total, group=pair)
+            assert total.item() == 2
+    mesh = dist.init_device_mesh(device.type, (2, 2), mesh_dim_names=("dp", "tp"))
+    total = torch.tensor([rank + 1.0], device=device)
+    for axis in ("dp", "tp"):
+        dist.all_reduce(total, group=mesh.get_group(axis))
+    assert total.item() == 10
 
 
 def test_rank_faults(pytester, backend_flags):
@@ -65,3 +86,25 @@ def test_a_model_built_on_the_device_with_dropout(mesh, device):
     recipe = {"ac": "none", "dynamic": "off", "backend": "eager", "steps": 1}
     build, inputs = (lambda: bert.Encoder(1, dropout=0.2).to(device)), (lambda: bert.inputs()[:1])
     assert "randomness" in str(assert_parity(build, inputs, mesh=mesh, tp_plan=bert.TP_PLAN, **recipe))
+
+
+def test_ops_outlives_indices_that_are_out_of_range(tmp_path, backend_flags):
+    case = str(HERE / "lookup.py")
+    done, result = with_json(tmp_path, "ops", case, "--samples=4", *backend_flags)
+    found = result["operators"][case]
+    assert (done.returncode, found["verdict"], found["notes"]) == (0, "pass", []), done.stdout
+    # After the first sample come two in which the table is too short, unless they are left out.
+    assert found["outcomes"]["pass"] > 30
+
+
+def test_audit_tells_a_healthy_script_from_a_faulty_one(tmp_path, monkeypatch, request):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shutil.copy(HERE / "train.py", tmp_path)
+    backend = request.config.getoption("ranks_backend")
+    script = ["train.py", "cpu" if backend == "gloo" else "cuda", "nccl" if backend == "nccl" else "gloo"]
+    on_two = ["--", *torchrun(), "--nproc-per-node=2", *script]
+    against = shlex.join([sys.executable, *script])
+    done, verdict = with_json(tmp_path, "audit", "--steps=3", "--against", against, *on_two, cwd=tmp_path)
+    assert verdict["verdict"] == "pass", done.stdout
+    done, verdict = with_json(tmp_path, "audit", "--steps=3", *on_two, "--never-synchronise", cwd=tmp_path)
+    assert (verdict["verdict"], "never synchronised" in done.stdout) == ("mismatch", True), done.stdout

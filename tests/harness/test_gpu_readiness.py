@@ -158,7 +158,7 @@ def test_on_one_gpu_a_refusal_falls_back_and_a_failure_stops_nothing(tmp_path, s
         run = Scripted(ResultLog(tmp_path / "results", False, "2.11.0"), log, tmp_path)
         run.run(tool.SHARED, tool.GLOO_ON_GPUS)
     assert asked[:3] == [("all-reduce on four", "nccl")] * 2 + [("all-reduce on one", "nccl")]
-    assert asked[-6:] == [(step.name, rest_on) for step in tool.LATER_STEPS]
+    assert asked[-len(tool.LATER_STEPS) :] == [(step.name, rest_on) for step in tool.LATER_STEPS]
     assert run.failures == failures
 
 
@@ -176,5 +176,5 @@ def test_the_rehearsal_passes_with_no_install_and_without_the_four_packages(tmp_
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     # The cells with the known fix exist only where torch has that bug.
-    assert sum("with_known_fix" not in result.test for result in read_results(tmp_path / "gpu-rehearsal.jsonl")) == 18
+    assert sum("with_known_fix" not in result.test for result in read_results(tmp_path / "gpu-rehearsal.jsonl")) == 21
     assert rankwise("report", tmp_path / "gpu-rehearsal.jsonl").returncode == 0
