@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from rankwise.cli import options
 from rankwise.cli.session import LAUNCH, check_writable, open_runner, write_json
-from rankwise.operators.options import SAMPLES, Options, is_case
+from rankwise.operators.options import PROGRAMS, SAMPLES, Options, is_case
 from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
@@ -25,12 +25,17 @@ from rankwise.records.signature import signature
 from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
 
+MOST_PROGRAMS = 100_000
+
 
 def ops(
     names: Annotated[list[str] | None, Argument(metavar="[NAME...]", help="OpInfo's names, or case files.")] = None,
     mesh: Annotated[str, Option(metavar="tp=2", help="One axis, or several, such as dp=2,tp=2.")] = "tp=2",
     backend: Annotated[str | None, Option(metavar="NAME", help="Also run each trial compiled.")] = None,
-    dynamic: Annotated[str, Option(metavar="on|off", help="Compile for any size, and run two.")] = "off",
+    dynamic: Annotated[str | None, Option(metavar="on|off", help="Compile for any size, and run two.")] = None,
+    programs: Annotated[
+        int | None, Option(metavar="N", min=1, max=MOST_PROGRAMS, help="Compile N random programs, in place of NAME.")
+    ] = None,
     samples: Annotated[int | None, Option(metavar="N", min=1, help="At most N samples of each operator.")] = None,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Chooses the trials.")] = 0,
     scripts: Annotated[Path | None, Option(metavar="DIR", help="Write a reproducer for each cause.")] = None,
@@ -45,14 +50,19 @@ def ops(
     ] = 60,
 ) -> None:
     """Try operators on DTensors under many placements, against the plain operator. No NAME means all of OpInfo."""
-    if dynamic not in ("on", "off") or (dynamic == "on" and not backend):
+    if programs:
+        _refuse_beside_programs({"NAME": names, "--dynamic": dynamic, "--samples": samples, "--shard": shard})
+        names = [PROGRAMS]
+        backend = backend or "aot_eager"
+    if dynamic not in (None, "on", "off") or (dynamic == "on" and not backend):
         raise UsageError("--dynamic is on or off, and on needs a --backend")
     if resume and not results:
         raise UsageError("--resume needs --results FILE")
     asked = list(dict.fromkeys(names or ()))
     check_writable(json, keep=results)
     samples = samples or SAMPLES["named" if asked else "all", "compiled" if backend else "eager"]
-    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, checked_timeout(timeout))
+    seconds = checked_timeout(timeout)
+    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, seconds, programs or 0)
     if chosen.mesh.world_size < 2:
         raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
     part = None if shard is None else Shard.parse(shard)
@@ -71,9 +81,10 @@ def ops(
             log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
             log.begin()
         runner.progress("loading the operators")
+        from rankwise.operators.programs.campaign import Campaign
         from rankwise.operators.survey import Survey
 
-        survey = Survey(runner.pool, chosen)
+        survey = Campaign(runner.pool, chosen, runner.progress) if programs else Survey(runner.pool, chosen)
         mine = [name for name in survey.names(asked) if not part or part.holds(name)]
         pending = [name for name in mine if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
         for number, name in enumerate(mine, 1):
@@ -104,6 +115,11 @@ def ops(
     if asked and counts.keys() == {"unsupported"}:
         raise UsageError(f"nothing was judged: no trial of {', '.join(details)} could be run on DTensors")
     raise typer.Exit(int(any(result.failed for result in found.values())))
+
+
+def _refuse_beside_programs(given: dict[str, object]) -> None:
+    if others := [name for name, value in given.items() if value]:
+        raise UsageError(f"--programs does not go with {' or '.join(others)}: --seed alone chooses the programs")
 
 
 def _make_folder(folder: Path) -> None:

@@ -114,6 +114,11 @@ def strict_compiler(caches: Path) -> Iterator[list[str]]:
         logger.removeHandler(listener)
 
 
+def compiled_autograd(compiler: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Within it, a backward is traced as one graph, which `compiler` gets."""
+    return torch._dynamo.compiled_autograd._enable(compiler)
+
+
 def forbid_suppression() -> None:
     """Again before each call: `build()` or `context()` may have switched it on."""
     torch._dynamo.config.suppress_errors = False

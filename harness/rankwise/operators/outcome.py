@@ -12,6 +12,7 @@ Kind = Literal["pass", "mismatch", "error", "hang", "crash", "unsupported"]
 RANKING: tuple[Kind, ...] = ("mismatch", "crash", "hang", "error", "pass", "unsupported")
 # The expression in this error comes from the sample's sizes.
 _SYMBOLIC_SIZE = re.compile(r"(?<=: ).* \(<class 'torch.SymInt'>, N\)(?=is not tracked)")
+COLLECTIVES_DIFFER = "the ranks issue different collectives"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Outcome:
     random_outputs: tuple[int, ...] = ()
     # Whether the ranks have stopped in different places, so that their group is of no more use.
     parted: bool = False
+    # Of a program: which of its calls failed, counted from 1.
+    call: int | None = None
+    # Of a program's exception: torch's functions in its traceback, and the one that raised it.
+    frames: tuple[str, ...] = ()
+    raised_in: str = ""
 
     @property
     def is_fault(self) -> bool:
@@ -45,11 +51,12 @@ class Outcome:
         if self.kind != "mismatch":
             return _SYMBOLIC_SIZE.sub("a SymInt ", signature(self.message))[:120]
         first = self.findings[0]
-        what = {"output": "output", "input grad": "gradient", "buffer": "changed input"}[first.kind]
+        what = {"output": "output", "buffer": "changed input"}.get(first.kind, "gradient")
         for mark, aspect in (("shard", "local shape"), ("has shape", "global shape"), ("has dtype", "dtype")):
             if mark in first.words:
                 return f"wrong {aspect} of the {what}"
         return f"wrong {what}"
 
     def is_like(self, other: "Outcome") -> bool:
-        return (self.kind, self.stage, self.symptom) == (other.kind, other.stage, other.symptom)
+        same_place = (self.stage, self.raised_in) == (other.stage, other.raised_in)
+        return same_place and (self.kind, self.symptom) == (other.kind, other.symptom)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Protocol
 
 from rankwise.operators.options import Options, is_case
 from rankwise.operators.outcome import RANKING, Kind, Outcome
@@ -13,9 +13,12 @@ from rankwise.operators.script import script_for
 from rankwise.operators.trials import Trial
 from rankwise.ranks.ending import RankLog
 from rankwise.ranks.protocol import Backend
-from rankwise.records.known_bugs import bug_of_operator
+from rankwise.records.known_bugs import KnownBug, bug_of_operator
 from rankwise.records.results import Result
 from rankwise.records.verdict import Verdict
+
+NOT_REPEATED = "it did not show again on fresh ranks, so its script may pass: is there a race?"
+_VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "notes")
 
 
 @dataclass(frozen=True)
@@ -50,39 +53,58 @@ class Fault:
 
     @property
     def verdict(self) -> Verdict:
-        outcome, kind = self.outcome, self.outcome.kind
-        assert kind != "unsupported"
         notes = [f"smallest: {self.trial}", *(f"only after: {trial}" for trial in self.earlier[:3])]
         if self.culprit:
             notes.append(f"first wrong: {self.culprit}")
         if not self.is_repeatable:
-            notes.append("it did not show again on fresh ranks, so its script may pass: is there a race?")
+            notes.append(NOT_REPEATED)
         if self.needs_dynamic:
             notes.append("it passes with static shapes")
-        if bug := bug_of_operator(self.signature, version("torch")):
-            notes.append(f"looks like the known bug {bug.name} (torch {bug.versions}) {bug.link}".rstrip())
-        return Verdict(
-            kind,
-            outcome.stage,
-            outcome.where,
-            ranks=outcome.ranks,
-            message="\n".join(outcome.message.splitlines()[:2]),
-            detail=outcome.detail,
-            findings=outcome.findings,
-            notes=tuple(notes),
-            recipe={"mesh": str(self.options.mesh), "backend": self.options.backend},
-            torch=version("torch"),
-        )
+        return verdict_of(self.outcome, self.options, notes, bug_of_operator(self.signature, version("torch")))
 
     def as_json(self, ranks_backend: Backend) -> dict[str, Any]:
         options = self.options if self.outcome.stage == "compiled" else replace(self.options, backend=None)
         script = script_for([*self.earlier, self.trial], self.outcome, options, self.signature, ranks_backend)
-        own = {"signature": self.signature, "culprit": self.culprit, "trials": self.trials, "script": script}
-        shared = {name: value for name, value in self.verdict.as_json().items() if name in _VERDICT_KEYS}
-        return shared | own | {"text": str(self.verdict)}
+        return fault_as_json(self.verdict, self.signature, self.culprit, self.trials, script)
 
 
-_VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "notes")
+class Cause(Protocol):
+    """What a report needs of a fault, whether an operator's or a program's."""
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def signature(self) -> str: ...
+
+    @property
+    def verdict(self) -> Verdict: ...
+
+    def as_json(self, ranks_backend: Backend) -> dict[str, Any]: ...
+
+
+def verdict_of(outcome: Outcome, options: Options, notes: list[str], bug: KnownBug | None) -> Verdict:
+    assert outcome.kind != "unsupported"
+    if bug:
+        notes = [*notes, f"looks like the known bug {bug.name} (torch {bug.versions}) {bug.link}".rstrip()]
+    return Verdict(
+        outcome.kind,
+        outcome.stage,
+        outcome.where,
+        ranks=outcome.ranks,
+        message="\n".join(outcome.message.splitlines()[:2]),
+        detail=outcome.detail,
+        findings=outcome.findings,
+        notes=tuple(notes),
+        recipe={"mesh": str(options.mesh), "backend": options.backend},
+        torch=version("torch"),
+    )
+
+
+def fault_as_json(verdict: Verdict, signature: str, culprit: str | None, trials: int, script: str) -> dict[str, Any]:
+    shared = {name: value for name, value in verdict.as_json().items() if name in _VERDICT_KEYS}
+    own = {"signature": signature, "culprit": culprit, "trials": trials, "script": script}
+    return shared | own | {"text": str(verdict)}
 
 
 @dataclass(frozen=True)
@@ -91,7 +113,7 @@ class Report:
     options: Options
     # How the trials ended on the long-lived ranks.
     counts: Counter[Kind]
-    faults: tuple[Fault, ...]
+    faults: tuple[Cause, ...]
     # The crashes that fresh ranks did not repeat.
     unconfirmed: tuple[str, ...]
     unjudged: Counter[str]
@@ -130,6 +152,7 @@ class Report:
         ranks_backend = self.logs[0].seat.backend
         found = [fault.as_json(ranks_backend) for fault in faults]
         details |= {"notes": self.notes, "faults": found, "flags": self.options.flags()}
+        named = "" if self.options.programs else f"{shlex.quote(self.name)} "
         if is_case(self.name):
             details |= {"case_sha256": self.case_digest, "imports": self.imports}
         return Result(
@@ -145,6 +168,6 @@ class Report:
             backend=ranks_backend,
             devices=[log.seat.device for log in self.logs],
             torch_paths=sorted({log.torch_path for log in self.logs if log.torch_path}),
-            rerun=f"rankwise ops {shlex.quote(self.name)} {self.options.flags()}",
+            rerun=f"rankwise ops {named}{self.options.flags()}",
             details=details,
         )

@@ -99,7 +99,7 @@ class Survey:
             outcomes, last = _notes(ending, Outcome), began[-1]
             is_cut_short = len(outcomes) < len(trials)
             if is_cut_short:
-                outcomes.append(_outcome_of_loss(ending))
+                outcomes.append(outcome_of_loss(ending))
                 has_hung |= outcomes[-1].kind == "hang"
             tried += [_Tried(t, o, tuple(trials[:n])) for n, (t, o) in enumerate(zip(trials, outcomes, strict=True))]
             if is_cut_short or (last.trial and outcomes[-1].parted):
@@ -132,7 +132,7 @@ class Survey:
             ending = self._run(task, uses_table=not is_case(name))
             if not _notes(ending, Began):
                 return None
-            outcome = next(iter(_notes(ending, Outcome)), None) or _outcome_of_loss(ending)
+            outcome = next(iter(_notes(ending, Outcome)), None) or outcome_of_loss(ending)
             found = [Reduced(seen.trial, outcome), *_notes(ending, Reduced)][-1]
             # Gloo may abort, hang or give garbage when shards of unequal sizes meet.
             return found if outcome.is_fault else None
@@ -190,7 +190,7 @@ def _raised_alone(ending: Ending) -> dict[int, Outcome]:
     return {log.rank: log.notes[-1].outcome for log in waiting if any("in gather" in frame for frame in log.frames)}
 
 
-def _outcome_of_loss(ending: Ending) -> Outcome:
+def outcome_of_loss(ending: Ending) -> Outcome:
     """Of the trial in which the ranks ended."""
     cause = ending.faults[0]
     if cause.kind == "raised" and not cause.consequence:

@@ -51,6 +51,12 @@ def _join(member: Member) -> None:
     member.join()
 
 
+def unknown_backend(name: str | None) -> UsageError | None:
+    if name in (None, *dynamo.backend_names()):
+        return None
+    return UsageError(f"no compile backend {name!r}; there are {', '.join(dynamo.backend_names())}")
+
+
 @dataclass(frozen=True)
 class ListNames:
     asked: list[str]
@@ -59,9 +65,7 @@ class ListNames:
     def __call__(self, member: Member) -> None:
         _join(member)
         try:
-            if self.backend not in (None, *dynamo.backend_names()):
-                raise UsageError(f"no compile backend {self.backend!r}; there are {', '.join(dynamo.backend_names())}")
-            member.note(operator_names(self.asked))
+            member.note(unknown_backend(self.backend) or operator_names(self.asked))
         except UsageError as error:
             member.note(error)
 

@@ -89,6 +89,13 @@ def bug_of_operator(signature: str, torch_version: str) -> KnownBug | None:
     return next((bug for bug in bugs if re.search(bug.operator_fault, signature)), None)
 
 
+def bug_of_program(signature: str, error: str, frames: Sequence[str], torch_version: str) -> KnownBug | None:
+    """Of a random program's fault. A bug that `ops` has no signature for is known by its exception."""
+    others = (bug for bug in known_bugs().values() if not bug.operator_fault and bug.affects(torch_version))
+    by_error = (bug for bug in others if f"in the {bug.stage} stage" in signature and bug.is_error(error, frames))
+    return bug_of_operator(signature, torch_version) or next(by_error, None)
+
+
 def describe_matches(verdict: Verdict) -> list[str]:
     return [
         f"looks like a known bug (torch {bug.versions}): {bug.title} {bug.link}".rstrip()
