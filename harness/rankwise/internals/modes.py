@@ -132,6 +132,18 @@ class BeforeEachDraw(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
+class BeforeEachFunction(TorchFunctionMode):
+    """Calls `prepare()` before each function of torch. Unlike a dispatch mode, it runs where autocast still shows."""
+
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        super().__init__()
+        self.prepare = prepare
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.prepare()
+        return func(*args, **(kwargs or {}))
+
+
 class NoRandomness(TorchDispatchMode):
     """Every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
 

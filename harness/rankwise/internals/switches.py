@@ -1,4 +1,4 @@
-"""Switch compile and checkpointing off wherever a program uses them, and count what was switched off."""
+"""Switch compile, checkpointing and TF32 off wherever a program uses them, and count what was switched off."""
 
 import contextlib
 from collections.abc import Iterator
@@ -66,4 +66,24 @@ def counting_checkpoints(count: Bypassed) -> Iterator[None]:
         mock.patch.object(reentrant, "apply", counting(reentrant.apply)),
         mock.patch.object(hook, "__init__", counting(hook.__init__)),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def tf32_off() -> Iterator[None]:
+    """torch has old flags and new ones for this, and raises where they disagree. Only the new can always be read."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    before = {flag: flag.fp32_precision for flag in (matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn)}
+    with contextlib.ExitStack() as restore:
+        for flag, precision in before.items():
+            restore.callback(setattr, flag, "fp32_precision", precision)
+        if before[matmul] == "tf32":
+            was_medium = before[backends.mkldnn.matmul] == "bf16"
+            restore.callback(torch.set_float32_matmul_precision, "medium" if was_medium else "high")
+            torch.set_float32_matmul_precision("highest")
+        if "tf32" in (before[cudnn.conv], before[cudnn.rnn]):
+            restore.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+            cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield

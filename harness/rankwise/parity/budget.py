@@ -1,11 +1,14 @@
-"""What a large check will need in memory and on disk, and whether this machine has it."""
+"""What a check will need in memory, on disk and on GPUs, and whether this machine has it."""
 
 import contextlib
 import shutil
+import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from rankwise.parity.layout import Layout
 from rankwise.parity.programs.size import Size
@@ -14,6 +17,8 @@ from rankwise.records.recipe import Recipe
 
 _FLOAT = 4
 _PER_RANK = 150 << 20
+# The references go on a GPU only if they leave this share of its free memory for activations.
+_FOR_ACTIVATIONS = 0.2
 
 
 @dataclass(frozen=True)
@@ -48,17 +53,13 @@ class Budget:
 
     def need(self, size: Size, calls: int) -> Room:
         """Without activations, which depend on the inputs."""
-        layout = Layout.of(self.recipe)
-        is_fsdp = layout.sharding(self.recipe) in ("fsdp1", "fsdp2")
-        share = self.local_ranks / layout.shape.world_size
         model = size.parameters * _FLOAT
         # All ranks of this machine together hold the model this many times.
-        copies = (layout.replicas if is_fsdp else layout.data_ranks) * share
-        # FSDP gathers the parameters outside the blocks and two blocks, with buffers and gradients for each.
-        gathered = 3 * _FLOAT * (size.outside_blocks + 2 * size.largest_block) * layout.data_ranks * share * is_fsdp
-        # Weights and gradients; DDP's buckets; for steps, two optimizers with their weights, and the eager twin.
-        per_copy = 2 + (layout.sharding(self.recipe) == "ddp") + (7 if self.recipe.steps else 0)
-        running = 0 if self.on_gpus else model * copies * per_copy + gathered
+        copies = _share_of_a_rank(self.recipe) * self.local_ranks
+        # For steps, two optimizers with their weights, and the eager twin.
+        for_steps = 7 * model * copies if self.recipe.steps else 0
+        per_rank = _held_bytes(size, self.recipe) + _gathered_bytes(size, self.recipe)
+        running = 0 if self.on_gpus else per_rank * self.local_ranks + for_steps
         memory = max(2 * model, running) + _PER_RANK * self.local_ranks
         # The weights in two dtypes and as tp shards, and for each call three sets of gradients.
         per_call = 0 if self.recipe.eval else 2 + copies + 2 * (self.recipe.reference == "joined")
@@ -88,5 +89,100 @@ class Budget:
         )
 
 
+@dataclass(frozen=True)
+class GpuRoom:
+    """One rank's GPU, and how many bytes are free on it."""
+
+    # Equal for the ranks that share it.
+    gpu: str
+    free: float
+
+    @classmethod
+    def here(cls, device: torch.device) -> "GpuRoom":
+        torch.cuda.empty_cache()
+        gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+        return cls(gpu, torch.cuda.mem_get_info(device)[0])
+
+
+@dataclass(frozen=True)
+class GpuBudget:
+    """The bytes that a check needs on the GPUs, without activations."""
+
+    recipe: Recipe
+    size: Size
+    # By rank.
+    rooms: Sequence[GpuRoom]
+
+    def sharded_model(self) -> float:
+        """For one rank, while the eager twin is built or runs beside it. A model is whole until it is sharded."""
+        model = self.size.parameters * _FLOAT
+        held = _held_bytes(self.size, self.recipe)
+        twin = max(model, held + _gathered_bytes(self.size, self.recipe))
+        adamw = 2 * model * _share_of_a_rank(self.recipe) if self.recipe.steps else 0
+        return held + twin + adamw
+
+    def references(self, rank: int) -> float:
+        """At most. Each pair holds the weights in float64, and twice in float32."""
+        layout, recipe = Layout.of(self.recipe), self.recipe
+        if not layout.leads(rank):
+            return 0
+        is_joined = recipe.reference == "joined"
+        # A second pair runs without randomness, or without FSDP's casts.
+        has_second = is_joined or layout.tensor_ranks > 1 or recipe.dtype != "float32"
+        pairs = 1 + has_second + (is_joined and rank == 0)
+        # One more copy in float64 is for nudged weights, or for gradients.
+        return self.size.parameters * _FLOAT * (4 * pairs + 2)
+
+    def refuse_if_too_small(self) -> None:
+        need, free = self._tightest(with_references=False)
+        if need > free:
+            raise UsageError(
+                f"{self._needs(need)} even with the references on the CPU, but {_gib(free)} are free;"
+                " use more GPUs, or fewer layers (--layers for an hf: model)"
+            )
+
+    def shortage(self) -> str | None:
+        """Why the references should not run on the GPUs, if so."""
+        need, free = self._tightest(with_references=True)
+        if need <= free * (1 - _FOR_ACTIVATIONS):
+            return None
+        return f"{self._needs(need)} with the references, before activations, and {_gib(free)} are free"
+
+    def _needs(self, need: float) -> str:
+        return f"{self.size.parameters / 1e6:,.0f}M parameters need about {_gib(need)} on one GPU"
+
+    def _tightest(self, with_references: bool) -> tuple[float, float]:
+        """The need and the free bytes of the GPU that has the least to spare."""
+        needs: dict[str, float] = {}
+        free: dict[str, float] = {}
+        for rank, room in enumerate(self.rooms):
+            own = self.sharded_model() + (self.references(rank) if with_references else 0)
+            needs[room.gpu] = needs.get(room.gpu, 0) + own
+            free[room.gpu] = min(free.get(room.gpu, room.free), room.free)
+        gpu = max(needs, key=lambda gpu: needs[gpu] / max(free[gpu], 1))
+        return needs[gpu], free[gpu]
+
+
+def _share_of_a_rank(recipe: Recipe) -> float:
+    """The part of the sharded model that one rank holds."""
+    layout = Layout.of(recipe)
+    is_fsdp = layout.sharding(recipe) in ("fsdp1", "fsdp2")
+    return (layout.replicas if is_fsdp else layout.data_ranks) / layout.shape.world_size
+
+
+def _held_bytes(size: Size, recipe: Recipe) -> float:
+    """One rank's weights and gradients, and DDP's buckets."""
+    copies = 3 if Layout.of(recipe).sharding(recipe) == "ddp" else 2
+    return _FLOAT * size.parameters * _share_of_a_rank(recipe) * copies
+
+
+def _gathered_bytes(size: Size, recipe: Recipe) -> float:
+    """On one rank, FSDP gathers the parameters outside the blocks and two blocks, with buffers and gradients."""
+    layout = Layout.of(recipe)
+    if layout.sharding(recipe) not in ("fsdp1", "fsdp2"):
+        return 0
+    return 3 * _FLOAT * (size.outside_blocks + 2 * size.largest_block) / layout.tensor_ranks
+
+
 def _gib(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB"
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 / 10 else f"{count / 2**20:,.1f} MiB"

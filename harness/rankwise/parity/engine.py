@@ -18,7 +18,7 @@ from rankwise.parity.capture.evidence import Evidence, Gap
 from rankwise.parity.capture.scratch import Scratch
 from rankwise.parity.case import Case
 from rankwise.parity.defaults import settle
-from rankwise.parity.errors import ModelError, describe_error, torch_frames
+from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, torch_frames
 from rankwise.parity.judge.compare import Comparison, findings_in
 from rankwise.parity.judge.pattern import patterns_in
 from rankwise.parity.layout import Layout
@@ -107,6 +107,11 @@ class Check:
         except ModelError as error:
             raise RankError(self._error(error)) from error.error
         except Exception as error:
+            if is_out_of_memory(error):
+                raise UsageError(
+                    f"the check ran out of memory in the {self.stage} stage ({self.where}); use smaller inputs, or"
+                    f" fewer layers: {describe_error(error).splitlines()[0]}"
+                ) from error
             raise InternalError.of(describe_error(error), traceback.format_exc()) from error
         finally:
             if scratch:

@@ -8,6 +8,7 @@ import torch
 from rankwise.internals.allocator import release_memory
 from rankwise.internals.modes import Probe, rounded
 from rankwise.internals.trees import tensors
+from rankwise.parity.errors import ModelError
 from rankwise.parity.judge.compare import Baseline, findings_in
 from rankwise.parity.judge.rule import FULL, HALF, Level, Precision
 from rankwise.parity.programs.reference import Reference, References
@@ -104,7 +105,12 @@ class Planner:
         contexts.append(lambda: probe)
         for turn in self.turns:
             self.enter("reference", turn)
-            working.table(turn)
+            try:
+                working.table(turn)
+            except ModelError as error:
+                if setup.gpu_shortage:  # On the GPU it may well be right.
+                    raise setup.cpu_will_not_do(f"the model fails there ({str(error).splitlines()[0]})") from error
+                raise
         contexts.pop()
         own = (
             probe.draws,
@@ -122,7 +128,7 @@ class Planner:
         return working, probe
 
     def _obstacle_to_float64(self, references: References, probe: Probe, precision: Precision) -> str | None:
-        if probe.draws and self.world.device.type == "cuda":
+        if probe.draws and self.setup.home.where.type == "cuda":
             return "on a GPU, the random numbers depend on the dtype"
         working, exact = references.both
         for turn in self.turns:
@@ -149,7 +155,7 @@ class Planner:
         return True
 
     def _recipe_changes_draws(self, recipe: Recipe, references: References, precision: Precision) -> bool:
-        if not self.setup.target.shares_draws() or recipe.reference == "joined":
+        if self.setup.gpu_shortage or not self.setup.target.shares_draws() or recipe.reference == "joined":
             return True
         if self.world.layout.tensor_ranks == 1:
             return False

@@ -13,9 +13,9 @@ from torch import nn
 
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, default_group, plain_name
-from rankwise.internals.modes import NoRandomness, float64_throughout, widen, without_modes
-from rankwise.internals.switches import Bypassed, checkpointing_off, compile_off
-from rankwise.parity.budget import Budget, Room
+from rankwise.internals.modes import BeforeEachFunction, NoRandomness, float64_throughout, widen, without_modes
+from rankwise.internals.switches import Bypassed, checkpointing_off, compile_off, tf32_off
+from rankwise.parity.budget import Budget, GpuBudget, GpuRoom, Room
 from rankwise.parity.capture import live
 from rankwise.parity.capture.evidence import Evidence
 from rankwise.parity.capture.scratch import Scratch, digest
@@ -30,6 +30,7 @@ from rankwise.parity.programs.model import Context, ModelRun
 from rankwise.parity.programs.plain import PlainRun, widen_all_but_parameters
 from rankwise.parity.programs.precision import Casts, Lowering, lowered
 from rankwise.parity.programs.recipe import DoneByCase, apply_case, apply_recipe
+from rankwise.parity.programs.size import Size
 from rankwise.parity.programs.targets import device_class
 from rankwise.parity.turns import schedule
 from rankwise.records.errors import UsageError
@@ -62,6 +63,7 @@ class Setup:
         scratch: Scratch,
         enter: Callable[[Stage, str], None] = lambda stage, where: None,
         announce: Callable[[str], None] = lambda text: None,
+        needs_references: bool = True,
     ) -> None:
         self.case, self.recipe, self.scratch, self.world = case, recipe, scratch, scratch.world
         self.home, self.target = Device(self.world.device), device_class(recipe)(self.world.device)
@@ -71,9 +73,11 @@ class Setup:
         self.turns = schedule(len(self.calls.calls), not recipe.eval, recipe.steps)
         self.casts, self.bypassed = Casts(), Bypassed()
         self.idle_autocast = False
+        # Why the references run on the CPU although the ranks have GPUs, if they do.
+        self.gpu_shortage: str | None = None
 
         self.builder = Builder(case, scratch)
-        sample = self._first_model(announce)
+        sample = self._first_model(announce, on_gpus=needs_references and self.target.where.type == "cuda")
         facts = self.world.from_rank(0, self._read(sample) if sample is not None else ([], [], DoneByCase()))
         self.ties, block_names, self.done = facts
         self.builds_differ = self._differs_between_leads(sample)
@@ -98,11 +102,14 @@ class Setup:
         digests = None if weights is None else tuple(digest(weight) for weight in weights if not weight.is_meta)
         return len(set(self.world.everyone(digests)) - {None}) > 1
 
-    def _first_model(self, announce: Callable[[str], None]) -> nn.Module | None:
+    def _first_model(self, announce: Callable[[str], None], on_gpus: bool) -> nn.Module | None:
         """For a large model, after it is known to fit. It is built for that only if the meta device will not do."""
-        if not self.builder.is_large:
-            return self.builder.build()
         world, sample = self.world, None
+        if not self.builder.is_large:
+            sample = self.builder.build()
+            if on_gpus:
+                self._fit_to_gpus(world.from_rank(0, size_of(sample)), announce)
+            return sample
         room = Room.here(self.scratch.folder)
         size = world.from_rank(0, size_without_building(self.case) if world.is_judge else None)
         if size is None:
@@ -112,7 +119,25 @@ class Setup:
         for theirs in world.everyone(room):
             words = budget.check(size, theirs)
         announce(words)
+        if on_gpus:
+            self._fit_to_gpus(size, announce)
         return self.builder.on_leads() if sample is None else sample
+
+    def _fit_to_gpus(self, size: Size, announce: Callable[[str], None]) -> None:
+        """Refuse a model that is too large for them, and move the references to the CPU if only those are."""
+        budget = GpuBudget(self.recipe, size, self.world.everyone(GpuRoom.here(self.world.device)))
+        budget.refuse_if_too_small()
+        self.gpu_shortage = budget.shortage()
+        if self.gpu_shortage:
+            self.home = Device(torch.device("cpu"))
+            announce(f"the references run on the CPU: {self.gpu_shortage}")
+
+    def _refuse_autocast(self) -> None:
+        if torch.is_autocast_enabled("cuda"):
+            raise self.cpu_will_not_do("the model uses CUDA's autocast")
+
+    def cpu_will_not_do(self, why: str) -> UsageError:
+        return UsageError(f"{self.gpu_shortage}. They cannot run on the CPU either, since {why}; use fewer layers")
 
     def _read(self, model: nn.Module) -> tuple[list[tuple[str, ...]], list[str], DoneByCase]:
         self.case.check_plan(model)
@@ -176,6 +201,8 @@ class Setup:
             functools.partial(compile_off, self.bypassed),
             functools.partial(checkpointing_off, self.bypassed),
         ]
+        if self.gpu_shortage and not version.float64:
+            contexts.append(functools.partial(BeforeEachFunction, self._refuse_autocast))
         return PlainRun(
             model=model,
             calls=calls or self.calls,
@@ -206,6 +233,8 @@ class Setup:
                     evidence.clues.add(UNTIED_BY_PLAN)
             model = apply_recipe(model, recipe, world, evidence, compiles)
         contexts = [case.context or contextlib.nullcontext, *_randomness(draws)]
+        if self.gpu_shortage:  # The CPU has no TF32, so the references could not tell its rounding from a fault.
+            contexts.append(tf32_off)
         if not compiles:  # Or what a model compiles by itself would be compared with itself.
             contexts.append(functools.partial(compile_off, self.bypassed))
         elif evidence:

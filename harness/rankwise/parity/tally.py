@@ -75,6 +75,8 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         notes.append(f"the case itself {' and '.join(proof.by_case)} the model, so the recipe did not do that again")
     if recipe.data_parallel == "none" and layout.data_ranks > 1 and not setup.done.data_parallel:
         notes.append("the reduction of gradients was left to the case")
+    if setup.gpu_shortage:
+        notes.append(f"the references ran on the CPU, and TF32 was off: {setup.gpu_shortage}")
     if plan.no_float64:
         notes.append(f"the working dtype stands in for float64 ({plan.no_float64})")
     if plan.precision.in_parts:

@@ -36,7 +36,7 @@ def measure_speed(
     case: Case, recipe: Recipe, device: torch.device, compiles: bool, repeat: int, steps: int, checkpoints_itself: bool
 ) -> Speed:
     recipe = settle(case, recipe)
-    setup = Setup(case, recipe, Scratch(World(Layout.of(recipe), device)))
+    setup = Setup(case, recipe, Scratch(World(Layout.of(recipe), device)), needs_references=False)
     turns = setup.turns[: len(setup.calls.calls)]
     done = replace(setup.done, checkpoints=checkpoints_itself)
     subject: ModelRun
