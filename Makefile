@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
 
-.PHONY: check test lint periodic test-gpu test-xla
+.PHONY: check test lint periodic test-device test-gpu test-xla
 check: $(VENV)/ready
 	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
@@ -19,6 +19,9 @@ lint: $(VENV)/ready
 
 periodic: $(VENV)/ready
 	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
+
+test-device: $(VENV)/ready
+	$(BIN)/python tests/device/run.py $(ARGS)
 
 # This one installs nothing: it uses the Python and the torch that are there.
 test-gpu:

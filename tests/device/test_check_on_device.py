@@ -1,0 +1,79 @@
+"""`check` on the pretend devices, and mistakes that only a device shows."""
+
+import importlib
+import inspect
+import textwrap
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rankwise import ParityError, assert_parity
+from rankwise.models import mlp
+from rankwise.records.errors import InternalError
+from test_parity import model, scale_gradient
+
+EAGER = {"ac": "none", "dynamic": "off", "backend": "eager"}
+
+
+def one_call():
+    return mlp.inputs()[:1]
+
+
+@pytest.mark.ranks(dp=2)
+@pytest.mark.parametrize("data_parallel", ["fsdp2", "fsdp1", "ddp"])
+def test_each_kind_of_data_parallelism_trains_in_bfloat16(mesh, data_parallel):
+    recipe = EAGER | {"data_parallel": data_parallel, "dtype": "bfloat16", "steps": 1}
+    verdict = assert_parity(mlp.build, one_call, mesh=mesh, **recipe)
+    assert (verdict.ranks_backend, len(verdict.steps)) == ("gloo-cuda", 3)
+
+
+@pytest.mark.ranks(replicate=2)
+def test_a_small_fault_is_confirmed_on_nudged_weights(mesh):
+    with pytest.raises(ParityError, match=r"(?s)mismatch in the compiled stage.*is scaled by 1\.00"):
+        assert_parity(mlp.build, one_call, mesh=mesh, **EAGER | {"backend": scale_gradient(1.002)})
+
+
+@pytest.mark.ranks(dp=2)
+def test_the_joined_reference_leaves_every_rank_as_many_groups(mesh):
+    """Or a mesh that is split from a default group with a `device_id` gets other names on other ranks."""
+    assert_parity(mlp.build, one_call, mesh=mesh, reference="joined", **EAGER)
+    counts = [None, None]
+    dist.all_gather_object(counts, len(dist.distributed_c10d._world.pg_names))
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.ranks(1)
+def test_a_model_that_leaves_a_tensor_on_the_cpu_is_an_error():
+    build = model(lambda layer, x: layer(x) * torch.ones(1, 1))
+    with pytest.raises(ParityError, match=r"(?s)error in the reference stage.*same device"):
+        assert_parity(build, one_call, **EAGER)
+
+
+def take_out(module_name, path, text):
+    """Remove `text` from one of rankwise's functions, in this rank."""
+    module = importlib.import_module(f"rankwise.parity.{module_name}")
+    function = module
+    for name in path.split("."):
+        function = getattr(function, name)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert text in source
+    names = dict(vars(module))
+    exec(source.replace(text, ""), names)
+    function.__code__ = names[function.__name__].__code__
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("mistake", "error", "words"),
+    [
+        (("capture.scratch", "digest", ".cpu()"), InternalError, "to numpy"),
+        (("judge.moments", "_of_floats", ".cpu()"), InternalError, "same device"),
+        (("programs.calls", "Calls.projection", ".to(part.device)"), ParityError, "same device"),
+    ],
+    ids=["digest", "moments", "projection"],
+)
+def test_a_planted_mistake_that_the_cpu_would_hide_fails(mistake, error, words):
+    take_out(*mistake)
+    with pytest.raises(error, match=words):
+        assert_parity(mlp.build, one_call, **EAGER)
