@@ -3,67 +3,79 @@ on:
   schedule:
     - cron: "17 3 * * *"
   pull_request:
-    types: [labeled]
+    types: [labeled, synchronize, reopened]
 permissions:
   contents: read
 env:
   PR_BODY: ${{ github.event.pull_request.body }}
 jobs:
   suite:
-    if: github.event_name == 'schedule' || github.event.label.name == 'ciflow/periodic'
+    if: >-
+      github.event_name == 'schedule' || github.event.label.name == 'ciflow/periodic' ||
+      (github.event.action != 'labeled' && contains(github.event.pull_request.labels.*.name, 'ciflow/periodic'))
     strategy:
       fail-fast: false
       matrix:
         include:
           # The widest tests have 8 ranks, and each needs a GPU.
-          - { runner: multi-gpu, backend: nccl, torch: 2.13.0 }
-          - { runner: ubuntu-latest, backend: gloo, torch: 2.11.0 }
-          - { runner: ubuntu-latest, backend: gloo, torch: 2.13.0 }
-          - { runner: ubuntu-latest, backend: gloo, torch: 2.16.0 }
+          - { runner: multi-gpu, backend: nccl, torch: 2.13.0, workers: 4 }
+          - { runner: ubuntu-latest, backend: gloo, torch: 2.11.0, workers: auto }
+          - { runner: ubuntu-latest, backend: gloo, torch: 2.13.0, workers: auto }
+          - { runner: ubuntu-latest, backend: gloo, torch: 2.16.0, workers: auto }
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 240
+    env:
+      TORCH: ${{ matrix.torch }}
+      JOB: ${{ matrix.backend }}-${{ matrix.torch }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Fetch the last scheduled run's results
-        uses: actions/cache/restore@v4
+      - name: Fetch the results of the last scheduled runs
+        uses: actions/cache/restore@v5
         with:
-          path: results
-          key: results-${{ matrix.backend }}-${{ matrix.torch }}-${{ github.run_id }}
-          restore-keys: results-${{ matrix.backend }}-${{ matrix.torch }}-
+          path: history
+          key: history-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
+          restore-keys: history-${{ env.JOB }}-
+      - run: .github/history.sh choose-baseline
       - name: The GPU acceptance run
         if: matrix.backend == 'nccl'
         run: make ".venv-$TORCH/ready" && make test-gpu PYTHON=".venv-$TORCH/bin/python"
-        env:
-          TORCH: ${{ matrix.torch }}
       - if: ${{ !cancelled() }}
-        run: make periodic
+        run: make periodic ARGS="-n $WORKERS --dist worksteal"
         env:
-          TORCH: ${{ matrix.torch }}
           RANKS_BACKEND: ${{ matrix.backend }}
-      - if: always() && github.event_name == 'schedule' && hashFiles('results/finished') != ''
-        uses: actions/cache/save@v4
+          WORKERS: ${{ matrix.workers }}
+      - id: history
+        if: always() && github.event_name == 'schedule' && hashFiles('results/finished') != ''
+        run: .github/history.sh add
+      - if: always() && steps.history.outcome == 'success'
+        uses: actions/cache/save@v5
         with:
-          path: results
-          key: results-${{ matrix.backend }}-${{ matrix.torch }}-${{ github.run_id }}
+          path: history
+          # A cache cannot be replaced, so each attempt has its own.
+          key: history-${{ env.JOB }}-${{ github.run_id }}-${{ github.run_attempt }}
       - if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
-          name: results-${{ matrix.backend }}-${{ matrix.torch }}
-          path: results
+          name: results-${{ env.JOB }}-${{ github.run_attempt }}
+          path: |
+            results
+            !results/baseline.jsonl
   xla:
-    if: github.event_name == 'schedule' || github.event.label.name == 'ciflow/periodic'
+    if: >-
+      github.event_name == 'schedule' || github.event.label.name == 'ciflow/periodic' ||
+      (github.event.action != 'labeled' && contains(github.event.pull_request.labels.*.name, 'ciflow/periodic'))
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: make test-xla
