@@ -159,4 +159,6 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    import calibrate  # A rank loads its task by its module's name, and has another `__main__`.
+
+    sys.exit(calibrate.main())

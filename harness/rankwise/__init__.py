@@ -1,4 +1,7 @@
-"""Run PyTorch tests on real ranks, and check that a sharded, compiled model still matches eager."""
+"""Run PyTorch tests on real ranks, and check that a sharded, compiled model still matches eager.
+
+PYTEST_DONT_REWRITE: a parent process imports this before pytest starts, which pytest would warn of.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -39,7 +39,7 @@ def test_outcomes_are_torchs_but_for_a_late_death(run, descendants):
     assert failure["rerun"].endswith("--ranks-adopt")
     assert "rank 1 died of SIGABRT" in results["TestPlain::test_late_abort"]["message"]
     done.stdout.fnmatch_lines(["*Captured stdout rank 1*", "words of rank 1"])
-    done.stdout.fnmatch_lines(["rankwise: adopted: 1?; ran torch's way: 1", "*TestNeedsANewInterpreter*SAMPLE_MODE*"])
+    done.stdout.fnmatch_lines(["rankwise: adopted: 1?; ran torch's way: 0"])
     assert descendants.left_after(2) == []
 
 
@@ -57,3 +57,31 @@ def test_a_hang_is_explained_under_xdist(run, descendants):
     assert results["TestDTensor::test_passed"]["outcome"] == "passed"
     done.stdout.fnmatch_lines(["rankwise: adopted: 2; ran torch's way: 0"])
     assert descendants.left_after(2) == []
+
+
+@pytest.mark.periodic
+def test_under_xdist_one_adopted_test_at_a_time_has_the_gpus(pytester):
+    pytester.makeconftest("from rankwise.ranks import machine\nmachine.usable_gpus = lambda: 8")
+    pytester.makepyfile("""
+        import os, time, torch
+        from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+        torch._C._distributed_c10d._dump_nccl_trace_json = lambda: "{}"
+        torch.cuda.synchronize = torch.cuda.set_device = None
+
+        class TestOnGpuZero(MultiProcessTestCase):
+            world_size = 1
+
+            def setUp(self):
+                super().setUp()
+                self._spawn_processes()
+
+            def test_a(self):
+                os.mkdir("cuda:0")
+                time.sleep(5)
+                os.rmdir("cuda:0")
+
+            def test_b(self):
+                TestOnGpuZero.test_a(self)
+    """)
+    pytester.runpytest_subprocess("--ranks-adopt", "-n2").assert_outcomes(passed=2)

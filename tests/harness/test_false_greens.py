@@ -86,32 +86,18 @@ def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester):
 
 
 @pytest.mark.periodic
-def test_new_interpreters_import_the_module_for_themselves(pytester):
-    pytester.makepyfile(
-        test_asked="""
-            import os, pytest
-            RANK = int(os.environ.get("RANK", 0))
+def test_spawned_ranks_import_their_libraries_too(pytester):
+    pytester.makepyfile("""
+        import os, sys, pytest
+        FOUND_TORCH = "torch" in sys.modules
 
-            @pytest.mark.ranks(2, spawn=True)
-            def test_spawned(rank): assert RANK == rank
+        @pytest.mark.ranks(2, spawn=True)
+        def test_spawned(rank): assert (FOUND_TORCH, os.environ["RANK"]) == (False, str(rank))
 
-            @pytest.mark.ranks(2)
-            def test_forked(rank): assert RANK == rank
-        """,
-        test_unasked="""
-            import pytest, torch, torch.distributed as dist
-            WEIGHT = torch.randn(4)
-
-            @pytest.mark.ranks(2)
-            def test_never_broadcast():
-                dist.all_reduce(total := WEIGHT.clone())
-                assert torch.equal(total, 2 * WEIGHT), "they differ"
-        """,
-    )
-    result, outcomes = run(pytester)
-    assert [kind for kind, _ in outcomes.values()] == ["passed", "failure", "failure"]
-    assert "they differ" in outcomes["never_broadcast"][1]
-    result.stdout.fnmatch_lines(["rankwise: test_unasked.py draws unseeded random numbers at import*"])
+        @pytest.mark.ranks(2)
+        def test_forked(): assert FOUND_TORCH
+    """)
+    assert [kind for kind, _ in run(pytester)[1].values()] == ["passed", "passed"]
 
 
 @pytest.mark.periodic

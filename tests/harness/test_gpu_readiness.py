@@ -60,6 +60,8 @@ def test_every_flight_recorder_is_read_under_nccl(monkeypatch, takes_a_backend):
 def test_nvml_is_believed_only_if_the_driver_agrees(pytester, driver_sees, available):
     pytester.makeconftest(f"""
         import os, torch
+        from rankwise.internals.cuda import keep_cuda_forkable
+        keep_cuda_forkable()
         ASKED_BY = []
         torch.cuda._is_compiled = lambda: True
         torch.cuda.device_count = lambda: 1

@@ -9,6 +9,7 @@ import pytest
 from commands import torchrun
 from junit import read_outcomes
 from rankwise import UsageError
+from rankwise.ranks.host import this_startup
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.ranks.pool import Pool
@@ -58,7 +59,7 @@ def test_nccl_without_gpus_is_an_error(pytester, monkeypatch, workers):
 
 
 def test_ranks_get_the_gpus_that_are_free(tmp_path):
-    pool = Pool(BackendPolicy(share_gpus=True), shared=tmp_path)
+    pool = Pool(BackendPolicy(share_gpus=True), this_startup(), shared=tmp_path)
     pool.machine = Machine(cores=2, gpus=4)
     with pool._seats(2, "", 1) as first, pool._seats(2, "", 1) as second:
         assert [seat.device for seat in first + second] == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]
@@ -83,14 +84,14 @@ def test_leases_never_overlap_or_deadlock(tmp_path):
 
 
 @pytest.mark.periodic
-def test_ranks_start_as_new_interpreters_when_cuda_is_initialised(pytester):
-    pytester.makeconftest("""
-        import os, torch
-        torch.cuda.is_initialized = lambda: "RANK" not in os.environ
-    """)
-    pytester.makepyfile(ONE_TEST)
+def test_ranks_start_as_new_interpreters_when_a_library_initialises_cuda(pytester, monkeypatch):
+    library = "import os, torch\ntorch.cuda.is_initialized = lambda: 'LOCAL_WORLD_SIZE' not in os.environ"
+    pytester.makepyfile(ONE_TEST, **{"site-packages/eager": library})
+    pytester.makeconftest("import eager")
+    monkeypatch.setenv("PYTHONPATH", str(pytester.path / "site-packages"), prepend=":")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = pytester.runpytest_subprocess("--junitxml=out.xml", "--ranks-backend=gloo")
-    result.stdout.fnmatch_lines(["rankwise: *new interpreters (CUDA is already initialised)", "*rank 1*", "summed"])
+    result.stdout.fnmatch_lines(["*rank 1*", "summed", "rankwise: *new interpreters*a library has initialised CUDA"])
     result.assert_outcomes(passed=1, failed=1)
     assert result.stdout.str().count("test session starts") == 1
 

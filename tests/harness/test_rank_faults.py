@@ -46,7 +46,7 @@ FAULTS = {
     "xfail_hides_no_crash": ("failure", r"^rank 1 died of SIGABRT"),
     "error_in_setup": ("error", r"rank 1: AssertionError: no set-up"),
     "error_in_teardown": ("error", r"rank 1: AssertionError: no teardown"),
-    "parent_dies": ("failure", r"^rank 0 was lost: its parent process died", "rank 1: was lost"),
+    "parent_dies": ("failure", r"^rank 1 was lost: its parent process died", r"rank 0: \(consequence\) was stopped"),
     "the_next_one_runs": ("passed",),
 }
 

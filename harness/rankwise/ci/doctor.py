@@ -16,7 +16,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from rankwise.internals.cuda import driver_works, keep_cuda_forkable
+from rankwise.internals.cuda import driver_works
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.member import Member
 from rankwise.records.errors import UsageError
@@ -47,7 +47,6 @@ def examine(policy: BackendPolicy) -> Iterator[Diagnosis]:
     yield _compiler()
     if any(diagnosis.fix for diagnosis in problems):
         return  # All the rest would fail too, and blame the compiler.
-    keep_cuda_forkable()
     try:
         import torch as imported
     except Exception as error:

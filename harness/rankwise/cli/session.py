@@ -41,7 +41,6 @@ def backend_policy(backend: str, share_gpus: bool) -> BackendPolicy:
 @contextlib.contextmanager
 def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
     seconds = checked_timeout(timeout)
-    # The pool first: the progress line has a thread, which must not be there at the fork.
     with open_pool(backend_policy(backend, share_gpus), LAUNCH) as pool:
         if LAUNCH and not LAUNCH.leads:
             raise typer.Exit(pool.follow())

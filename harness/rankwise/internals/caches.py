@@ -6,7 +6,6 @@ Shared ones could hand a rank another rank's graph, and would hide a patch to to
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,11 +45,13 @@ def graph_caches_in(folder: Path) -> Iterator[None]:
         _folders.pop()
 
 
+@functools.cache
 def compile_on_one_thread() -> None:
-    threads = int(os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1"))
-    # torch reads that variable on import, which may have happened.
-    if config := sys.modules.get("torch._inductor.config"):
-        config.compile_threads = threads  # type: ignore[attr-defined]
+    def set_threads(config: Any) -> None:
+        if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
+            config.compile_threads = 1
+
+    after_import("torch._inductor.config", set_threads)
 
 
 def compile_caches_in(folder: Path) -> dict[str, str]:

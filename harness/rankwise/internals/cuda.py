@@ -57,7 +57,7 @@ def usable_gpus() -> int:
     return torch.cuda.device_count() if dist.is_nccl_available() and driver_works() else 0
 
 
-def cuda_forbids_fork(gpus: int) -> bool:
+def cuda_forbids_fork() -> bool:
     import torch
 
-    return _driver_was_touched() if gpus else torch.cuda.is_initialized()
+    return _driver_was_touched() if torch.cuda.device_count() else torch.cuda.is_initialized()

@@ -1,11 +1,23 @@
-"""Act on a module as soon as it is imported, without being the one who imports it."""
+"""Tell libraries from a project's own modules, and act on a module as soon as somebody imports it."""
 
 import importlib.util
 import sys
+import sysconfig
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_library(name: str, module: object) -> bool:
+    """Whether it is installed. torch and rankwise count as that even when they run from a checkout."""
+    if name.partition(".")[0] in ("torch", "rankwise", "__main__", "__mp_main__") or not isinstance(module, ModuleType):
+        return True
+    # Asking a lazy module for anything would load it.
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return not file or file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:

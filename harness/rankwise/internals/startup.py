@@ -1,7 +1,6 @@
 """What a parent may load before it forks, and what a rank must switch off after."""
 
 import contextlib
-import functools
 import importlib
 import logging
 import warnings
@@ -38,7 +37,14 @@ _LAZY_MODULES = {
 }
 
 
-@functools.cache
+def warm_up_torch() -> None:
+    import torch
+
+    # With more threads, a forked process hangs if its parent ever ran a parallel operator.
+    torch.set_num_threads(1)
+    warm_up("rankwise.internals.flight_recorder")
+
+
 def warm_up(part: str) -> None:
     """Load one part of the compile stack, or any module by name. It compiles nothing: that would leave threads.
 
@@ -86,6 +92,14 @@ def set_group_timeout(timeout: timedelta) -> None:
     from torch.distributed import distributed_c10d
 
     distributed_c10d._get_default_timeout = lambda backend: timeout
+
+
+def abort_groups() -> None:
+    """NCCL's threads must be gone before CUDA is. Destroying the groups would wait for peers that may have left."""
+    from torch.distributed import distributed_c10d
+
+    if distributed_c10d.is_initialized():
+        distributed_c10d._abort_process_group()
 
 
 def backend_of(config: str, device_type: str) -> str:

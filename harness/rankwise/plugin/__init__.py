@@ -1,13 +1,14 @@
-"""The pytest plugin. It loads in every pytest run, so nothing here imports torch until a `ranks` test is selected."""
+"""The pytest plugin. It loads in every pytest run, so nothing here imports torch until a `ranks` test is selected.
+
+PYTEST_DONT_REWRITE: a parent process imports this before pytest starts, which pytest would warn of.
+"""
 
 import os
 
 import pytest
 
-from rankwise.internals.cuda import keep_cuda_forkable
-from rankwise.plugin.adopt.variables import VARIABLES, ImportVariables
+from rankwise.plugin import marker
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
-from rankwise.plugin.seeds import SeedWatcher
 from rankwise.ranks.machine import BACKEND_CHOICES
 from rankwise.records.errors import UsageError
 
@@ -24,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--ranks-share-gpus", action="store_true", help="use NCCL even if ranks must share a GPU")
     group.addoption("--ranks-timeout", type=float, metavar="SECONDS", help="for markers without a timeout (300)")
-    group.addoption("--ranks-seed", type=int, metavar="N", help="derive each rank's random state from N (default: new)")
+    group.addoption("--ranks-seed", type=int, metavar="N", help="derive the ranks' hash seeds and random states")
     group.addoption("--ranks-spawn", action="store_true", help="start all ranks as new interpreters, not as forks")
     group.addoption("--ranks-adopt", action="store_true", help="run torch's multi-process test classes on warm ranks")
     group.addoption("--ranks-disabled", metavar="FILE", help="skip the tests in this list (or DISABLED_TESTS_FILE)")
@@ -37,37 +38,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    keep_cuda_forkable()
-    watcher = SeedWatcher()
-    early_config.pluginmanager.register(watcher, "rankwise-seeds")
-    early_config.add_cleanup(watcher.stop)
-    if early_config.known_args_namespace.ranks_adopt:
-        variables = early_config.stash[VARIABLES] = ImportVariables()
-        early_config.add_cleanup(variables.stop)
-    if early_config.known_args_namespace.ranks_results:
-        _mark_start(early_config)
-
-
-def _mark_start(config: pytest.Config) -> None:
-    from rankwise.plugin import marker, results
+    if early_config.pluginmanager.has_plugin(marker.RANK_SESSION):
+        return
+    from rankwise.plugin import controller, results
 
     try:
-        if not config.pluginmanager.has_plugin(marker.COLD_RANK):
-            results.mark_start(config)
+        results.mark_start(early_config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+    controller.note_startup(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    from rankwise.plugin import controller, disabled, marker, results
-
     config.addinivalue_line(
         "markers", "ranks(N or dp=2, tp=2, timeout=SECONDS, spawn=False): run the test on that many fresh processes"
     )
     config.pluginmanager.register(marker.MarkerReader(), "rankwise-marker")
-    # A rank that started as a new interpreter runs pytest only to collect its test.
-    if config.pluginmanager.has_plugin(marker.COLD_RANK):
+    # A rank runs pytest only for its one test.
+    if config.pluginmanager.has_plugin(marker.RANK_SESSION):
         return
+    from rankwise.plugin import controller, disabled, results
+
     try:
         _refuse_empty_values(config)
         _refuse_misread_paths(config)

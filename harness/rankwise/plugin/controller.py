@@ -1,10 +1,10 @@
 """Runs in the pytest process or an xdist worker: send each `ranks` test to fresh ranks, and report the result."""
 
 import os
-import secrets
 import shlex
 import sys
 import time
+from collections import Counter
 from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,23 +12,42 @@ from typing import Any
 import pytest
 
 from rankwise.plugin import private
+from rankwise.plugin.early_start import EarlyStart
+from rankwise.plugin.imports import ImportWatcher, context_of
 from rankwise.plugin.in_rank import Expectation, RunItem, Warned
 from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec, refuse_torchs_harness, torchs_base
 from rankwise.plugin.merge import Merger
 from rankwise.plugin.needs import parts_to_warm
+from rankwise.plugin.rank_session import PytestEntry
 from rankwise.plugin.reruns import run_with_reruns
-from rankwise.plugin.seeds import at_import
 from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
 from rankwise.ranks.ending import Ending, RankLog
-from rankwise.ranks.machine import BackendPolicy
+from rankwise.ranks.host import this_startup
+from rankwise.ranks.machine import BackendPolicy, usable_cores
 from rankwise.ranks.output import LinePrefixer
 from rankwise.ranks.pool import Pool
+from rankwise.ranks.protocol import Startup
+from rankwise.ranks.seeds import new_job_seed, new_run_seed
 from rankwise.ranks.torchrun import Launch
 from rankwise.records.errors import UsageError
 
+STARTUP = pytest.StashKey[Startup]()
+_NEW_BECAUSE = "rankwise_new_because"
+_LAUNCH = pytest.StashKey[Launch | None]()
+
+
+def note_startup(config: pytest.Config) -> None:
+    """Before any of the project's code has run in this process."""
+    config.stash[_LAUNCH] = Launch.claim()
+    arguments = (f"--rootdir={config.rootpath}", *map(str, config.invocation_params.args))
+    config.stash[STARTUP] = this_startup(PytestEntry(arguments))
+    config.pluginmanager.register(ImportWatcher(), "rankwise-imports")
+
 
 def install(config: pytest.Config) -> None:
-    launch = Launch.claim()
+    if STARTUP not in config.stash:  # A `conftest.py` has loaded this plugin.
+        note_startup(config)
+    launch = config.stash[_LAUNCH]
     distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
     if launch and distributes:
         raise pytest.UsageError("-n cannot be used under torchrun: the launcher already places the processes")
@@ -40,6 +59,9 @@ def install(config: pytest.Config) -> None:
         silence(config)
     controller = Controller(config, launch)
     config.pluginmanager.register(controller, "rankwise-controller")
+    # Under xdist, the workers' imports already take the cores.
+    if not (launch or distributes or controller.shared or config.option.collectonly or config.getoption("ranks_spawn")):
+        config.pluginmanager.register(EarlyStart(config, controller.pool, controller.run_seed), "rankwise-early-start")
     if config.getoption("ranks_adopt"):
         from rankwise.plugin.adopt.adopter import Adopter
 
@@ -54,8 +76,8 @@ def live_output(config: pytest.Config) -> LinePrefixer | None:
 
 
 def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) -> dict[str, Any]:
-    """For the results file. They are an attribute of a report, which survives the trip from an xdist worker."""
-    return {
+    """Attributes for a report, which survive the trip from an xdist worker. The first is for the results file."""
+    for_results = {
         "rerun": rerun,
         "torch_paths": sorted({log.torch_path for log in logs if log.torch_path}),
         "backend": logs[0].seat.backend,
@@ -63,6 +85,7 @@ def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) ->
         "failing_rank": failing_rank,
         "collectives_on": sorted({backend for log in logs for backend in log.traffic.backends}),
     }
+    return {"rankwise": for_results, _NEW_BECAUSE: next((log.new_because for log in logs if log.new_because), None)}
 
 
 def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
@@ -70,11 +93,13 @@ def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
     name = item.stash.get(COLLECTED_AS, item.nodeid).partition("::")[2]
     target = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{name}"
     backend = config.getoption("ranks_backend")
-    flags = [flag for flag in ("--ranks-share-gpus", "--ranks-spawn", "--ranks-adopt") if config.getoption(flag)]
+    flags = [flag for flag in ("--ranks-share-gpus", "--ranks-spawn") if config.getoption(flag)]
     if backend != "auto":
         flags.append(f"--ranks-backend={backend}")
     if seed is not None:
         flags.append(f"--ranks-seed={seed}")
+    if config.getoption("ranks_adopt"):
+        flags.append("--ranks-adopt")
     # Marker selection in the configuration would otherwise deselect the test.
     flags += ["-m", config.option.markexpr] if "-m" in config.invocation_params.args else []
     return shlex.join(["pytest", target, *flags])
@@ -85,48 +110,50 @@ class Controller:
         self.config = config
         self.launch = launch
         self.policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
-        self.pool: Pool | None = None
+        shared = getattr(config, "workerinput", {}).get(SHARED)
+        self.shared = shared and Path(shared)
+        self.pool = Pool(self.policy, config.stash[STARTUP], launch, self.shared)
+        self.given_seed: int | None = config.getoption("ranks_seed")
+        self.run_seed = new_run_seed(usable_cores()) if self.given_seed is None else self.given_seed
         self.header: str | None = None
         self.refusal: str | None = None
         self.accepted: dict[tuple[str, int], str] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        shared = getattr(self.config, "workerinput", {}).get(SHARED)
         try:
             sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
-            adopts = self.config.getoption("ranks_adopt") and any(map(torchs_base, session.items))
-            if sizes or self.launch or adopts:
-                self.pool = Pool(self.policy, self.launch, shared and Path(shared))
+            if sizes or self.launch:
                 self.header = f"rankwise: {self.pool.describe(sizes or [1], self.config.getoption('ranks_spawn'))}"
-                self.header += _why_some_spawn(session.items)
-                if adopts and not sizes:  # Those classes choose their own backend.
-                    self.header = None
+            elif not (self.config.getoption("ranks_adopt") and any(map(torchs_base, session.items))):
+                self.pool.close()
         except UsageError as error:
-            if not shared:
+            if not self.shared:
                 raise pytest.UsageError(str(error)) from None
             self.refusal = str(error)
-        if shared:
-            leave_for_leader(Path(shared), self.header, self.refusal)
+        if self.shared:
+            leave_for_leader(self.shared, self.header, self.refusal)
+
+    def new_seed(self) -> int:
+        return new_job_seed(self.run_seed) if self.given_seed is None else self.given_seed
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        facts = [getattr(report, "rankwise", {}) for report in terminalreporter.stats.get("passed", ())]
+        passed = terminalreporter.stats.get("passed", ())
+        facts = [getattr(report, "rankwise", {}) for report in passed]
         if count := sum(fact.get("backend") == "nccl" and fact["collectives_on"] == ["gloo"] for fact in facts):
             terminalreporter.write_line(
                 f"rankwise: {count} of the passed tests had NCCL, but sent only CPU tensors, which go over Gloo"
             )
+        for why, count in Counter(filter(None, (getattr(report, _NEW_BECAUSE, None) for report in passed))).items():
+            terminalreporter.write_line(f"rankwise: {count} passed tests needed new interpreters, which is slow: {why}")
 
     def pytest_report_collectionfinish(self) -> list[str]:
         return self.header.splitlines() if self.header else []
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        if self.pool and not self.refusal and not self.config.option.collectonly:
-            RunItem.collected.update((item.stash.get(COLLECTED_AS, item.nodeid), item) for item in session.items)
-            self.pool.open()
-            RunItem.collected.clear()
-            if self.launch and not self.launch.leads:
-                pytest.exit("the first process has the report", self.pool.follow())
+        if self.launch and not self.launch.leads and not self.config.option.collectonly:
+            pytest.exit("the first process has the report", self.pool.follow())
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -134,8 +161,7 @@ class Controller:
         try:
             return (yield)
         finally:
-            if self.pool:
-                self.pool.close()
+            self.pool.close()
             if self.launch and self.launch.leads and not self.config.option.collectonly:
                 sys.stdout.flush()
                 self.launch.announce(int(session.exitstatus))
@@ -173,14 +199,13 @@ class Controller:
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
         started = time.time()
         live = live_output(self.config)
-        given = self.config.getoption("ranks_seed")
-        seed = secrets.randbelow(10**9) if given is None else given
+        seed = self.new_seed()
         try:
             spec = read_spec(item)
-            if self.refusal or not (spec and self.pool):
+            if self.refusal or not spec:
                 raise UsageError(self.refusal or "the ranks marker was added after collection")
             refuse_torchs_harness(item)
-            ending = self._start(item, spec, self.pool, live, seed)
+            ending = self._start(item, spec, live, seed)
         except UsageError as error:
             return _refused(item, str(error))
         finally:
@@ -192,23 +217,22 @@ class Controller:
         if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
             reports[-2].outcome, reports[-2].longrepr = "failed", conflict
         for report in reports:
-            vars(report)["rankwise"] = rank_facts(ending.logs, merger.rerun, merger.failing_rank)
+            vars(report).update(rank_facts(ending.logs, merger.rerun, merger.failing_rank))
         return reports
 
-    def _start(self, item: pytest.Item, spec: RanksSpec, pool: Pool, live: LinePrefixer | None, seed: int) -> Ending:
-        invocation = self.config.invocation_params
-        task = RunItem(
-            item.stash.get(COLLECTED_AS, item.nodeid),
-            spec.shape,
-            str(item.path),
-            tuple(map(str, invocation.args)),
-            str(invocation.dir),
-            str(self.config.rootpath),
-        )
+    def _start(self, item: pytest.Item, spec: RanksSpec, live: LinePrefixer | None, seed: int) -> Ending:
+        names = tuple(getattr(node, "originalname", node.name) for node in item.listchain())
+        worker_input = getattr(self.config, "workerinput", None)
+        call_id = item.callspec.id if hasattr(item, "callspec") else None
+        nodeid = item.stash.get(COLLECTED_AS, item.nodeid)
+        task = RunItem(nodeid, names, call_id, spec.shape, str(item.path), worker_input)
         folder = private.new_folder(self.config, "ranks")
-        spawn = self.config.getoption("ranks_spawn") or spec.spawn or _spawns_unasked(item)
-        size = spec.shape.world_size
-        return pool.run(task, size, folder, spec.timeout, parts_to_warm(item), live, seed=seed, spawn=spawn)
+        options = {
+            "seed": seed,
+            "spawn": self.config.getoption("ranks_spawn") or spec.spawn,
+            "context": context_of(item),
+        }
+        return self.pool.run(task, spec.shape.world_size, folder, spec.timeout, parts_to_warm(item), live, **options)
 
     def _pass_on_warnings(self, item: pytest.Item, ending: Ending) -> None:
         warned = [note.data for log in ending.logs for note in log.notes if isinstance(note, Warned)]
@@ -239,20 +263,6 @@ class Controller:
                 self.accepted[path, line] = first
                 expecttest.assert_expected_inline(first, first + "?", pos=expecttest.PositionInfo(path, line))
         return None
-
-
-def _spawns_unasked(item: pytest.Item) -> bool:
-    spec = read_spec(item)
-    return spec is not None and spec.spawn is None and at_import(item).drew_unseeded
-
-
-def _why_some_spawn(items: list[pytest.Item]) -> str:
-    files = dict.fromkeys(item.path.name for item in items if _spawns_unasked(item))
-    return "".join(
-        f"\nrankwise: {file} draws unseeded random numbers at import, which forks would share, so its ranks start as"
-        " new interpreters; a seed before the draws makes it faster"
-        for file in files
-    )
 
 
 def _refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:

@@ -1,8 +1,10 @@
 """Runs in every process of a torchrun launch but the first, which alone prints and writes reports."""
 
+import os
+
 import pytest
 
-from rankwise.plugin.private import silence_terminal
+from rankwise.plugin.private import redirect_terminal
 
 
 def silence(config: pytest.Config) -> None:
@@ -19,4 +21,4 @@ class _Silencer:
         for plugin in manager.get_plugins():
             if type(plugin).__name__ in ("LogXML", "LFPlugin", "NFPlugin"):
                 manager.unregister(plugin)
-        silence_terminal(session.config)
+        redirect_terminal(session.config, open(os.devnull, "w"))  # noqa: SIM115

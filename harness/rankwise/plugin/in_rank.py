@@ -1,12 +1,11 @@
 """Runs in a rank: put one item through pytest's own protocol, and send what pytest reports to the controller."""
 
 import os
-import sys
 import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import pytest
 
@@ -14,9 +13,8 @@ from rankwise.internals.startup import hide_structured_trace
 from rankwise.plugin import private
 from rankwise.plugin.examples import keep_in_step
 from rankwise.plugin.fixtures import SHAPE
-from rankwise.plugin.marker import COLD_RANK, COLLECTED_AS, MEMBER
+from rankwise.plugin.marker import MEMBER
 from rankwise.plugin.reruns import ERROR
-from rankwise.plugin.seeds import at_import
 from rankwise.ranks.member import Member
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
@@ -59,30 +57,19 @@ class Expectation:
 
 @dataclass(frozen=True)
 class RunItem:
-    """The task of a test's ranks."""
-
-    # Filled before the fork, so it is empty only in a rank that started as a new interpreter.
-    collected: ClassVar[dict[str, pytest.Item]] = {}
+    """The task of a test's ranks, which `rank_session` collects and hands back."""
 
     nodeid: str
+    # The names of its classes and its function.
+    names: tuple[str, ...]
+    # What is between the brackets of a parametrized test's name.
+    call_id: str | None
     shape: MeshShape
     path: str
-    arguments: tuple[str, ...]
-    directory: str
-    rootdir: str
+    # That of the xdist worker which runs it.
+    worker_input: dict[str, Any] | None
 
-    def __call__(self, member: Member) -> NoReturn:
-        if self.nodeid in self.collected:
-            at_import(self.collected[self.nodeid]).restore()
-            self.run(self.collected[self.nodeid], member)
-        os.chdir(self.directory)
-        status = pytest.main([f"--rootdir={self.rootdir}", *self.arguments], plugins=[_ColdRank(self, member)])
-        raise RuntimeError(
-            f"a new interpreter could not collect {self.nodeid} (pytest's exit status: {status});"
-            " its id must be the same in every process"
-        )
-
-    def run(self, item: pytest.Item, member: Member) -> NoReturn:
+    def __call__(self, member: Member, item: pytest.Item) -> None:
         config = item.config
         config.stash[MEMBER], config.stash[SHAPE] = member, self.shape
         _take_over(config, member)
@@ -90,47 +77,6 @@ class RunItem:
         hide_structured_trace()
         keep_in_step(item, member.seed)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        member.finish()
-
-
-class _ColdRank:
-    """Makes a pytest run collect one file, run one item, and never reach the point where it writes reports."""
-
-    def __init__(self, task: RunItem, member: Member) -> None:
-        self.__name__ = COLD_RANK
-        self.task, self.member = task, member
-        self.item: pytest.Item | None = None
-        self.stdout = os.dup(1)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Any:
-        early_config.known_args_namespace.cov_append = True
-        early_config.known_args_namespace.numprocesses = 0
-        early_config.known_args_namespace.capture = "no"
-        return (yield)
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Any:
-        vars(config.option).update(numprocesses=0, cacheclear=False, lf=False, capture="no", cov_append=True)
-        config.args = [self.task.path]
-        return (yield)
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            print(report.longreprtext, file=sys.stderr)
-
-    def pytest_itemcollected(self, item: pytest.Item) -> None:
-        if item.stash.get(COLLECTED_AS, item.nodeid) == self.task.nodeid:
-            self.item = item
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self) -> bool:
-        if self.item:
-            sys.stdout.flush()
-            os.dup2(self.stdout, 1)
-            self.task.run(self.item, self.member)
-        return True
 
 
 class _Relay:
@@ -176,10 +122,12 @@ class _Relay:
         elif report.skipped:
             self.member.withdraw()
 
-    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
-        from xdist.remote import serialize_warning_message
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        """The controller has the warnings of configuration and collection already."""
+        if when == "runtest":
+            from xdist.remote import serialize_warning_message
 
-        self.member.note(Warned(serialize_warning_message(warning_message)))
+            self.member.note(Warned(serialize_warning_message(warning_message)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
@@ -217,11 +165,9 @@ def _plain(value: object) -> object:
 
 
 def _take_over(config: pytest.Config, member: Member) -> None:
-    """Cut this copy of pytest off from the controller's terminal, capture files and temporary folders."""
+    """Send the reports to the controller alone, and keep out of its temporary folders."""
     private.unhook(config, _REPORTING_HOOKS)
     config.pluginmanager.register(_Relay(config, member))
-    vars(config.option).update(usepdb=False, trace=False)
-    private.stop_capturing(config)
     own = Path(member.seat.folder, f"rank{member.seat.rank}")
     own.mkdir()
     private.move_temporary_folders(config, own)

@@ -11,7 +11,8 @@ from rankwise.ranks.pool import DEFAULT_TIMEOUT, checked_timeout
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape, rank_count
 
-COLD_RANK = "rankwise-cold-rank"
+# The name of a plugin that only a rank's pytest has.
+RANK_SESSION = "rankwise-rank-session"
 # Set only in a rank.
 MEMBER = pytest.StashKey[Member]()
 # The node id as collected; xdist's loadgroup changes it later.
@@ -24,8 +25,8 @@ _STARTS_OWN_RANKS = ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiTh
 class RanksSpec:
     shape: MeshShape
     timeout: float
-    # Whether the ranks are new interpreters. None leaves that to the run and to the test's module.
-    spawn: bool | None
+    # Whether each rank imports its libraries itself too.
+    spawn: bool
 
 
 def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
@@ -74,7 +75,7 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     shape = MeshShape.of(axes or {"dp": count})
     if count not in (None, shape.world_size):
         raise UsageError(f"{count} ranks disagree with the mesh {shape}, which has {shape.world_size}")
-    return RanksSpec(shape, timeout, spawn)
+    return RanksSpec(shape, timeout, bool(spawn))
 
 
 class MarkerReader:

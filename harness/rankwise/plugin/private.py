@@ -1,13 +1,14 @@
 """Every use of a private name of pytest."""
 
-import contextlib
 import gc
-import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TextIO
 
 import pytest
+from _pytest.fixtures import FixtureFunctionDefinition, FixtureManager
 from _pytest.runner import runtestprotocol
 from _pytest.threadexception import collect_thread_exception, thread_exceptions
 from _pytest.unraisableexception import collect_unraisable, unraisable_exceptions
@@ -48,19 +49,38 @@ def unhook(config: pytest.Config, names: Iterable[str]) -> None:
             hook._remove_plugin(implementation.plugin)
 
 
-def stop_capturing(config: pytest.Config) -> None:
-    """In a fork, whose descriptors 1 and 2 are its own: leave the capture files to the process that made them."""
-    if capture := config.pluginmanager.get_plugin("capturemanager"):
-        # Keep the old one alive: when collected, it would close descriptors that are in use again.
-        capture.inherited = capture._global_capturing
-        for target, stream in ((1, capture.inherited.out), (2, capture.inherited.err)):
-            # Log handlers made during collection, such as torch's, still write to its files.
-            with contextlib.suppress(AttributeError, OSError):
-                os.dup2(target, stream.tmpfile.fileno())
-        capture._method, capture._global_capturing = "no", None
-        capture.start_global_capturing()
+def skip_plugins_without_fixtures(config: pytest.Config) -> None:
+    """Searching every plugin for fixtures is half of what a rank's pytest does. A parent can do most of it once."""
+    modules = [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)]
+    bare = {
+        id(module)
+        for module in modules
+        if not any(isinstance(value, FixtureFunctionDefinition) for value in vars(module).values())
+    }
+    manager: Any = FixtureManager
+    parse = manager.parsefactories
+
+    def parsing(self: FixtureManager, *args: Any, **kwargs: Any) -> None:
+        holder = args[0] if args else kwargs.get("holder")
+        is_pytests_object = type(holder).__module__.startswith("_pytest.") and not isinstance(holder, pytest.Collector)
+        if id(holder) not in bare and not is_pytests_object:
+            parse(self, *args, **kwargs)
+
+    manager.parsefactories = parsing
 
 
-def silence_terminal(config: pytest.Config) -> None:
+def keep_one_call(metafunc: pytest.Metafunc, call_id: str | None) -> None:
+    metafunc._calls = [call for call in metafunc._calls if call.id == call_id]
+
+
+def stop_rewriting_asserts(config: pytest.Config) -> None:
+    hook: Any = config.pluginmanager.rewrite_hook
+    if hook in sys.meta_path:
+        sys.meta_path.remove(hook)
+
+
+def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO:
+    """Returns where it wrote before."""
     if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-        terminal._tw._file = open(os.devnull, "w")  # noqa: SIM115
+        file, terminal._tw._file = terminal._tw._file, file
+    return file

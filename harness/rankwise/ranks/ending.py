@@ -40,6 +40,8 @@ class RankLog:
     traffic: Traffic = field(default_factory=Traffic)
     # Where the rank imported torch from, once it has joined the group.
     torch_path: str | None = None
+    # Why it had to be a new interpreter.
+    new_because: str | None = None
     withdrew: bool = False
     finished: bool = False
     stopped: bool = False
@@ -163,7 +165,7 @@ def _crash(log: RankLog) -> Fault | None:
         hint = "; out of memory?" if number == signal.SIGKILL else ""
         summary = f"died of {name} ({signal.strsignal(number)}{hint})"
     else:
-        summary = f"exited with status {log.status} before it had finished"
+        summary = f"exited with status {log.status} {'as it shut down' if log.finished else 'before it had finished'}"
     last_words = log.stderr[-2000:].decode(errors="replace").strip()
     detail = [*(["Python stack, innermost last:"] if log.frames else []), *(f"  {line}" for line in log.frames)]
     if last_words:

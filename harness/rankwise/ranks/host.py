@@ -1,23 +1,22 @@
-"""Runs in the controller: its handle on this machine's parent process."""
+"""Runs in the controller: its handle on this machine's parent processes."""
 
-import atexit
 import contextlib
-import gc
 import os
-import signal
+import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
-import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from typing import Protocol
 
-import psutil
-
-from rankwise.ranks import parent
+from rankwise.ranks import interpreter
 from rankwise.ranks.processes import kill_group
-from rankwise.ranks.protocol import Event, Exited, Order, Start, Started
+from rankwise.ranks.protocol import Chunk, Context, Event, Exited, Order, Start, Started, Startup, Unsuited
 
 
 class Host(Protocol):
@@ -28,97 +27,130 @@ class Host(Protocol):
     def poll(self, seconds: float) -> list[Event]: ...
 
     def abandon(self) -> list[Event]:
-        """End the job's ranks without their parent's help."""
+        """End the job's ranks without their parents' help."""
 
     def close(self) -> None: ...
 
 
-class LocalHost:
-    """A warm parent is forked at once. If it dies, or may not be forked, ranks start as new interpreters."""
+def this_startup(entry: interpreter.Entry = interpreter.run_task, lifeline: str | None = None) -> Startup:
+    """Ranks get this process's environment, folder and path as they are now, whatever it does to them later."""
+    return Startup(dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), lifeline)
 
-    def __init__(self, warm: bool, lifeline: str | None = None) -> None:
-        self._lifeline = lifeline
-        # Later ranks get these, not what tests in this process have made of them.
-        self._environment, self._cwd, self._path = dict(os.environ), os.getcwd(), list(sys.path)
-        self._control: Connection | None = None
-        self._running: dict[int, int | None] = {}
-        if warm:
-            self._fork_parent()
 
-    def _fork_parent(self) -> None:
-        self._control, theirs = Pipe()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        gc.freeze()
-        atexit.register(gc.unfreeze)  # Or extension modules report their frozen objects as leaks.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # About threads, which the parent never relies on.
-            pid = os.fork()
-        if pid == 0:
-            self._control.close()
-            parent.serve(theirs, warm=True, lifeline=self._lifeline)
-        theirs.close()
-        self._parent = psutil.Process(pid)
-
-    def _start_cold_parent(self) -> None:
-        self._control, theirs = Pipe()
-        self._parent = psutil.Popen(
-            [sys.executable, "-P", "-m", parent.__name__, str(theirs.fileno())],
+class _Parent:
+    def __init__(self, startup: Startup, hash_seed: int, context: Context) -> None:
+        self.control, theirs = Pipe()
+        self.errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            interpreter.command("parent", str(theirs.fileno())),
             pass_fds=[theirs.fileno()],
-            env=self._environment,
-            cwd=self._cwd,
+            env=interpreter.with_hash_seed(startup.environment_in(context), hash_seed),
+            cwd=startup.directory,
             stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=self.errors,
+            # So it outlives a signal to the controller's group, and cleans up after it.
             start_new_session=True,
         )
         theirs.close()
-        self._control.send((self._path, self._lifeline))
+        # Its part of the current job, and for each rank that has not exited, the process id once that is known.
+        self.job: Start | None = None
+        self.running: dict[int, int | None] = {}
+        self.send((startup, context))
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `poll` reports the parent's death.
+            self.control.send(message)
+
+    def start(self, job: Start) -> None:
+        self.job, self.running = job, {seat.rank: None for seat in job.seats}
+        self.send(job)
+
+    def end(self) -> list[Event]:
+        for pid in filter(None, self.running.values()):
+            kill_group(pid)
+        self.control.close()
+        if not any(self.running.values()):
+            kill_group(self.process.pid)  # Nothing to clean up, and it may be deep in an import.
+        try:
+            self.process.wait(30)  # It may have gigabytes of scratch files to remove.
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        with self.errors:
+            self.errors.seek(0)
+            last_words = self.errors.read()
+        return [
+            e for rank in self.running for e in (Chunk(rank, "stderr", last_words), Exited(rank, None, time.time()))
+        ]
+
+
+class LocalHost:
+    """It keeps one parent for each hash seed, and replaces one that has died or does not suit the next job."""
+
+    def __init__(self, startup: Startup) -> None:
+        self._startup = startup
+        self._parents: dict[int, _Parent] = {}
+        self._job: Start | None = None
+
+    def start_parents(self, hash_seeds: Iterable[int], context: Context) -> None:
+        for hash_seed in hash_seeds:
+            # An idle parent says nothing, so anything to read is the end of the stream.
+            if hash_seed in self._parents and self._parents[hash_seed].control.poll():
+                self._parents.pop(hash_seed).end()
+            if hash_seed not in self._parents:
+                self._parents[hash_seed] = _Parent(self._startup, hash_seed, context)
 
     def send(self, command: Start | Order) -> None:
-        if isinstance(command, Start):
-            # An idle parent says nothing, so anything to read is the end of the stream.
-            if self._control is not None and self._control.poll():
-                self.abandon()
-            if self._control is None:
-                self._start_cold_parent()
-            self._running = {seat.rank: None for seat in command.seats}
-        if self._control is not None:
-            with contextlib.suppress(ConnectionError):  # `poll` reports the parent's death.
-                self._control.send(command)
+        if not isinstance(command, Start):
+            for parent in self._busy().values():
+                parent.send(command)
+            return
+        self._job = command
+        self.start_parents([seat.hash_seed for seat in command.seats], command.context)
+        # A parent with no rank in this job loads its libraries too, for the larger job that often follows.
+        for hash_seed, parent in self._parents.items():
+            seats = tuple(seat for seat in command.seats if seat.hash_seed == hash_seed)
+            is_news = parent.job is None or parent.job.warm != command.warm
+            if seats or is_news:
+                parent.start(replace(command, seats=seats, task=command.task if seats else b""))
 
     def poll(self, seconds: float) -> list[Event]:
-        if self._control is None:
-            time.sleep(seconds)
-            return []
+        busy = self._busy()
+        ready = wait([parent.control for parent in busy.values()], seconds)
+        events = [event for seed, parent in busy.items() if parent.control in ready for event in self._receive(seed)]
+        if events and not self._busy():
+            self._remove_scratch()
+        return events
+
+    def _receive(self, hash_seed: int) -> list[Event]:
+        parent = self._parents[hash_seed]
         try:
-            if not self._control.poll(seconds):
-                return []
-            event: Event = self._control.recv()
+            event: Event | Unsuited = parent.control.recv()
         except (EOFError, OSError):
-            return self.abandon()
+            return self._parents.pop(hash_seed).end()
+        if isinstance(event, Unsuited):
+            assert parent.job
+            self._parents.pop(hash_seed).end()
+            self.start_parents([hash_seed], parent.job.context)
+            self._parents[hash_seed].start(replace(parent.job, is_for_new_parent=True))
+            return []
         if isinstance(event, Started):
-            self._running[event.rank] = event.pid
+            parent.running[event.rank] = event.pid
         elif isinstance(event, Exited):
-            del self._running[event.rank]
+            del parent.running[event.rank]
         return [event]
 
+    def _busy(self) -> dict[int, _Parent]:
+        return {hash_seed: parent for hash_seed, parent in self._parents.items() if parent.running}
+
+    def _remove_scratch(self) -> None:
+        if self._job:
+            shutil.rmtree(self._job.seats[0].scratch, ignore_errors=True)
+
     def abandon(self) -> list[Event]:
-        for pid in filter(None, self._running.values()):
-            kill_group(pid)
-        lost: list[Event] = [Exited(rank, None, time.time()) for rank in self._running]
-        self.close()
-        self._running = {}
-        return lost
+        return [event for hash_seed in self._busy() for event in self._parents.pop(hash_seed).end()]
 
     def close(self) -> None:
-        if self._control is None:
-            return
-        self._control.close()
-        self._control = None
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if not self._running:
-                self._parent.send_signal(signal.SIGKILL)  # Nothing to clean up, and it may be deep in an import.
-            try:
-                self._parent.wait(30)  # It may have gigabytes of scratch files to remove.
-            except psutil.TimeoutExpired:
-                self._parent.kill()
-                self._parent.wait()
+        while self._parents:
+            self._parents.popitem()[1].end()

@@ -4,30 +4,26 @@ import os
 import sys
 from dataclasses import dataclass
 
-from rankwise.internals.cuda import cuda_forbids_fork, usable_gpus
+from rankwise.internals.cuda import usable_gpus
 from rankwise.ranks.protocol import Backend
 from rankwise.records.errors import UsageError
 
 BACKEND_CHOICES = ("auto", "gloo", "nccl", "gloo-cuda")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @dataclass(frozen=True)
 class Machine:
     cores: int
     gpus: int
-    # Why ranks cannot be forked here, if so.
-    fork_hazard: str | None = None
 
     @classmethod
     def detect(cls) -> "Machine":
-        gpus = usable_gpus()
-        hazard = None
-        if sys.platform == "darwin":
-            hazard = "fork is unsafe on macOS"
-        elif cuda_forbids_fork(gpus):
-            hazard = "CUDA is already initialised"
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return cls(cores, gpus, hazard)
+        """This imports torch."""
+        return cls(usable_cores(), usable_gpus())
 
 
 @dataclass(frozen=True)

@@ -1,62 +1,96 @@
 """Runs in a rank: join the process group, run the task, report, and leave."""
 
-import atexit
-import contextlib
 import faulthandler
-import fcntl
+import functools
 import gc
 import os
 import pickle
-import signal
-import stat
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankwise.internals.caches import compile_on_one_thread, use_graph_caches_in
 from rankwise.internals.generators import seed_rank
-from rankwise.ranks.network import interface_between_nodes, local_settings
+from rankwise.ranks import shutdown
+from rankwise.ranks.interpreter import restart_as_new
+from rankwise.ranks.network import interface_between_nodes, seat_variables
 from rankwise.ranks.protocol import (
     BACKEND_CONFIGS,
+    INSPECT_SIGNAL,
     Activity,
     Failure,
     Finished,
     Joined,
     Message,
     Note,
-    Seat,
+    RankStart,
     TimeLimit,
     Withdrew,
     frame,
 )
-from rankwise.records.files import SCRATCH_VARIABLE
+from rankwise.ranks.variables import ReadVariables, set_environment
 from rankwise.records.traffic import Traffic
 
 if TYPE_CHECKING:
     import torch
 
-INSPECT_SIGNAL = signal.SIGUSR2
 # A finished rank keeps its connections open this long, for peers that are still reading from them.
 LINGER_SECONDS = 1.0
-RECORDED_COLLECTIVES = 20_000
 
 
 class Member:
     """This process's side of a job. A task receives it, and calls `join` before it communicates."""
 
-    def __init__(self, seat: Seat, seed: int, messages: int, orders: int) -> None:
-        self.seat, self.seed = seat, seed
-        self._messages = os.fdopen(messages, "wb")
-        self._orders = orders
+    def __init__(self, start: RankStart, inherited: ReadVariables | None) -> None:
+        """A fork has `inherited`: the variables that its parent's libraries have read."""
+        self.seat, self.seed = start.seat, start.job.seed
+        self._start, self._inherited = start, inherited
+        self._messages = os.fdopen(start.messages, "wb")
         self._sending = threading.Lock()
         self._released = threading.Event()
         self._joined = self._failed = False
         self._pid = os.getpid()
+        set_environment(start.environment)
+        self._restart_if_stale()
+        if inherited:
+            shutdown.forget_earlier_exit_handlers()
+        # At Python's default of 700 objects, collecting takes a tenth of a compile's time.
+        gc.set_threshold(10_000)
+        sys.stdout, sys.stderr = (
+            open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
+            for fd in (1, 2)
+        )
+        self._report_stacks()
+        Path(self.seat.folder).mkdir(parents=True, exist_ok=True)
+        seed_rank(self.seed, self.seat.rank)
+
+    def _restart_if_stale(self) -> None:
+        if self._inherited and (stale := self._inherited.stale_in(os.environ)):
+            why = f"a library reads {stale[0]} at import, and each rank has its own"
+            restart_as_new(replace(self._start, new_because=why))
+
+    def _report_stacks(self) -> None:
+        """faulthandler needs no GIL, so it also answers for a rank that is stuck in C++."""
+        faulthandler.enable(self._start.stacks)
+        faulthandler.register(INSPECT_SIGNAL, self._start.stacks)
+
+    @functools.cached_property
+    def task(self) -> Any:
+        """Loading it imports its module."""
+        return pickle.loads(self._start.job.task)
+
+    def run_task(self, *arguments: object) -> NoReturn:
+        try:
+            self.task(self, *arguments)
+        except BaseException as error:
+            self.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
+        self.finish()
 
     @property
     def device(self) -> "torch.device":
@@ -108,11 +142,15 @@ class Member:
         self._announce()
 
     def _prepare(self) -> None:
+        """After the task's modules were imported, which may have changed the environment."""
+        self._restart_if_stale()
+        if self._start.job.describes_seat:
+            os.environ.update(seat_variables(self.seat, os.environ))
+        self._report_stacks()  # pytest has pointed it elsewhere.
         import torch
 
         from rankwise.internals.flight_recorder import watch_groups
 
-        # With more threads, a forked process hangs if its parent ever ran a parallel operator.
         torch.set_num_threads(1)
         compile_on_one_thread()
         use_graph_caches_in(self.seat.scratch / f"graphs-{self.seat.rank}")
@@ -123,7 +161,7 @@ class Member:
         import torch
 
         self._joined = True
-        self._send(Joined(os.path.dirname(torch.__file__)))
+        self._send(Joined(os.path.dirname(torch.__file__), self._start.new_because))
 
     def note(self, payload: Any) -> None:
         self._send(Note(payload))
@@ -142,19 +180,25 @@ class Member:
         self._send(Withdrew())
 
     def finish(self) -> NoReturn:
-        if self.seat.gpu is not None and not self._failed:
+        if os.getpid() != self._pid:
+            os._exit(0)  # A process that the task forked has run on into the harness.
+        on_gpu = self._joined and self.seat.gpu is not None and self._start.job.describes_seat
+        if on_gpu and not self._failed:
             import torch
 
             # Kernels and collectives are asynchronous: one that faults or hangs must not pass.
             torch.cuda.synchronize()
-        atexit._run_exitfuncs()
+        shutdown.join_threads_and_run_handlers()
         _save_coverage()
-        _flush_output()
         self._send(Finished(self._activity().traffic if self._joined else Traffic()))
-        if not self._failed:
-            self._released.wait(LINGER_SECONDS)
-        # Exiting aborts NCCL's communicators; destroying them would wait for peers that may be gone.
-        os._exit(0)
+        if self._failed:
+            os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
+        self._released.wait(LINGER_SECONDS)
+        if on_gpu and self.seat.backend == "nccl":
+            from rankwise.internals.startup import abort_groups
+
+            abort_groups()
+        shutdown.finalize_and_exit()
 
     def _send(self, message: Message) -> None:
         if os.getpid() != self._pid:
@@ -170,7 +214,7 @@ class Member:
         return Activity(*read_activity(self.seat.backend), (main.f_code.co_filename, main.f_lineno))
 
     def _obey(self) -> None:
-        while order := os.read(self._orders, 1):
+        while order := os.read(self._start.orders, 1):
             if order == b"r":
                 self._released.set()
             else:
@@ -180,81 +224,6 @@ class Member:
 Task = Callable[[Member], None]
 
 
-def run(seat: Seat, seed: int, task: bytes, messages: int, stacks: int, orders: int) -> NoReturn:
-    """Be one rank. Standard output and error are already this rank's own pipes."""
-    # The exit handlers so far are the controller's; they would delete its files.
-    atexit._clear()
-    # At Python's default of 700 objects, collecting takes a tenth of a compile's time.
-    gc.set_threshold(10_000)
-    sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    sys.stdout, sys.stderr = (
-        open(fd, "w", buffering=1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
-        for fd in (1, 2)
-    )
-    # faulthandler needs no GIL, so it also answers for a rank that is stuck in C++.
-    faulthandler.enable(stacks)
-    faulthandler.register(INSPECT_SIGNAL, stacks)
-    Path(seat.folder).mkdir(parents=True, exist_ok=True)
-    _describe_seat(seat)
-    _reopen_inherited_files()
-    seed_rank(seed, seat.rank)
-    member = Member(seat, seed, messages, orders)
-    try:
-        _on_roomy_stack(pickle.loads(task), member)
-        member.finish()
-    except BaseException as error:
-        member.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
-        member.finish()
-
-
-def _on_roomy_stack(task: Task, member: Member) -> None:
-    task(member)
-
-
-# CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses a chunk's end. A compile does
-# that thousands of times. A frame of just over 1 MiB gets a chunk of 2 MiB, whose rest then holds all deeper frames.
-_on_roomy_stack.__code__ = _on_roomy_stack.__code__.replace(co_stacksize=140_000)
-
-
-def _describe_seat(seat: Seat) -> None:
-    os.environ.update(
-        RANK=str(seat.rank),
-        WORLD_SIZE=str(seat.world_size),
-        LOCAL_RANK=str(seat.local_rank if seat.gpu is None else seat.gpu),
-        LOCAL_WORLD_SIZE=str(seat.local_world_size),
-    )
-    # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
-    asked = os.environ.get("TORCH_FR_BUFFER_SIZE", "")
-    os.environ["TORCH_FR_BUFFER_SIZE"] = str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES))
-    os.environ[SCRATCH_VARIABLE] = str(seat.scratch)
-    os.environ.update(local_settings(seat, os.environ))
-
-
-def _reopen_inherited_files() -> None:
-    """Forks share each open file's position, so a rank would read on from where another one stopped."""
-    for fd in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG(os.fstat(fd).st_mode) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/dev/fd/{fd}", os.O_RDONLY)
-                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, fd, os.get_inheritable(fd))
-                os.close(own)
-
-
 def _save_coverage() -> None:
     if (coverage := sys.modules.get("coverage")) and (measurement := coverage.Coverage.current()):
         measurement.save()
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-
-
-if __name__ == "__main__":
-    from rankwise.ranks import member as importable
-
-    path, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
-    sys.path[:] = path
-    importable.run(*arguments)

@@ -1,4 +1,4 @@
-"""Runs in a rank: the variables that tell Gloo and NCCL how to reach the other ranks."""
+"""Runs in a rank: the variables that tell it its place, and tell Gloo and NCCL how to reach the other ranks."""
 
 import socket
 import sys
@@ -8,9 +8,26 @@ from typing import TYPE_CHECKING
 import psutil
 
 from rankwise.ranks.protocol import Seat
+from rankwise.records.files import SCRATCH_VARIABLE
 
 if TYPE_CHECKING:
     from torch.distributed import Store
+
+RECORDED_COLLECTIVES = 20_000
+
+
+def seat_variables(seat: Seat, given: Mapping[str, str]) -> dict[str, str]:
+    # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
+    asked = given.get("TORCH_FR_BUFFER_SIZE", "")
+    return {
+        "RANK": str(seat.rank),
+        "WORLD_SIZE": str(seat.world_size),
+        "LOCAL_RANK": str(seat.local_rank if seat.gpu is None else seat.gpu),
+        "LOCAL_WORLD_SIZE": str(seat.local_world_size),
+        "TORCH_FR_BUFFER_SIZE": str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES)),
+        SCRATCH_VARIABLE: str(seat.scratch),
+        **local_settings(seat, given),
+    }
 
 
 def local_settings(seat: Seat, given: Mapping[str, str]) -> dict[str, str]:

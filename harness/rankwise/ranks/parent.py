@@ -1,27 +1,40 @@
-"""Runs in the parent: start ranks, relay their bytes to the controller, and leave no process behind.
+"""Runs in a parent: start ranks, relay their bytes to the controller, and leave no process behind.
 
-The parent never runs a task and never decodes what a rank sends, so every rank starts from the same state.
+A parent holds only libraries. It never runs a task and never decodes what a rank sends, so every rank starts alike.
 """
 
 import contextlib
-import gc
 import os
-import pickle
 import selectors
 import shutil
 import signal
 import sys
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NoReturn
 
-from rankwise.ranks import member
+from rankwise.ranks.interpreter import restart_as_new
 from rankwise.ranks.leases import lifeline_is_cut
+from rankwise.ranks.libraries import Libraries
+from rankwise.ranks.member import Member
+from rankwise.ranks.network import seat_variables
 from rankwise.ranks.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
-from rankwise.ranks.protocol import STREAMS, Chunk, Exited, Order, Seat, Start, Started, Stream
+from rankwise.ranks.protocol import (
+    INSPECT_SIGNAL,
+    STREAMS,
+    Chunk,
+    Exited,
+    Order,
+    RankStart,
+    Seat,
+    Start,
+    Started,
+    Startup,
+    Stream,
+    Unsuited,
+)
+from rankwise.ranks.variables import ReadVariables
 
 _POLL_SECONDS = 0.1
 
@@ -35,84 +48,101 @@ class _Child:
     closing: bool = False
 
 
-class _Parent:
-    def __init__(self, control: Connection, warm: bool, lifeline: str | None) -> None:
-        self.control = control
-        self.warm = warm
-        self.lifeline = lifeline
+class Parent:
+    def __init__(self, control: Connection, startup: Startup, variables: ReadVariables) -> None:
+        self.control, self.startup = control, startup
+        self.libraries = Libraries(startup, variables)
         self.controller = os.getppid()
         self.children: list[_Child] = []
         self.job: Start | None = None
         self.selector = selectors.PollSelector()
         self.selector.register(control, selectors.EVENT_READ)
 
-    def serve(self) -> None:
-        while os.getppid() == self.controller and not (self.lifeline and lifeline_is_cut(self.lifeline)):
-            closing = any(child.closing for child in self.children)
-            for key, _ in self.selector.select(0.001 if closing else _POLL_SECONDS):
-                if key.data:
-                    self.relay(*key.data)
-                elif isinstance(command := self.control.recv(), Start):
-                    self.start(command)
-                else:
-                    self.obey(command)
-            self.reap()
+    def serve(self) -> Member:
+        """Be the parent until the controller goes away. This returns only in a forked rank."""
+        own_pid = os.getpid()
+        try:
+            adopt_orphans()
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            # A rank that is inspected before it has installed its handler must not die of it.
+            signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
+            self.libraries.load_torch()
+            while os.getppid() == self.controller and not self.is_cut_off():
+                if start := self.take_turn():
+                    return self.become_rank(start)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+        if os.getpid() == own_pid:
+            self.obey("kill")
+            end_descendants()
+            self.remove_files()
+        os._exit(1)
 
-    def start(self, job: Start) -> None:
-        self.job = job
-        if self.warm and not job.spawn:
-            from rankwise.internals.startup import warm_up
+    def is_cut_off(self) -> bool:
+        return self.startup.lifeline is not None and lifeline_is_cut(self.startup.lifeline)
 
-            gc.disable()  # Imports make many objects and little garbage.
-            for part in ("rankwise.internals.flight_recorder", *job.warm):
-                warm_up(part)
-            gc.freeze()
-            gc.enable()
+    def take_turn(self) -> RankStart | None:
+        closing = any(child.closing for child in self.children)
+        for key, _ in self.selector.select(0.001 if closing else _POLL_SECONDS):
+            if key.data:
+                self.relay(*key.data)
+            elif not isinstance(command := self.control.recv(), Start):
+                self.obey(command)
+            elif start := self.start(command):
+                return start
+        self.reap()
+        return None
+
+    def start(self, job: Start) -> RankStart | None:
+        if not (job.spawn or job.is_for_new_parent or self.libraries.suit(job.context)):
+            if job.seats:
+                self.control.send(Unsuited())
+            return None
+        self.job = job if job.seats else None
+        self.libraries.load(job)
         for seat in job.seats:
-            child = self.fork(seat, job)
-            self.children.append(child)
-            for stream, pipe in child.pipes.items():
-                os.set_blocking(pipe, False)
-                self.selector.register(pipe, selectors.EVENT_READ, (child, stream))
-            self.control.send(Started(child.rank, child.pid))
+            if start := self.fork(seat, job):
+                return start
+        return None
 
-    def fork(self, seat: Seat, job: Start) -> _Child:
+    def fork(self, seat: Seat, job: Start) -> RankStart | None:
         pipes = {stream: os.pipe() for stream in STREAMS}
         orders, give_orders = os.pipe()
+        sys.stdout.flush()
         parent = os.getpid()
         pid = os.fork()
         child = _Child(seat.rank, pid, give_orders, {stream: ends[0] for stream, ends in pipes.items()})
         outlets = {stream: ends[1] for stream, ends in pipes.items()}
+        self.children.append(child)
         if pid == 0:
-            try:
-                os.setpgid(0, 0)
-                end_with_parent(parent)
-                self.become_rank(child, seat, job, outlets, orders)
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
+            os.setpgid(0, 0)
+            end_with_parent(parent)
+            os.dup2(outlets["stdout"], 1)
+            os.dup2(outlets["stderr"], 2)
+            environment = self.libraries.environment(job.context)
+            environment |= seat_variables(seat, environment) if job.describes_seat else {}
+            return RankStart(self.startup, job, seat, environment, outlets["messages"], outlets["stacks"], orders)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # Also here, so that the group exists whichever process runs first.
         for fd in (orders, *outlets.values()):
             os.close(fd)
-        return child
+        for stream, pipe in child.pipes.items():
+            os.set_blocking(pipe, False)
+            self.selector.register(pipe, selectors.EVENT_READ, (child, stream))
+        self.control.send(Started(child.rank, child.pid))
+        return None
 
-    def become_rank(self, own: _Child, seat: Seat, job: Start, outlets: dict[Stream, int], orders: int) -> NoReturn:
+    def become_rank(self, start: RankStart) -> Member:
         self.control.close()
-        for child in (own, *self.children):
+        for child in self.children:
             for fd in (child.orders, *child.pipes.values()):
                 os.close(fd)
-        os.dup2(outlets["stdout"], 1)
-        os.dup2(outlets["stderr"], 2)
-        descriptors = (outlets["messages"], outlets["stacks"], orders)
-        if self.warm and not job.spawn:
-            member.run(seat, job.seed, job.task, *descriptors)
-        for fd in descriptors:
-            os.set_inheritable(fd, True)
-        arguments = Path(seat.folder, f"start-{seat.rank}")
-        arguments.parent.mkdir(parents=True, exist_ok=True)
-        arguments.write_bytes(pickle.dumps((sys.path, (seat, job.seed, job.task, *descriptors))))
-        os.execv(sys.executable, [sys.executable, "-P", "-m", member.__name__, str(arguments)])
+        if start.job.spawn or self.libraries.fork_hazard:
+            restart_as_new(replace(start, new_because=None if start.job.spawn else self.libraries.fork_hazard))
+        self.libraries.variables.stop()
+        return Member(start, self.libraries.variables)
 
     def obey(self, order: Order) -> None:
         for child in self.children:
@@ -121,7 +151,7 @@ class _Parent:
                     os.killpg(child.pid, signal.SIGKILL)
                     os.kill(child.pid, signal.SIGKILL)
                 elif order == "inspect":
-                    os.kill(child.pid, member.INSPECT_SIGNAL)
+                    os.kill(child.pid, INSPECT_SIGNAL)
                     os.write(child.orders, b"i")
                 else:
                     os.write(child.orders, b"r" if order == "release" else b"i")
@@ -153,7 +183,6 @@ class _Parent:
             kill_group(child.pid)
             if not self.children:
                 end_descendants()
-                self.remove_files(abandoned=False)
             for stream in list(child.pipes):
                 self.relay(child, stream)  # One read empties a pipe.
                 if stream in child.pipes:
@@ -161,40 +190,8 @@ class _Parent:
             os.close(child.orders)
             self.control.send(exited)
 
-    def remove_files(self, abandoned: bool) -> None:
+    def remove_files(self) -> None:
+        """When the controller is gone, which would else do it."""
         if self.job:
             seat = self.job.seats[0]
-            shutil.rmtree(seat.folder if abandoned and self.job.disposable else seat.scratch, ignore_errors=True)
-
-
-def serve(control: Connection, warm: bool, lifeline: str | None) -> NoReturn:
-    """Be the parent until the controller goes away."""
-    parent = _Parent(control, warm, lifeline)
-    try:
-        # In a session of its own, the parent outlives a signal to the controller's group, and cleans up after it.
-        with contextlib.suppress(PermissionError):
-            os.setsid()
-        adopt_orphans()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        # A rank that is inspected before it has installed its handler must not die of it.
-        signal.signal(member.INSPECT_SIGNAL, signal.SIG_IGN)
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, 0)
-        os.dup2(nowhere, 1)
-        parent.serve()
-    except (EOFError, ConnectionError):
-        pass
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        parent.obey("kill")
-        end_descendants()
-        parent.remove_files(abandoned=True)
-        os._exit(0)
-
-
-if __name__ == "__main__":
-    connection = Connection(int(sys.argv[1]))
-    sys.path[:], lifeline_path = connection.recv()
-    serve(connection, warm=False, lifeline=lifeline_path)
+            shutil.rmtree(seat.folder if self.job.disposable else seat.scratch, ignore_errors=True)

@@ -2,7 +2,9 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,8 @@ from rankwise.ranks.ending import Ending
 from rankwise.ranks.host import Host, LocalHost
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
-from rankwise.ranks.member import Task
-from rankwise.ranks.protocol import Backend, Seat, Start
+from rankwise.ranks.protocol import Backend, Context, Seat, Start, Startup
+from rankwise.ranks.seeds import hash_seed
 from rankwise.ranks.supervisor import OnNote, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Launch, Leader, follow
 from rankwise.records.errors import UsageError
@@ -28,17 +30,23 @@ def checked_timeout(seconds: object) -> float:
 
 
 class Pool:
-    """Ranks are copies of this process as it is at `open`.
+    """Pools that name the same `shared` folder take turns at the machine's GPUs and cores."""
 
-    Pools that name the same `shared` folder take turns at the machine's GPUs and cores.
-    """
-
-    def __init__(self, policy: BackendPolicy, launch: Launch | None = None, shared: Path | None = None) -> None:
+    def __init__(
+        self, policy: BackendPolicy, startup: Startup, launch: Launch | None = None, shared: Path | None = None
+    ) -> None:
         self.policy = policy
         self.launch = launch
         self.shared = shared
-        self.machine = Machine.detect()
-        self._host: Host | None = None
+        self._local = LocalHost(replace(startup, lifeline=str(shared / LIFELINE) if shared else None))
+
+    @cached_property
+    def machine(self) -> Machine:
+        return Machine.detect()
+
+    @cached_property
+    def _host(self) -> Host:
+        return Leader(self.launch, self._local) if self.launch and self.launch.leads else self._local
 
     def backend_for(self, world_size: int) -> tuple[Backend, str]:
         """The backend that a job of this size gets, and why."""
@@ -58,21 +66,29 @@ class Pool:
         ]
         if self.launch:
             parts.append(f"{self.launch.world_size} processes from torchrun")
-        hazard = self.machine.fork_hazard or (spawn and "as --ranks-spawn asks")
-        parts.append(f"ranks start as new interpreters ({hazard})" if hazard else "ranks fork from a warm parent")
+        parts.append("ranks start as new interpreters (as asked)" if spawn else "ranks fork from a warm parent")
         return "; ".join(parts)
 
-    def open(self) -> None:
-        lifeline = str(self.shared / LIFELINE) if self.shared else None
-        local = LocalHost(warm=not self.machine.fork_hazard, lifeline=lifeline)
-        self._host = Leader(self.launch, local) if self.launch and self.launch.leads else local
+    @property
+    def uses_gpus(self) -> bool:
+        return self.policy.requested != "gloo" and self.machine.gpus > 0
+
+    def all_gpus(self) -> contextlib.AbstractContextManager[object]:
+        """The lease for processes that may use any GPU."""
+        if not (self.shared and self.uses_gpus):
+            return contextlib.nullcontext()
+        return lease(self.shared, "gpu", self.machine.gpus, self.machine.gpus)
+
+    def start_parents(self, seed: int, ranks: Iterable[int]) -> None:
+        """Ahead of the first job, so that they import torch meanwhile."""
+        self._local.start_parents([hash_seed(seed, rank) for rank in ranks], Context())
 
     def follow(self) -> int:
         """Under torchrun, in every process but the first: run ranks for the first, and return its exit status."""
-        assert self.launch and self._host
+        assert self.launch
         return follow(self.launch, self._host)
 
-    def run(self, task: Task, world_size: int, folder: Path, *more: Any, **options: Any) -> Ending:
+    def run(self, task: object, world_size: int, folder: Path, *more: Any, **options: Any) -> Ending:
         """Run a `job` to its end."""
         with self.job(task, world_size, folder, *more, **options) as supervisor:
             return supervisor.run()
@@ -80,7 +96,7 @@ class Pool:
     @contextlib.contextmanager
     def job(
         self,
-        task: Task,
+        task: object,
         world_size: int,
         folder: Path,
         timeout: float = DEFAULT_TIMEOUT,
@@ -90,15 +106,24 @@ class Pool:
         seed: int = 0,
         spawn: bool = False,
         disposable: bool = False,
+        context: Context | None = None,
+        describes_seat: bool = True,
     ) -> Iterator[Supervisor]:
-        """`task` on each of `world_size` new ranks, ready to start. `folder` is empty and theirs to use."""
-        assert self._host, "the pool is not open"
-        with self._seats(world_size, str(folder), timeout) as seats:
-            job = Start(tuple(seats), pickle.dumps(task), tuple(warm), seed, spawn, disposable)
+        """`task` on each of `world_size` new ranks, ready to start. `folder` is empty and theirs to use.
+
+        The startup's entry decides what a task is. By default it is called with the rank's `Member`.
+        """
+        # Without a described seat, ranks pick GPUs themselves, and the caller holds `all_gpus`.
+        leases = describes_seat or not self.uses_gpus
+        with self._seats(world_size, str(folder), timeout, leases) as seats:
+            seeded = tuple(replace(seat, hash_seed=hash_seed(seed, seat.rank)) for seat in seats)
+            job = Start(
+                seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, context or Context(), describes_seat
+            )
             yield Supervisor(self._host, job, on_output, on_note)
 
     @contextlib.contextmanager
-    def _seats(self, size: int, folder: str, timeout: float) -> Iterator[list[Seat]]:
+    def _seats(self, size: int, folder: str, timeout: float, leases: bool = True) -> Iterator[list[Seat]]:
         backend, _ = self.backend_for(size)
         on_gpus = backend != "gloo"
         if isinstance(self._host, Leader):
@@ -106,12 +131,10 @@ class Pool:
             return
         kind, total = ("gpu", self.machine.gpus) if on_gpus else ("core", self.machine.cores)
         alone = contextlib.nullcontext(list(range(min(size, total))))
-        with lease(self.shared, kind, size, total) if self.shared else alone as slots:
+        with lease(self.shared, kind, size, total) if self.shared and leases else alone as slots:
             gpus = [slots[rank % len(slots)] if on_gpus else None for rank in range(size)]
             shares = on_gpus and size > len(slots)
             yield [Seat(r, size, r, size, backend, gpus[r], shares, True, folder, timeout) for r in range(size)]
 
     def close(self) -> None:
-        if self._host:
-            self._host.close()
-            self._host = None
+        self._local.close()

@@ -1,12 +1,14 @@
 """What the three process roles say to each other: the controller, the parent and a rank."""
 
 import pickle
+import signal
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rankwise.ranks.variables import Changes, with_changes
 from rankwise.records.traffic import Traffic
 
 Backend = Literal["gloo", "nccl", "gloo-cuda"]
@@ -16,6 +18,7 @@ Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
 # "ask" gets each rank's `Activity`, and "inspect" its stacks as well.
 Order = Literal["ask", "inspect", "release", "kill"]
+INSPECT_SIGNAL = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
@@ -34,15 +37,45 @@ class Seat:
     timeout: float
     # Host, port and key prefix of torchrun's store. Without it, ranks meet in a file in `folder`.
     store: tuple[str, int, str] | None = None
+    hash_seed: int = 0
 
     @property
     def scratch(self) -> Path:
-        """The parent removes this folder when the job's ranks have ended, however they did."""
+        """This folder is removed when the job's ranks have ended, however they did."""
         return Path(self.folder, "scratch")
 
     @property
     def device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu}"
+
+
+@dataclass(frozen=True)
+class Context:
+    """What one job's ranks start with, beyond the controller's `Startup`."""
+
+    variables: Changes = field(default_factory=dict)
+    path: tuple[str, ...] = ()
+    # The library modules that the ranks will import, and the file of each.
+    libraries: Mapping[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Startup:
+    """The controller as it started, before any of the project's code ran in it."""
+
+    environment: dict[str, str]
+    directory: str
+    path: tuple[str, ...]
+    argv: tuple[str, ...]
+    # A pickled `interpreter.Entry`.
+    entry: bytes
+    lifeline: str | None
+
+    def environment_in(self, context: Context) -> dict[str, str]:
+        return with_changes(self.environment, context.variables)
+
+    def path_in(self, context: Context) -> list[str]:
+        return list(dict.fromkeys((*context.path, *self.path)))
 
 
 @dataclass(frozen=True)
@@ -58,6 +91,26 @@ class Start:
     spawn: bool = False
     # Whether the job's whole folder is to go if the controller dies.
     disposable: bool = False
+    context: Context = Context()
+    # Whether ranks get RANK and the other variables of their seat. torch's harness gives them none.
+    describes_seat: bool = True
+    # A parent that was started for this job takes it as it is.
+    is_for_new_parent: bool = False
+
+
+@dataclass(frozen=True)
+class RankStart:
+    """All that a process needs to be one rank. Its standard output and error are already its own pipes."""
+
+    startup: Startup
+    job: Start
+    seat: Seat
+    environment: dict[str, str]
+    messages: int
+    stacks: int
+    orders: int
+    # Why it is a new interpreter and no fork, unless the job asked for that.
+    new_because: str | None = None
 
 
 # Parent to controller.
@@ -85,6 +138,11 @@ class Exited:
     at: float
 
 
+@dataclass(frozen=True)
+class Unsuited:
+    """The parent holds a library that the job must not get, or one that has read the environment as it no longer is."""
+
+
 Event = Started | Chunk | Exited
 
 
@@ -94,6 +152,7 @@ Event = Started | Chunk | Exited
 @dataclass(frozen=True)
 class Joined:
     torch_path: str
+    new_because: str | None
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,10 @@ class Supervisor:
                     return None
         if all(log.finished for log in logs):
             self.host.send("release")
-            self.wait(START_SECONDS, lambda: False)
+            if not self.wait(seconds, lambda: False):
+                for log in self.running:
+                    log.finished = False  # It hangs in a native destructor.
+                return time.time(), seconds
         else:
             self.wait(GRACE_SECONDS, lambda: False)
         return None
@@ -184,8 +187,8 @@ class Supervisor:
 
     def read(self, log: RankLog, message: Message) -> None:
         match message:
-            case Joined(torch_path):
-                log.torch_path = torch_path
+            case Joined(torch_path, new_because):
+                log.torch_path, log.new_because = torch_path, new_because
             case Note(payload):
                 log.notes.append(payload)
                 if self.on_note:

@@ -8,9 +8,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rankwise.internals.cuda import keep_cuda_forkable
 from rankwise.parity.layout import Layout
 from rankwise.ranks.ending import Ending, Fault
+from rankwise.ranks.host import this_startup
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.ranks.torchrun import Launch
@@ -153,9 +153,8 @@ def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
 
 @contextlib.contextmanager
 def open_pool(policy: BackendPolicy, launch: Launch | None) -> Iterator[Pool]:
-    keep_cuda_forkable()
-    pool = Pool(policy, launch)
-    pool.open()
+    pool = Pool(policy, this_startup(), launch)
+    pool.start_parents(0, [launch.rank] if launch else range(2))
     try:
         yield pool
     finally:

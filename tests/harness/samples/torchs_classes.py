@@ -69,7 +69,7 @@ class TestHang(Plain):
         time.sleep(600) if self.rank else dist.barrier()
 
 
-class TestNeedsANewInterpreter(Plain):
+class TestVariableReadAtImport(Plain):
     def setUp(self):
         os.environ["SAMPLE_MODE"] = "set"
         self.addCleanup(os.environ.pop, "SAMPLE_MODE")

@@ -2,23 +2,26 @@
 
 import contextlib
 import os
+import pickle
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from rankwise.plugin import private
 from rankwise.plugin.adopt.in_rank import Launch, RunProcess
-from rankwise.plugin.adopt.variables import VARIABLES
-from rankwise.plugin.controller import Controller, live_output, rank_facts, rerun_command
+from rankwise.plugin.adopt.own_processes import noting_starts
+from rankwise.plugin.controller import STARTUP, Controller, live_output, rank_facts, rerun_command
+from rankwise.plugin.imports import context_of
 from rankwise.plugin.marker import TORCHS_HARNESS, torchs_base
 from rankwise.plugin.needs import parts_to_warm
-from rankwise.plugin.seeds import at_import
 from rankwise.ranks.ending import Ending, RankLog
 from rankwise.ranks.pool import MAX_TIMEOUT
 from rankwise.ranks.supervisor import Supervisor
+from rankwise.ranks.variables import changes_between
 from rankwise.records.mesh import MAX_RANKS
 
 # On a test's reports: empty if it was adopted, or else why not.
@@ -37,36 +40,48 @@ class Adopter:
         # Of the current test.
         self.why_not: str | None = None
         self.facts: dict[str, Any] = {}
+        self.starts_processes = False
+        self.seed = 0
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         from rankwise.plugin.adopt import continuous, per_test
 
-        self.config.stash[VARIABLES].stop()
-        RunProcess.config = self.config
         with contextlib.ExitStack() as patches:
+            patches.enter_context(noting_starts(self._note_own_processes))
             if harness := sys.modules.get(TORCHS_HARNESS):
                 patches.enter_context(per_test.adopting(harness.MultiProcessTestCase, self))
                 patches.enter_context(continuous.adopting(harness.MultiProcContinuousTest, self))
             return (yield)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        """torch's classes take GPUs by rank, and some take several for each."""
+        picks_gpus = torchs_base(item) and not item.get_closest_marker("ranks")
+        with self.controller.pool.all_gpus() if picks_gpus else contextlib.nullcontext():
+            return (yield)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.item, self.why_not, self.facts = item, None, {}
+        self.starts_processes = False
         if torchs_base(item) == "MultiThreadedTestCase":
             self.why_not = "its ranks are threads"
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if item is self.item and torchs_base(item):
-            if self.facts:
-                vars(report)["rankwise"] = self.facts
-            if report.when == "call" and (self.why_not is not None or not report.skipped):
-                vars(report)[_WHY_NOT] = (
-                    "it starts its own processes, or none" if self.why_not is None else self.why_not
-                )
+        if item is not self.item or not (torchs_base(item) or self.starts_processes):
+            return report
+        vars(report).update(self.facts)
+        if report.when == "call" and self.why_not is not None:
+            vars(report)[_WHY_NOT] = self.why_not
+        elif report.when == "call" and not report.skipped:
+            vars(report)[_WHY_NOT] = f"it starts {'its own' if self.starts_processes else 'no'} processes"
         return report
+
+    def _note_own_processes(self) -> None:
+        self.starts_processes = True
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         reports = [report for reports in terminalreporter.stats.values() for report in reports]
@@ -74,24 +89,18 @@ class Adopter:
         reasons = Counter(whole.values())
         terminalreporter.write_line(f"rankwise: adopted: {reasons.pop('', 0)}; ran torch's way: {reasons.total()}")
         for reason, count in reasons.items():
-            classes = dict.fromkeys(test.split("::")[1] for test, why in whole.items() if why == reason)
+            classes = dict.fromkeys(
+                test.split("::")[1].partition("[")[0] for test, why in whole.items() if why == reason
+            )
             terminalreporter.write_line(f"  {count} in {', '.join(classes)}: {reason}")
 
-    def obstacle(self, cls: type, size: int, environment: Mapping[str, str]) -> str:
+    def obstacle(self, cls: type, size: int) -> str:
         """Why the current test must run torch's way, if it must."""
-        pool = self.controller.pool
-        assert self.item
-        if not pool or not 0 < size <= MAX_RANKS:
+        if not 0 < size <= MAX_RANKS:
             return f"it asks for {size} ranks"
-        if hazard := pool.machine.fork_hazard or (self.config.getoption("ranks_spawn") and "as --ranks-spawn asks"):
-            return f"it needs new interpreters ({hazard})"
         for base in (base for base in cls.__mro__ if base.__module__ != TORCHS_HARNESS):
             if own := [name for name in _MANAGING if name in vars(base)]:
                 return f"it has its own {own[0]}"
-        if changed := self.config.stash[VARIABLES].changed_in(environment):
-            return f"it sets {changed[0]}, which only a new interpreter would read"
-        if at_import(self.item).drew_unseeded:
-            return "its module draws unseeded random numbers at import, which forks would share"
         return ""
 
     def timeout_of(self, test_id: str) -> float:
@@ -102,13 +111,20 @@ class Adopter:
     def ranks(
         self, launches: Sequence[Launch], is_continuous: bool, environment: dict[str, str], timeout: float
     ) -> Iterator[Supervisor]:
-        assert self.item and self.controller.pool
-        task = RunProcess(tuple(launches), is_continuous, environment, os.getcwd())
+        """They get `environment` and this process's path, as a spawned process would."""
+        assert self.item
+        task = RunProcess(tuple(map(pickle.dumps, launches)), is_continuous, os.getcwd())
+        variables = changes_between(self.config.stash[STARTUP].environment, environment)
+        context = replace(context_of(self.item, with_conftests=False), variables=variables, path=tuple(sys.path))
         folder, live = private.new_folder(self.config, "ranks"), live_output(self.config)
         warm = ("dtensor", *parts_to_warm(self.item)) if "torch.distributed.tensor" in sys.modules else ()
-        seed = self.config.getoption("ranks_seed") or 0
+        self.seed = self.controller.new_seed()
+        options = {"seed": self.seed, "spawn": self.config.getoption("ranks_spawn"), "context": context}
+        pool = self.controller.pool
         try:
-            with self.controller.pool.job(task, len(launches), folder, timeout, warm, live, seed=seed) as supervisor:
+            with pool.job(
+                task, len(launches), folder, timeout, warm, live, describes_seat=False, **options
+            ) as supervisor:
                 yield supervisor
         finally:
             if live:
@@ -123,8 +139,9 @@ class Adopter:
                     self.item.add_report_section("call", f"{stream} rank {log.rank}", data.decode(errors="replace"))
                 data.clear()
         cause = next(iter(ending.faults), None) if ending else None
-        self.why_not, self.facts = "", rank_facts(logs, rerun_command(self.item), cause.rank if cause else None)
+        rerun = rerun_command(self.item, self.seed)
+        self.why_not, self.facts = "", rank_facts(logs, rerun, cause.rank if cause else None)
         if not (ending and cause):
             return None
-        context = "\n".join([*ending.aftermath(cause), f"rerun: {rerun_command(self.item)}"])
+        context = "\n".join([*ending.aftermath(cause), f"rerun: {rerun}"])
         return RuntimeError("\n\n".join(filter(None, [cause.headline, cause.detail, context])))

@@ -19,7 +19,7 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
     obstacles: dict[type, str] = {}
 
     def start(cls: Any, size: int) -> None:
-        obstacles[cls] = adopter.obstacle(cls, int(size), os.environ)
+        obstacles[cls] = adopter.obstacle(cls, int(size))
         if obstacles[cls]:
             spawn(cls, size)
             return

@@ -2,19 +2,15 @@
 
 import multiprocessing
 import os
+import pickle
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import pytest
-
-from rankwise.internals.startup import hide_structured_trace
-from rankwise.plugin import private
 from rankwise.ranks.member import Member
-from rankwise.ranks.network import local_settings
 
 
 @dataclass(frozen=True)
@@ -39,32 +35,27 @@ def inbox_of(folder: str, rank: int) -> Path:
 
 @dataclass(frozen=True)
 class RunProcess:
-    # Set before the fork.
-    config: ClassVar[pytest.Config]
-
-    # For each rank, without the pipe or the two queues that end its arguments.
-    launches: tuple[Launch, ...]
+    # For each rank, its pickled `Launch`, without the pipe or the two queues that end its arguments.
+    launches: tuple[bytes, ...]
     is_continuous: bool
-    environment: dict[str, str]
     directory: str
 
     def __call__(self, member: Member) -> None:
-        private.stop_capturing(self.config)
-        recorded = os.environ["TORCH_FR_BUFFER_SIZE"]
-        os.environ.clear()
-        os.environ.update({"TORCH_FR_BUFFER_SIZE": recorded} | self.environment)
-        os.environ.update(local_settings(member.seat, os.environ))
         os.chdir(self.directory)
         multiprocessing.set_start_method("spawn", force=True)
+        launch: Launch = pickle.loads(self.launches[member.seat.rank])  # This imports the test's module.
         member.start_without_group()
-        hide_structured_trace()
-        launch = self.launches[member.seat.rank]
-        channels = (_Inbox(member), _Outbox(member)) if self.is_continuous else (_Pipe(member),)
+        inbox = _Inbox(member) if self.is_continuous else None
+        channels = (inbox, _Outbox(member)) if inbox else (_Pipe(member),)
+        code = 0
         try:
             launch.target(*launch.args, *channels, **launch.kwargs)
-            code = 0
         except SystemExit as stop:
             code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        except (AssertionError, ValueError):
+            # After its last test, a worker destroys its group, though one that skipped them all has none.
+            if not (inbox and inbox.has_ended) or sys.modules["torch.distributed"].is_initialized():
+                raise
         if not self.is_continuous:
             member.note(Answer(code))
 
@@ -94,9 +85,12 @@ class _Pipe:
 class _Inbox:
     def __init__(self, member: Member) -> None:
         self.lines = inbox_of(member.seat.folder, member.seat.rank).open(encoding="utf-8")
+        self.has_ended = False
 
     def get(self) -> str | None:
-        return self.lines.readline().rstrip("\n") or None
+        test = self.lines.readline().rstrip("\n")
+        self.has_ended = not test
+        return test or None
 
 
 class _Outbox:

@@ -1,6 +1,7 @@
 """MultiProcessTestCase and the classes on it, whose `setUp` starts processes for one test."""
 
 import contextlib
+import multiprocessing
 import os
 import sys
 from collections.abc import Iterator
@@ -21,7 +22,9 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 
     def start_later(test: Any, process_class: Any) -> None:
         asked[:] = [(process_class, dict(os.environ))]
-        adopter.why_not = adopter.obstacle(type(test), int(test.world_size), os.environ) or None
+        adopter.why_not = adopter.obstacle(type(test), int(test.world_size)) or None
+        if process_class is multiprocessing.get_context("fork").Process:
+            adopter.why_not = "it forks its processes"
         start(test, process_class if adopter.why_not else Process)
 
     def run(test: Any, function: Any) -> None:

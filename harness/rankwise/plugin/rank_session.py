@@ -1,0 +1,109 @@
+"""Runs in a parent and its ranks: a pytest run that stops before any of the project's code, and goes on in each rank.
+
+There it loads the `conftest.py` files, collects one test from its module, and never gets to write a report.
+"""
+
+import os
+import pdb  # noqa: F401  # pytest would import it in every rank.
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from rankwise.plugin import private
+from rankwise.plugin.in_rank import RunItem
+from rankwise.plugin.marker import COLLECTED_AS, RANK_SESSION
+from rankwise.ranks.member import Member
+
+# The controller has acted on these. Again in a rank, they would start workers, or empty files and folders.
+_OPTIONS_IN_A_RANK = {
+    **{"numprocesses": 0, "looponfail": False, "pyargs": False, "capture": "no", "usepdb": False, "trace": False},
+    **{"cacheclear": False, "lf": False, "stepwise": False, "cov_append": True, "log_file_mode": "a", "debug": None},
+    **{"xmlpath": None, "htmlpath": None, "report_log": None, "clean_alluredir": False},
+}
+
+
+@dataclass(frozen=True)
+class PytestEntry:
+    arguments: tuple[str, ...]
+
+    def __call__(self, become_rank: Callable[[], Member]) -> None:
+        session = _RankSession(become_rank)
+        status = pytest.main(list(self.arguments), plugins=[session])
+        if session.member is None:
+            sys.exit(status)
+        summary = f"this rank could not collect the test (pytest's exit status: {int(status)})"
+        hint = "Each rank imports the test's module for itself, so the test's id must be the same in every process."
+        session.member.fail(summary, "\n".join(session.errors) or hint)
+        session.member.finish()
+
+
+class _RankSession:
+    def __init__(self, become_rank: Callable[[], Member]) -> None:
+        self.__name__ = RANK_SESSION
+        self.become_rank = become_rank
+        self.member: Member | None = None
+        self.item: pytest.Item | None = None
+        self.errors: list[str] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
+        private.skip_plugins_without_fixtures(early_config)
+        self.member = self.become_rank()
+        task = self.member.task
+        if not isinstance(task, RunItem):
+            private.stop_rewriting_asserts(early_config)
+            self.member.run_task()
+        self.task = task
+        vars(early_config.known_args_namespace).update(_OPTIONS_IN_A_RANK)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OPTIONS_IN_A_RANK)
+        config.args = [self.task.path]
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
+        self.terminal = private.redirect_terminal(session.config, open(os.devnull, "w"))  # noqa: SIM115
+        private.unhook(session.config, ["pytest_report_header", "pytest_report_collectionfinish"])
+        if self.task.worker_input is not None:
+            vars(session.config)["workerinput"] = self.task.worker_input
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str) -> list[Any] | None:
+        """The module's other tests are not worth collecting."""
+        return None if name in self.task.names else []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None, None, None]:
+        result = yield
+        private.keep_one_call(metafunc, self.task.call_id)
+        return result
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self.errors.append(report.longreprtext)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if item.stash.get(COLLECTED_AS, item.nodeid) == self.task.nodeid:
+            self.item = item
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self.item and self.member:
+            private.redirect_terminal(session.config, self.terminal)
+            self.member.run_task(self.item)
+        return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if self.item is None:
+                private.unhook(session.config, ["pytest_sessionfinish", "pytest_unconfigure"])

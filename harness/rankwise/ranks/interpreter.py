@@ -1,0 +1,83 @@
+"""The main module of every new interpreter: a parent, or a rank that cannot be a fork."""
+
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from rankwise.internals.imports import after_import
+from rankwise.ranks.protocol import INSPECT_SIGNAL, RankStart, Startup
+from rankwise.ranks.shutdown import skip_earlier_destructors
+from rankwise.ranks.variables import ReadVariables, set_environment
+
+if TYPE_CHECKING:
+    from rankwise.ranks.member import Member
+
+# What an interpreter does first. It calls its argument, which returns only in a rank, and then runs that rank's task.
+Entry = Callable[[Callable[[], "Member"]], object]
+_NAME = "rankwise.ranks.interpreter"
+
+
+def run_task(become_rank: Callable[[], "Member"]) -> NoReturn:
+    become_rank().run_task()
+
+
+def command(*arguments: str) -> list[str]:
+    flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
+    return [sys.executable, *flags, "-P", "-m", _NAME, *arguments]
+
+
+def with_hash_seed(environment: Mapping[str, str], hash_seed: int) -> dict[str, str]:
+    return {**environment, "PYTHONHASHSEED": str(hash_seed)}
+
+
+def restart_as_new(start: RankStart) -> NoReturn:
+    """Replace this fork by a new interpreter, which is the same rank."""
+    signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
+    for descriptor in (start.messages, start.stacks, start.orders):
+        os.set_inheritable(descriptor, True)
+    file = Path(start.seat.folder, f"start-{start.seat.rank}")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(pickle.dumps(start))
+    os.chdir(start.startup.directory)
+    os.execve(sys.executable, command("rank", str(file)), with_hash_seed(start.environment, start.seat.hash_seed))
+
+
+def _on_roomy_stack(entry: Entry, become_rank: Callable[[], "Member"]) -> None:
+    entry(become_rank)
+
+
+# CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses a chunk's end. A compile does
+# that thousands of times. A frame of just over 1 MiB gets a chunk of 2 MiB, whose rest then holds all deeper frames.
+_on_roomy_stack.__code__ = _on_roomy_stack.__code__.replace(co_stacksize=140_000)
+
+
+def _main(role: str, source: str) -> None:
+    from rankwise.ranks.member import Member
+    from rankwise.ranks.parent import Parent
+
+    become_rank: Callable[[], Member]
+    if role == "rank":
+        start: RankStart = pickle.loads(Path(source).read_bytes())
+        startup, context = start.startup, start.job.context
+        set_environment(start.environment)
+        after_import("torch", lambda torch: skip_earlier_destructors())
+        become_rank = functools.partial(Member, start, None)
+    else:
+        control = Connection(int(source))
+        startup, context = control.recv()
+        assert isinstance(startup, Startup)
+        set_environment(startup.environment_in(context))
+        become_rank = Parent(control, startup, ReadVariables()).serve
+    sys.path[:], sys.argv[:] = startup.path_in(context), startup.argv
+    _on_roomy_stack(pickle.loads(startup.entry), become_rank)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

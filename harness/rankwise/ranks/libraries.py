@@ -1,0 +1,82 @@
+"""Runs in a parent: the libraries that it holds for its ranks, and whether they suit a job."""
+
+import gc
+import os
+import re
+import sys
+import threading
+from collections.abc import Mapping
+
+from rankwise.internals.cuda import cuda_forbids_fork, keep_cuda_forkable
+from rankwise.internals.startup import warm_up, warm_up_torch
+from rankwise.ranks.protocol import Context, Start, Startup
+from rankwise.ranks.variables import ReadVariables, changes_between, set_environment, with_changes
+
+# Its import changes torch: it freezes the backends' flags, for one. So it counts as a package apart.
+_TORCHS_TEST_HELPERS = "torch.testing._internal.common_utils"
+_IMPORTS_TEST_HELPERS = re.compile(r"torch\.testing\._internal\..*(common|utils)")
+
+
+def _package(module: str) -> str:
+    return _TORCHS_TEST_HELPERS if _IMPORTS_TEST_HELPERS.match(module) else module.partition(".")[0]
+
+
+def _packages(context: Context) -> set[str]:
+    return set(map(_package, context.libraries))
+
+
+class Libraries:
+    def __init__(self, startup: Startup, variables: ReadVariables) -> None:
+        self.startup, self.variables = startup, variables
+        self.is_loaded = False
+        # Why ranks cannot be forked from here, if so.
+        self.fork_hazard = "fork is unsafe on macOS" if sys.platform == "darwin" else None
+        self._parts: set[str] = set()
+        # The packages that are here only because a test's module imports them.
+        self._for_tests: set[str] = set()
+
+    def load_torch(self) -> None:
+        if self.fork_hazard:
+            return
+        before = dict(os.environ)
+        keep_cuda_forkable()
+        gc.disable()  # Imports make many objects and little garbage.
+        warm_up_torch()
+        self._note_imports(before)
+        self.is_loaded = True
+
+    def suit(self, context: Context) -> bool:
+        """Whether a fork from here is what a new interpreter would be once it had imported the same."""
+        if not self.is_loaded:
+            return True
+        loaded = {name: sys.modules[name] for name in context.libraries if name in sys.modules}
+        if any(getattr(module, "__file__", None) != context.libraries[name] for name, module in loaded.items()):
+            return False
+        return self._for_tests <= _packages(context) and not self.variables.stale_in(self.environment(context))
+
+    def environment(self, context: Context) -> dict[str, str]:
+        return with_changes(self.startup.environment, {**self.variables.written, **context.variables})
+
+    def load(self, job: Start) -> None:
+        """Take on the job's environment and path, and import what its ranks would."""
+        environment = self.environment(job.context)
+        set_environment(environment)
+        sys.path[:] = self.startup.path_in(job.context)
+        parts = [part for part in (*job.context.libraries, *job.warm) if part not in self._parts]
+        if job.spawn or self.fork_hazard or not parts:
+            return
+        self._parts.update(parts)
+        self._for_tests |= {package for package in _packages(job.context) if package not in sys.modules}
+        gc.disable()
+        for part in parts:
+            warm_up(part)
+        self._note_imports(environment)
+
+    def _note_imports(self, before: Mapping[str, str]) -> None:
+        gc.freeze()
+        gc.enable()
+        self.variables.written |= changes_between(before, dict(os.environ))
+        if threading.active_count() > 1:
+            self.fork_hazard = f"a library has started the thread {threading.enumerate()[-1].name}"
+        elif cuda_forbids_fork():
+            self.fork_hazard = "a library has initialised CUDA"

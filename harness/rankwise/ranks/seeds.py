@@ -1,0 +1,33 @@
+"""A job's seed: one number that gives its ranks' hash seeds and their random states.
+
+A hash seed is fixed when a parent starts, so the jobs of one run share the last digits, which give the hash seeds.
+The very last is the number of parents, so that a seed means the same on a machine with more cores.
+"""
+
+import hashlib
+import os
+import secrets
+
+_RUN_DIGITS = 10**5
+_MIN_PARENTS, _MAX_PARENTS = 2, 8
+
+
+def new_run_seed(cores: int) -> int:
+    return secrets.randbelow(_RUN_DIGITS // 10) * 10 + min(max(cores, _MIN_PARENTS), _MAX_PARENTS)
+
+
+def new_job_seed(run_seed: int) -> int:
+    return secrets.randbelow(10**7) * _RUN_DIGITS + run_seed
+
+
+def hash_seed(seed: int, rank: int) -> int:
+    """With fewer parents than ranks, neighbours along any axis of a mesh of powers of two still get different ones."""
+    if (fixed := os.environ.get("PYTHONHASHSEED", "")).isdecimal():
+        return int(fixed)
+    parents = max(seed % 10, _MIN_PARENTS)
+    digit_sum = 0
+    while rank:
+        rank, digit = divmod(rank, parents)
+        digit_sum += digit
+    digest = hashlib.sha256(f"{seed % _RUN_DIGITS} {digit_sum % parents}".encode()).digest()
+    return int.from_bytes(digest[:4])

@@ -1,0 +1,72 @@
+"""Runs in a rank: end as an interpreter does, so that what goes wrong then is seen, but leave torch itself standing.
+
+Taking torch's modules and native state apart would cost several times what a small test does.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+import multiprocessing.util
+import sys
+import threading
+import weakref
+from typing import Any, NoReturn
+
+from rankwise.internals.imports import is_library
+
+# It keeps the GIL, as an interpreter that exits does. Threads that were left running then stay where they are.
+_libc = ctypes.PyDLL(None)
+
+
+def forget_earlier_exit_handlers() -> None:
+    """In a fork. The parent's handlers would clean up what later ranks still need."""
+    atexit._clear()
+    # These three register once, on behalf of all their later users.
+    finalize: Any = weakref.finalize
+    for entry in finalize._registry.values():
+        entry.atexit = False
+    finalize._registered_with_atexit = False
+    atexit.register(logging.shutdown)
+    atexit.register(vars(multiprocessing.util)["_exit_function"])
+    skip_earlier_destructors()
+
+
+def skip_earlier_destructors() -> None:
+    """libc runs native exit handlers from the last to the first, so this one ends the process when its turn comes."""
+    if hasattr(_libc, "on_exit"):
+        _libc.on_exit(_libc._exit, None)
+
+
+def join_threads_and_run_handlers() -> None:
+    vars(threading)["_shutdown"]()
+    atexit._run_exitfuncs()
+    _flush_files()
+
+
+def _release_projects_objects() -> None:
+    for name, module in reversed(list(sys.modules.items())):
+        if not is_library(name, module):
+            # Last made, first gone: a finalizer still finds the modules that were imported above its object.
+            for key in reversed([key for key in vars(module) if not key.startswith("__")]):
+                vars(module).pop(key, None)
+    gc.collect()
+
+
+def _flush_files() -> None:
+    """The parent's objects are frozen, and so are not among these."""
+    made_here = [
+        each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+    ]
+    for file in (*made_here, sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            file.flush()
+
+
+def finalize_and_exit() -> NoReturn:
+    _release_projects_objects()
+    _libc.fflush(None)
+    _libc.exit(0)
+    raise AssertionError("exit returned")
