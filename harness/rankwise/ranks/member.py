@@ -132,8 +132,12 @@ class Member:
             rank=seat.rank,
             world_size=seat.world_size,
             timeout=patience,
-            device_id=self.device if seat.backend == "nccl" else None,
+            device_id=None if seat.gpu is None else self.device,
         )
+        # `device_id` has connected NCCL. Left bound, new groups would be split from this one, which hangs on a Gloo
+        # group of some ranks (pytorch#145376), and on a mesh after any group of some ranks (pytorch#189073).
+        world: Any = dist.group.WORLD
+        world.bound_device_id = None
         self._announce()
 
     def start_without_group(self) -> None:
