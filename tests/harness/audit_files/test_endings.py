@@ -54,6 +54,13 @@ def test_after_a_crash_the_next_audit_puts_the_files_back_before_it_starts(proje
     assert "did not end; put back best.pt, last.pt, new, out/a, ready, train.log" in result["errors"]
 
 
+def test_after_a_crash_in_the_middle_of_a_save(project):
+    before = project.state()
+    crash(project.pause("(while :; do echo x; done > last.pt &); sleep 1"))
+    project.run("true")
+    assert project.state() == before
+
+
 def test_after_a_crash_nothing_is_put_over_a_file_that_has_changed(project):
     crash(project.pause(CHANGES))
     names = ("last.pt", "best.pt", "out/a", "new")

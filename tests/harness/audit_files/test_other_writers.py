@@ -83,6 +83,19 @@ def test_a_log_that_is_too_large_to_copy(project, script, holds, other, left):
     assert [path.stat().st_size for path in project.folder.glob("*.before-audit")] == ([17 << 20] if other else [])
 
 
+@pytest.mark.parametrize(("name", "redirection"), [("best.pt", "<>"), ("empty", ">>")])
+def test_a_program_that_only_keeps_a_file_open_has_not_changed_it(project, name, redirection):
+    before = project.state()
+    holder = project.popen(["sh", "-c", f"exec 3{redirection}{name}; echo; exec sleep 600"])
+    holder.stdout.readline()
+    try:
+        assert project.run(f"echo x 1{redirection}{name}")["conflicts"] == []
+    finally:
+        holder.kill()
+        holder.communicate()
+    assert project.state() == before
+
+
 def test_a_new_file_that_the_other_program_wrote_too(project):
     run = project.pause("echo x > new")
     append(project.folder / "new", "other\n")

@@ -1,6 +1,7 @@
 """Whatever a run does to files is undone, and the run cannot tell."""
 
 import os
+import resource
 import shlex
 import subprocess
 import sys
@@ -27,6 +28,8 @@ RANDOM_CHANGES = Path(__file__).with_name("random_changes.py")
         ("touch best.pt; chmod 400 last.pt", ["best.pt", "last.pt"]),
         ("cp -a out copy; chmod -R a-w copy", ["copy/a", "copy/deep/c"]),
         ("exec 3< best.pt; echo x > /dev/fd/3", ["best.pt"]),
+        ("mv out old; mkdir -p out/code/__pycache__; touch out/code/__pycache__/m.pyc", ["out/code/__pycache__/m.pyc"]),
+        ("rm -rf $TMPDIR/*", []),
         ("mkfifo pipe; flock run.lock true; flock empty true", ["pipe", "run.lock"]),
         ("mkdir $TMPDIR/scratch; echo x > $TMPDIR/scratch/file; echo x > /dev/stderr", []),
         ("find . -mindepth 1 -delete", ["best.pt", "empty", "last.pt", "latest", "out/a", "out/deep/c", "train.log"]),
@@ -113,9 +116,37 @@ def test_caches_stay_but_hide_no_checkpoint(project):
     assert project.read("../elsewhere/train.log") == "the real ../elsewhere/train.log\n"
 
 
-def test_a_lock_that_another_program_holds_still_holds(project):
+def test_a_folder_of_the_users_inside_a_cache(project):
+    project.environment["TRITON_CACHE_DIR"] = str(project.folder / "out")
+    project.run(*["touch out/deep/new; mv out/deep out/old; mkdir out/deep; echo x > out/deep/c; rm -r out/old"] * 2)
+    assert (project.read("out/deep/c"), sorted(os.listdir(project.folder / "out"))) == (
+        "the real out/deep/c\n",
+        ["a", "deep"],
+    )
+
+
+def test_a_snapshot_may_hold_a_copy_of_the_store(project):
+    before = project.state()
+    project.run("echo x > last.pt; cp -r ../home snapshot; ls snapshot/.rankwise-audit-*/journal")
+    assert project.state() == before
+
+
+@pytest.mark.parametrize(("hard_limit", "status"), [(1000, 0), (200, 2)])
+def test_more_open_files_than_one_process_may_have(project, hard_limit, status):
+    before = project.state()
+    code = "import os, time; files = [open(f'{os.getpid()}-{n}', 'w') for n in range(80)]; time.sleep(2)"
+    command = f'echo x > last.pt; [ $(ulimit -Sn) = 100 ]; for i in 1 2 3; do {project.python} -c "{code}" & done; wait'
+    run = project.start(command, before=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (100, hard_limit)))
+    errors = run.communicate()[1]
+    assert (run.returncode, "too many files open" in errors, project.state()) == (status, bool(status), before)
+
+
+@pytest.mark.parametrize("lock", ["empty", "best.pt"])
+def test_a_lock_that_another_program_holds_still_holds(project, lock):
+    before = project.state()
     with subprocess.Popen(
-        ["flock", "empty", "sh", "-c", "echo; read x"], cwd=project.folder, stdin=-1, stdout=-1
+        ["flock", lock, "sh", "-c", "echo; read x"], cwd=project.folder, stdin=-1, stdout=-1
     ) as holder:
         holder.stdout.readline()
-        assert project.run("exec 3> empty; flock -n 3 || echo busy")["outputs"] == [["busy"]]
+        assert project.run(f"exec 3> {lock}; flock -n 3 || echo busy")["outputs"] == [["busy"]]
+    assert project.state() == before

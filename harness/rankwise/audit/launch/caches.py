@@ -3,7 +3,6 @@
 import os
 import stat
 import tempfile
-import time
 from pathlib import Path
 
 from rankwise.audit.launch.journal import status_of
@@ -32,7 +31,8 @@ class Caches:
     """A cache's folder may be one that the user shares with other things, so the files that it had are still kept."""
 
     def __init__(self, working_folder: Path) -> None:
-        self._since = time.time_ns()
+        # What was not there when the script first named it, in any run.
+        self._new: set[Path] = set()
         home, temporary = Path(os.path.expanduser("~")), Path(tempfile.gettempdir())
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
         folders = [Path(os.environ.get("TRITON_HOME") or home, ".triton")]
@@ -51,5 +51,7 @@ class Caches:
         if not f"{path}/".startswith(self._starts):
             return False
         status = status_of(path)
+        if status is None:
+            self._new.add(Path(path))
         is_lock = status is not None and stat.S_ISREG(status.st_mode) and status.st_size == 0
-        return status is None or is_lock or status.st_mtime_ns >= self._since
+        return is_lock or not self._new.isdisjoint([Path(path), *Path(path).parents])

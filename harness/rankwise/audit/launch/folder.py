@@ -1,6 +1,5 @@
 """An audit's hold on its working folder: one audit at a time, and first the repair of an earlier one that died."""
 
-import contextlib
 import errno
 import os
 import shutil
@@ -10,16 +9,14 @@ import time
 from pathlib import Path
 
 from rankwise.audit.launch.journal import Began, Journal, read_journal
-from rankwise.audit.launch.stores import JOURNAL, Stores, sync
-from rankwise.audit.launch.undo import Restored, undo
+from rankwise.audit.launch.stores import JOURNAL, Stores, remove_if_empty, sync
+from rankwise.audit.launch.undo import Crash, Restored, undo
 from rankwise.records.errors import UsageError
 
 # An audit that was just killed is still putting files back.
 _LOCK_SECONDS = 5
 # A lock does not reach other machines or containers. They go by the journal's time, which a live audit keeps fresh.
 _ALIVE_SECONDS = 30
-# A machine that goes down may have written this much later than the journal's last sync.
-_CRASH_SECONDS = 5
 _BUSY = "another audit is running in {}; wait for it to end"
 
 
@@ -48,8 +45,7 @@ class WorkingFolder:
         if began and began.host != host and time.time() - last_alive / 1e9 < _ALIVE_SECONDS:
             raise UsageError(_BUSY.format(f"{self.path}, on {began.host}"))
         journal = Journal(path)
-        has_crashed = began is not None and began.boot != boot
-        restored = undo(journal, last_alive + _CRASH_SECONDS * 10**9 if has_crashed else None)
+        restored = undo(journal, Crash(last_alive, began is not None and began.boot != boot))
         if began:
             shutil.rmtree(began.records, ignore_errors=True)
         _remove(journal)
@@ -92,5 +88,4 @@ def _lock(folder: Path) -> socket.socket:
 
 def _remove(journal: Journal) -> None:
     journal.remove()
-    with contextlib.suppress(OSError):  # Whatever else is in there is somebody's original.
-        journal.path.parent.rmdir()
+    remove_if_empty(journal.path.parent)

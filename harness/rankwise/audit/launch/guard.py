@@ -10,6 +10,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
+from pathlib import Path
 from typing import assert_never
 
 from rankwise.audit.launch import syscalls
@@ -35,7 +36,7 @@ class Guard:
         self, listener: Listener, originals: Originals, writers: Writers, caches: Caches, records: str
     ) -> None:
         self.listener, self.originals, self.writers, self.caches = listener, originals, writers, caches
-        self._unguarded = ("/proc/", "/sys/", f"{records}/")
+        self._records = f"{records}/"
 
     def answer(self, call: Notification) -> None:
         caller = Caller(call.thread)
@@ -61,6 +62,8 @@ class Guard:
             return None
         if request.path == KEEPER_PROBE:
             return self._hand_over(call, os.open(os.devnull, os.O_WRONLY), os.O_CLOEXEC)
+        if isinstance(request, syscalls.Remove) and f"{request.path}/".startswith(self._records):
+            return 0  # The script may empty TMPDIR, but the records stay.
         changed = [request.path, *([request.source] if isinstance(request, syscalls.Rename) else [])]
         if all(map(self._is_free, changed)):
             return None
@@ -70,7 +73,7 @@ class Guard:
         match request:
             case syscalls.ChangeContent() | syscalls.ChangeTimes() | syscalls.ChangeAttributes():
                 self._before_change(request)
-            case _ if any(map(self.originals.stores.holds, changed)):
+            case _ if any(map(self.originals.is_in_a_store, changed)):
                 if not isinstance(request, syscalls.Remove):
                     raise path_error(errno.EPERM)
                 return 0  # A script that empties the folder in which a store lies need not fail for that.
@@ -92,9 +95,9 @@ class Guard:
         """Whether the script may change it for good."""
         if path.startswith("/proc/"):
             return self._named(path) == path
-        if path.startswith(self._unguarded) or path == os.devnull:
+        if path.startswith(("/sys/", self._records)) or path == os.devnull:
             return True
-        return path not in self.originals.paths and self.caches.may_change(path)
+        return not self.originals.has_step_for(path) and self.caches.may_change(path)
 
     def _named(self, path: str) -> str:
         """An original that was set aside can still be reached through a descriptor, which knows no name for it."""
@@ -137,17 +140,21 @@ class Guard:
             descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, mode)
         finally:
             os.umask(own_umask)
-        with _keeping(path):
-            self.writers.opened(descriptor, path, Kept.NOT_NEEDED, _writes(flags))
+        try:
+            with _keeping(path):
+                self.writers.opened(descriptor, path, Kept.NOT_NEEDED, _writes(flags))
+        except UsageError:
+            os.unlink(path)  # The journal does not know it for the script's.
+            raise
         return descriptor
 
     def _needs_stand_in(self, path: str, status: os.stat_result, flags: int) -> bool:
         """Whether the script gets a new file in the original's place. An empty one stays, since it may be a lock."""
         kept = self.writers.kept(status)
-        if not status.st_size or kept >= Kept.CONTENT or self.originals.stores.holds(path):
+        if not status.st_size or kept >= Kept.CONTENT or self.originals.is_in_a_store(path):
             return False
         is_small_log = _only_appends(flags) and kept is Kept.NOTHING and status.st_size <= _MAX_COPIED_LOG_BYTES
-        return bool(flags & os.O_TRUNC or is_small_log) and _may_remove(path, status)
+        return bool(flags & os.O_TRUNC or is_small_log) and _may_remove(path, status) and not _is_locked(status)
 
     def _open_stand_in(self, path: str, status: os.stat_result, flags: int) -> int:
         """A program that has the original open, on any machine, goes on writing to that one."""
@@ -268,6 +275,11 @@ def _writes(flags: int) -> bool:
 def _only_appends(flags: int) -> bool:
     """A file that can be read too can be mapped, and changed anywhere."""
     return flags & (os.O_ACCMODE | os.O_APPEND | os.O_TRUNC) == os.O_WRONLY | os.O_APPEND
+
+
+def _is_locked(status: os.stat_result) -> bool:
+    """A stand-in would let the script have a lock that another program holds."""
+    return status.st_size <= _MAX_COPIED_LOG_BYTES and f":{status.st_ino} " in Path("/proc/locks").read_text()
 
 
 def _may_remove(path: str, status: os.stat_result) -> bool:

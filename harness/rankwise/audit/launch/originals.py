@@ -56,8 +56,7 @@ class Originals:
 
     def __init__(self, journal: Journal, stores: Stores) -> None:
         self.journal, self.stores = journal, stores
-        # The paths that have a step in the journal.
-        self.paths: set[str] = set()
+        self._paths: set[str] = set()
         # Where each original is now, by its device and inode.
         self.kept_at: dict[tuple[int, int], str] = {}
         self._store_for: dict[tuple[str, int], Path] = {}
@@ -65,7 +64,19 @@ class Originals:
         self._numbers = itertools.count(1)
 
     def holds_a_store(self, path: str) -> bool:
-        return any(store.is_relative_to(path) for store in (self.journal.path, *self._store_for.values()))
+        return any(store.is_relative_to(path) for store in self._stores_in_use())
+
+    def is_in_a_store(self, path: str) -> bool:
+        return any(f"{path}/".startswith(f"{store}/") for store in self._stores_in_use())
+
+    def _stores_in_use(self) -> list[Path]:
+        return [self.journal.path.parent, *self._store_for.values()]
+
+    def has_step_for(self, path: str) -> bool:
+        """For the path itself, or for a folder above it that was moved or set aside."""
+        while path != "/" and path not in self._paths:
+            path = os.path.dirname(path)
+        return path in self._paths
 
     def note_created(self, step: Created) -> None:
         self.keep_time(os.path.dirname(step.path))
@@ -74,6 +85,7 @@ class Originals:
     def note_moved(self, path: str, to: str) -> None:
         for each in (path, to):
             self.keep_time(os.path.dirname(each))
+        self._paths.add(to)
         self._commit(Moved(path, to, os.lstat(path).st_ino))
 
     def set_aside(self, path: str, stays: bool = False) -> None:
@@ -110,7 +122,8 @@ class Originals:
             self.journal.add(TimeChanged(path, version_of(status), entries_digest(path)))
 
     def _commit(self, step: SetAside | Moved | Written | AttributesChanged) -> None:
-        self.paths.add(step.path)
+        if not isinstance(step, AttributesChanged):
+            self._paths.add(step.path)
         self.journal.add(step)
         self.journal.sync()
 

@@ -17,8 +17,10 @@ def changed_files(restored: Restored, working_folder: Path) -> set[str]:
     temporary = {os.path.realpath(tempfile.gettempdir()), "/dev/shm"} - {str(working_folder)}
     hidden = tuple(f"{path}/" for path in restored.removed - restored.put_back if os.path.dirname(path) in temporary)
     paths = {path for path in restored.put_back | restored.removed if not f"{path}/".startswith(hidden)}
+    displaced = tuple(f"{path}/" for path in restored.conflicts)
+    paths = {path for path in paths if not f"{path}/".startswith(displaced)}
     folders = {os.path.dirname(path) for path in paths}
-    return {shown(path, working_folder) for path in paths - folders - restored.conflicts.keys()}
+    return {shown(path, working_folder) for path in paths - folders}
 
 
 def describe_conflicts(restored: Restored, working_folder: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import select
 import signal
 import socket
@@ -23,10 +24,13 @@ UNSUPPORTED = (
     "audit cannot keep your files safe on this system ({}), so it has run nothing. It needs seccomp's notifications,"
     " as in Linux 5.9 or later on x86-64 or Arm, in a default container too; gVisor lacks them"
 )
+# The script gets the user's limit. The keeper holds the open files of all its processes, and takes what it may.
+_USERS_LIMIT = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 class Run:
     def __init__(self, start: Start, folder: WorkingFolder, caches: Caches) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_USERS_LIMIT[1], _USERS_LIMIT[1]))
         self.writers = Writers(folder.journal)
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         keeper = os.getpid()
@@ -91,6 +95,7 @@ def _become_command(start: Start, channel: socket.socket, keeper: int) -> NoRetu
         socket.send_fds(channel, [b"listener"], [listener])
         os.close(listener)
         os.close(os.open(KEEPER_PROBE, os.O_WRONLY))
+        resource.setrlimit(resource.RLIMIT_NOFILE, _USERS_LIMIT)
         is_guarded = True
         os.execvpe(start.command[0], start.command, start.environment)
     except (OSError, ValueError) as error:

@@ -13,6 +13,8 @@ from rankwise.audit.launch.journal import status_of
 from rankwise.records.errors import UsageError
 
 JOURNAL = "journal"
+# A store may have to lie in a checkout, and a script may refuse one with untracked files.
+_IGNORE = ".gitignore"
 
 
 def mount_of(path: Path | str) -> tuple[str, int]:
@@ -55,13 +57,11 @@ class Stores:
             store = place / self.name
             with contextlib.suppress(OSError):
                 store.mkdir(0o700)
+                (store / _IGNORE).write_text("*\n")
                 sync(place)
             if _is_own(store):
                 return store
         raise UsageError(f"audit needs a folder that it may write to, to keep the files of {near} safe; set HOME")
-
-    def holds(self, path: str) -> bool:
-        return self.name in path.split("/")
 
     def _places(self, near: Path) -> Iterator[Path]:
         mount = mount_of(near)
@@ -71,6 +71,14 @@ class Stores:
         yield from (folder for folder in (*reversed(near.parents), near) if mount_of(folder) == mount)
         yield home
         yield Path(os.path.realpath(tempfile.gettempdir()))
+
+
+def remove_if_empty(store: Path) -> None:
+    """Anything else in it is a journal, or somebody's original."""
+    with contextlib.suppress(OSError):
+        if set(os.listdir(store)) <= {_IGNORE}:
+            (store / _IGNORE).unlink(missing_ok=True)
+            store.rmdir()
 
 
 def _is_own(store: Path) -> bool:

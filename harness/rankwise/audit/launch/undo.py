@@ -30,9 +30,14 @@ from rankwise.audit.launch.journal import (
     version_of,
 )
 from rankwise.audit.launch.originals import COPY_SUFFIX, copy_content, entries_digest, extended_attributes
+from rankwise.audit.launch.stores import remove_if_empty
 from rankwise.records.errors import UsageError
 
 ORIGINAL_SUFFIX = ".before-audit"
+# A script may go on writing this long after the journal's last line has reached the disk.
+_CRASH_NANOSECONDS = 5 * 10**9
+# The keeper looks at an open file several times in this while.
+_GROWING_NANOSECONDS = 2 * 10**8
 
 
 @dataclass
@@ -45,8 +50,24 @@ class Restored:
     conflicts: dict[str, str | None] = field(default_factory=dict)
 
 
-def undo(journal: Journal, crashed_at: int | None = None) -> Restored:
-    """`crashed_at` is for a machine that went down, and so lost some of what the journal says or should say."""
+@dataclass(frozen=True)
+class Crash:
+    """An audit whose keeper died, so that the journal lacks the script's last writes."""
+
+    # The journal's time.
+    last_alive: int
+    has_restarted: bool
+
+    def explains(self, status: os.stat_result, versions: set[Version]) -> bool:
+        """Whether the script made this version too. Without a restart, only a file that kept growing is in doubt."""
+        if status.st_mtime_ns > self.last_alive + _CRASH_NANOSECONDS:
+            return False
+        _, size, modified = max(versions, key=lambda version: version[2])
+        was_growing = len(versions) > 3 and modified > self.last_alive - _GROWING_NANOSECONDS and status.st_size >= size
+        return self.has_restarted or was_growing
+
+
+def undo(journal: Journal, crash: Crash | None = None) -> Restored:
     records = read_journal(journal.path)
     versions: dict[int, set[Version]] = {}
     for record in records:
@@ -56,7 +77,7 @@ def undo(journal: Journal, crashed_at: int | None = None) -> Restored:
             versions.pop(record.inode, None)
     done = {record.line for record in records if isinstance(record, Undone)}
     stores = [Path(record.path) for record in records if isinstance(record, StoreMade)]
-    undoer, failures = _Undoer(versions, crashed_at), []
+    undoer, failures = _Undoer(versions, crash), []
     for line, record in reversed(list(enumerate(records))):
         if isinstance(record, Step) and line not in done:
             try:
@@ -72,16 +93,15 @@ def undo(journal: Journal, crashed_at: int | None = None) -> Restored:
     for store in stores:
         for unfinished in store.glob(f"*{COPY_SUFFIX}"):
             unfinished.unlink()
-        with contextlib.suppress(OSError):  # The journal's own is not empty.
-            store.rmdir()
+        remove_if_empty(store)
     return undoer.restored
 
 
 class _Undoer:
     """Each step may be undone twice, or may never have been carried out."""
 
-    def __init__(self, versions: dict[int, set[Version]], crashed_at: int | None) -> None:
-        self.versions, self.crashed_at = versions, crashed_at
+    def __init__(self, versions: dict[int, set[Version]], crash: Crash | None) -> None:
+        self.versions, self.crash = versions, crash
         self.restored = Restored()
 
     def undo(self, step: Step) -> None:
@@ -105,13 +125,14 @@ class _Undoer:
     def _is_scripts(self, status: os.stat_result) -> bool:
         if not stat.S_ISREG(status.st_mode) or status.st_ino not in self.versions:
             return False
-        is_from_before_the_crash = self.crashed_at is not None and status.st_mtime_ns <= self.crashed_at
-        return version_of(status) in self.versions[status.st_ino] or is_from_before_the_crash
+        versions = self.versions[status.st_ino]
+        return version_of(status) in versions or (self.crash is not None and self.crash.explains(status, versions))
 
     def _remove(self, step: Created, status: os.stat_result | None) -> None:
         if status is None or stat.S_IFMT(status.st_mode) != step.kind:
             return
         if step.kind == stat.S_IFDIR:
+            shutil.rmtree(os.path.join(step.path, "__pycache__"), ignore_errors=True)
             if os.listdir(step.path):
                 return  # A cache is in it, or another program's file.
             os.rmdir(step.path)

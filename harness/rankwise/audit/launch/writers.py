@@ -7,8 +7,10 @@ more often than the script opened it, has had another writer.
 import contextlib
 import ctypes
 import enum
+import errno
 import glob
 import os
+import resource
 import stat
 import struct
 from collections.abc import Iterator
@@ -58,6 +60,9 @@ class Writers:
         self._handles: dict[_File, int] = {}
         # Oldest first. None stands for a folder.
         self._watches: dict[int, _File | None] = {}
+        self._written_before = {process: _bytes_written(process) for process in glob.glob("/proc/[0-9]*")}
+        # Some descriptors must be left for putting the files back.
+        self._max_handles = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 64
 
     def kept(self, status: os.stat_result) -> Kept:
         """Of the file as it is now. Nothing is kept of what another program has written since."""
@@ -95,13 +100,27 @@ class Writers:
 
     def finish(self) -> None:
         """After the script's processes have ended. Whoever still has one of the files open is another program."""
-        self.catch_up()
-        for link, status in _open_for_writing() if self._files else ():
-            file = self._files.get(_key(status))
-            if file and (file.kept is not Kept.LENGTH or _position(link) > file.first_size):
-                self._dispute(file)
-        for descriptor in (*self._handles.values(), self.events):
-            os.close(descriptor)
+        try:
+            self.catch_up()
+            for link, status in _open_for_writing() if self._files else ():
+                file = self._files.get(_key(status))
+                if file and self._may_have_written(link, file):
+                    self._dispute(file)
+        finally:
+            for descriptor in (*self._handles.values(), self.events):
+                os.close(descriptor)
+
+    def _may_have_written(self, link: str, file: _File) -> bool:
+        """Not so a dashboard that only keeps a database open, or a run that has added nothing to its log."""
+        process = link.partition("/fd/")[0]
+        try:
+            _, position, _, flags, *_ = Path(link.replace("/fd/", "/fdinfo/")).read_text().split()
+        except OSError:
+            return True
+        if int(flags, 8) & os.O_APPEND:
+            return int(position) > file.first_size
+        written = _bytes_written(process)
+        return written is None or written != self._written_before.get(process)
 
     def _track(self, path: str, kept: Kept) -> _File:
         status = os.stat(path)
@@ -116,20 +135,29 @@ class Writers:
 
     def _hold(self, file: _File, path: str) -> None:
         if file not in self._handles:
+            if len(self._handles) >= self._max_handles:
+                raise OSError(errno.EMFILE, "the script has too many files open for writing; raise `ulimit -Hn`")
             self._handles[file] = os.open(path, os.O_PATH)
 
     def _note(self, file: _File) -> None:
-        with contextlib.suppress(OSError):  # On NFS, a removed file's handle goes stale.
-            version = version_of(os.fstat(self._handles[file]))
-            if version != file.version:
-                file.version = version
-                file.expects_change = False
-                self.journal.add(ScriptWrote(version))
+        try:
+            status = os.fstat(self._handles[file])
+        except OSError:  # On NFS, a removed file's handle goes stale.
+            status = None
+        if status is None or not status.st_nlink:
+            return self._forget(file)
+        if version_of(status) != file.version:
+            file.version = version_of(status)
+            file.expects_change = False
+            self.journal.add(ScriptWrote(file.version))
         if not file.opens and not file.expects_change:
             os.close(self._handles.pop(file))
 
     def _dispute(self, file: _File) -> None:
         self.journal.add(OtherWrote(file.key[1]))
+        self._forget(file)
+
+    def _forget(self, file: _File) -> None:
         del self._files[file.key]
         if file in self._handles:
             os.close(self._handles.pop(file))
@@ -139,7 +167,7 @@ class Writers:
             watch = _checked(_libc.inotify_add_watch(self.events, os.fsencode(path), _IN_CLOSE_WRITE))
             self._watches.pop(watch, None)
             self._watches[watch] = file
-        if len(self._watches) > _MAX_WATCHES:
+        if len(self._watches) > _MAX_WATCHES + len(self._handles):
             oldest = next(watch for watch, each in self._watches.items() if each not in self._handles)
             _libc.inotify_rm_watch(self.events, oldest)
             del self._watches[oldest]
@@ -167,8 +195,9 @@ def _open_for_writing() -> Iterator[tuple[str, os.stat_result]]:
                 yield link, os.stat(link)
 
 
-def _position(link: str) -> int:
+def _bytes_written(process: str) -> int | None:
+    """To any file. `process` is its folder in /proc."""
     try:
-        return int(Path(link.replace("/fd/", "/fdinfo/")).read_text().split()[1])
+        return int(Path(process, "io").read_text().split()[3])
     except OSError:
-        return 1 << 63  # It has just closed the file, so it may have written.
+        return None
