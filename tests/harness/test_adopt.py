@@ -85,3 +85,55 @@ def test_under_xdist_one_adopted_test_at_a_time_has_the_gpus(pytester):
                 TestOnGpuZero.test_a(self)
     """)
     pytester.runpytest_subprocess("--ranks-adopt", "-n2").assert_outcomes(passed=2)
+
+
+ASK_FOR_GPUS = """
+import torch, torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.testing._internal import common_fsdp
+from torch.testing._internal.common_distributed import skip_if_lt_x_gpu
+from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+from torch.testing._internal.distributed._tensor.common_dtensor import skip_unless_torch_gpu
+
+def mean_gradient(test):
+    model = FullyShardedDataParallel(torch.nn.Linear(4, 4, bias=False), use_orig_params=True)
+    model(torch.full((1, 4), float(dist.get_rank()))).sum().backward()
+    test.assertEqual(model.weight.grad, torch.full((4,), 1.5))
+
+class TestDTensor(DTensorTestBase):
+    @with_comms
+    @skip_if_lt_x_gpu(4)
+    def test_passed(self): mean_gradient(self)
+
+    @skip_unless_torch_gpu
+    def test_failed(self): raise KeyError("planted")
+
+    @skip_if_lt_x_gpu(8)
+    def test_skipped_with_too_few_ranks(self): pass
+
+class TestFSDP(common_fsdp.FSDPTest):
+    def test_passed(self): mean_gradient(self)
+
+class TestByCudasCount(common_fsdp.FSDPTest):
+    world_size = torch.cuda.device_count()
+
+    def test_skipped(self): pass
+
+class TestContinuous(getattr(common_fsdp, "FSDPTestContinuous", common_fsdp.FSDPTest)):
+    def test_passed(self): mean_gradient(self)
+"""
+
+
+def test_with_gloo_tests_that_ask_for_gpus_run_on_the_cpu(pytester, run):
+    (pytester.path / "test_it.py").write_text(ASK_FOR_GPUS)
+    done, results = run("--ranks-adopt", "--ranks-backend=gloo")
+    assert_outcomes(results, 6, late="")
+    assert "planted" in results["TestDTensor::test_failed"]["message"]
+    done.stdout.fnmatch_lines(["rankwise: 4 tests ask for GPUs, and ran on the CPU*"])
+
+
+@pytest.mark.periodic
+def test_without_that_backend_they_skip(pytester, run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (pytester.path / "test_it.py").write_text(ASK_FOR_GPUS)
+    run("--ranks-adopt", "-k", "not ByCudasCount")[0].assert_outcomes(skipped=5)

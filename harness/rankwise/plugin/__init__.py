@@ -41,11 +41,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if early_config.pluginmanager.has_plugin(marker.RANK_SESSION):
         return
     from rankwise.plugin import controller, results
+    from rankwise.plugin.adopt import without_gpus
 
     try:
         results.mark_start(early_config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+    if without_gpus.is_asked_for(early_config.known_args_namespace):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch's helpers choose the device by what they see.
+        without_gpus.install()
     controller.note_startup(early_config)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import sys
+import unittest
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any
 import pytest
 
 from rankwise.plugin import private
+from rankwise.plugin.adopt import without_gpus
 from rankwise.plugin.adopt.in_rank import Launch, RunProcess
 from rankwise.plugin.adopt.own_processes import noting_starts
 from rankwise.plugin.controller import STARTUP, Controller, live_output, rank_facts, rerun_command
@@ -26,6 +28,8 @@ from rankwise.records.mesh import MAX_RANKS
 
 # On a test's reports: empty if it was adopted, or else why not.
 _WHY_NOT = "rankwise_not_adopted"
+# On the report of a test that ran only because `without_gpus` let it.
+_ON_THE_CPU = "rankwise_on_the_cpu"
 # A class with its own version of one of these handles its processes itself.
 _MANAGING = (
     *("_start_processes", "_join_processes", "_check_return_codes", "join_or_run"),
@@ -36,6 +40,7 @@ _MANAGING = (
 class Adopter:
     def __init__(self, config: pytest.Config, controller: Controller) -> None:
         self.config, self.controller = config, controller
+        self.without_gpus = without_gpus.is_asked_for(config.option)
         self.item: pytest.Item | None = None
         # Of the current test.
         self.why_not: str | None = None
@@ -71,6 +76,8 @@ class Adopter:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self.without_gpus and report.when == "call" and without_gpus.asks_for_gpus(item):
+            vars(report)[_ON_THE_CPU] = not report.skipped or hasattr(report, "wasxfail")
         if item is not self.item or not (torchs_base(item) or self.starts_processes):
             return report
         vars(report).update(self.facts)
@@ -93,9 +100,18 @@ class Adopter:
                 test.split("::")[1].partition("[")[0] for test, why in whole.items() if why == reason
             )
             terminalreporter.write_line(f"  {count} in {', '.join(classes)}: {reason}")
+        if self.without_gpus:
+            count = len({report.nodeid for report in reports if getattr(report, _ON_THE_CPU, False)})
+            terminalreporter.write_line(
+                f"rankwise: {count} tests ask for GPUs, and ran on the CPU (--ranks-backend gloo)"
+            )
 
     def obstacle(self, cls: type, size: int) -> str:
         """Why the current test must run torch's way, if it must."""
+        if size < 1 and self.without_gpus:
+            raise unittest.SkipTest(
+                "it has one rank for each CUDA device, and so none"
+            )  # torch would call that a pass.
         if not 0 < size <= MAX_RANKS:
             return f"it asks for {size} ranks"
         for base in (base for base in cls.__mro__ if base.__module__ != TORCHS_HARNESS):
@@ -113,7 +129,7 @@ class Adopter:
     ) -> Iterator[Supervisor]:
         """They get `environment` and this process's path, as a spawned process would."""
         assert self.item
-        task = RunProcess(tuple(map(pickle.dumps, launches)), is_continuous, os.getcwd())
+        task = RunProcess(tuple(map(pickle.dumps, launches)), is_continuous, os.getcwd(), self.without_gpus)
         variables = changes_between(self.config.stash[STARTUP].environment, environment)
         context = replace(context_of(self.item, with_conftests=False), variables=variables, path=tuple(sys.path))
         folder, live = private.new_folder(self.config, "ranks"), live_output(self.config)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankwise.plugin.adopt import without_gpus
 from rankwise.ranks.member import Member
 
 
@@ -39,10 +40,13 @@ class RunProcess:
     launches: tuple[bytes, ...]
     is_continuous: bool
     directory: str
+    without_gpus: bool
 
     def __call__(self, member: Member) -> None:
         os.chdir(self.directory)
         multiprocessing.set_start_method("spawn", force=True)
+        if self.without_gpus:
+            without_gpus.install()
         launch: Launch = pickle.loads(self.launches[member.seat.rank])  # This imports the test's module.
         member.start_without_group()
         inbox = _Inbox(member) if self.is_continuous else None

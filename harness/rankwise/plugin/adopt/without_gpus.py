@@ -1,0 +1,94 @@
+"""With `--ranks-backend gloo`: let torch's tests that ask for GPUs run on CPU ranks.
+
+The controller and each rank install this before they import a test.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from rankwise.internals.imports import after_import
+from rankwise.plugin.marker import TORCHS_HARNESS
+
+# What torch's helpers are told the machine has. Most of its tests are written for this many.
+_DEVICES = 4
+_FSDP_HELPERS = "torch.testing._internal.common_fsdp"
+_ASKS_FOR_GPUS = "_rankwise_asks_for_gpus"
+
+
+def is_asked_for(options: Any) -> bool:
+    return bool(options.ranks_adopt and options.ranks_backend == "gloo")
+
+
+def asks_for_gpus(item: pytest.Item) -> bool:
+    """Whether the test would have skipped."""
+    bases = getattr(getattr(item, "cls", None), "__mro__", ())
+    is_fsdp_test = any(
+        b.__module__ == _FSDP_HELPERS and b.__name__ in ("FSDPTest", "FSDPTestContinuous") for b in bases
+    )
+    return is_fsdp_test or hasattr(getattr(item, "function", None), _ASKS_FOR_GPUS)
+
+
+def install() -> None:
+    after_import("torch", _pretend_devices)
+    after_import(TORCHS_HARNESS, _lift_skip)
+    after_import(_FSDP_HELPERS, _size_fsdp_tests)
+    after_import("torch.distributed.fsdp", _let_fsdp1_use_the_cpu)
+
+
+def _pretend_devices(torch: Any) -> None:
+    torch.accelerator.device_count = torch.cpu.device_count = lambda: _DEVICES
+    barrier = torch.distributed.barrier
+
+    @functools.wraps(barrier)
+    def on_the_cpu(*args: Any, device_ids: object = None, **kwargs: Any) -> Any:
+        return barrier(*args, **kwargs)
+
+    torch.distributed.barrier = on_the_cpu
+
+
+def _lift_skip(harness: Any) -> None:
+    original = harness.skip_if_lt_x_gpu
+
+    def lifted(gpus: int, **options: Any) -> Callable[[Any], Any]:
+        def decorate(test: Any) -> Any:
+            skipping = original(gpus, **options)(test)
+            if options.get("allow_cpu") or isinstance(test, type):
+                return skipping
+
+            @functools.wraps(test)
+            def running(self: Any, *args: Any, **kwargs: Any) -> Any:
+                # A class that takes its size from the count of devices may now have too few ranks for this test.
+                ranks = getattr(self, "world_size", _DEVICES)
+                has_enough = ranks >= gpus or (gpus <= _DEVICES and ranks > 1)
+                return (test if has_enough else skipping)(self, *args, **kwargs)
+
+            setattr(running, _ASKS_FOR_GPUS, True)
+            return running
+
+        return decorate
+
+    # A parent has imported torch's other helpers already, and they hold the function under the same name.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.testing._internal.") and vars(module).get("skip_if_lt_x_gpu") is original:
+            vars(module)["skip_if_lt_x_gpu"] = lifted
+
+
+def _size_fsdp_tests(helpers: Any) -> None:
+    helpers.DEVICE_COUNT = _DEVICES
+    if hasattr(helpers, "FSDPTestContinuous"):  # Older versions of torch lack it.
+        helpers.FSDPTestContinuous.world_size = _DEVICES
+
+
+def _let_fsdp1_use_the_cpu(fsdp: Any) -> None:
+    """It does so only if it is told to."""
+    initialise = fsdp.FullyShardedDataParallel.__init__
+
+    @functools.wraps(initialise)
+    def on_the_cpu(*args: Any, **kwargs: Any) -> None:
+        initialise(*args, **kwargs | {"device_id": "cpu"})
+
+    fsdp.FullyShardedDataParallel.__init__ = on_the_cpu
