@@ -128,14 +128,22 @@ def run(
 
 def harness() -> None:
     for body, count in (("collective", 12), ("compiled", 4)):
-        tests = "".join(f"    def test_{i}(self): self.go({i})\n" for i in range(count))
-        seconds = {
-            name: run(
-                "pytest", {"bodies.py": BODIES, "test_it.py": f"import bodies\n{text.replace('BODY', body)}{tests}"}
-            )[0]
-            for name, text in HARNESSES.items()
-        }
-        print(f"{count} × {body}:", *(f"{n} {s:.1f} s ({s / seconds['rankwise']:.1f}×)" for n, s in seconds.items()))
+        compare_harnesses(body, count)
+
+
+def many_tests() -> None:
+    compare_harnesses("collective", 100)
+
+
+def compare_harnesses(body: str, count: int) -> None:
+    tests = "".join(f"    def test_{i}(self): self.go({i})\n" for i in range(count))
+    seconds = {
+        name: run("pytest", {"bodies.py": BODIES, "test_it.py": f"import bodies\n{text.replace('BODY', body)}{tests}"})[
+            0
+        ]
+        for name, text in HARNESSES.items()
+    }
+    print(f"{count} × {body}:", *(f"{n} {s:.1f} s ({s / seconds['rankwise']:.1f}×)" for n, s in seconds.items()))
 
 
 def adopt() -> None:
@@ -253,6 +261,7 @@ def doctor() -> None:
 if __name__ == "__main__":
     parts: list[Callable[[], None]] = [
         harness,
+        many_tests,
         adopt,
         flat,
         many_ranks,

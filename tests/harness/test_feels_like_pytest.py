@@ -44,7 +44,8 @@ def test_exitfirst_last_failed_and_live_output(pytester):
     again.stdout.re_match_lines_random([r".*\[rank 0\] case 1$", r".*\[rank 1\] case 1$"])
 
 
-def test_coverage_counts_lines_that_only_one_rank_runs(pytester):
+@pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.periodic)])
+def test_coverage_counts_lines_that_only_one_rank_runs(pytester, workers):
     pytester.makepyfile(
         product="def pick(rank):\n    if rank:\n        return 1\n    return 0\n\ndef unused():\n    return 2",
         test_it="""
@@ -55,7 +56,7 @@ def test_coverage_counts_lines_that_only_one_rank_runs(pytester):
                 assert product.pick(rank) == rank
         """,
     )
-    pytester.runpytest_subprocess("--cov=product", "--cov-report=json").assert_outcomes(passed=1)
+    pytester.runpytest_subprocess("--cov=product", "--cov-report=json", workers).assert_outcomes(passed=1)
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["product.py"]["missing_lines"] == [7]
 
 

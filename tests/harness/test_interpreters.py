@@ -73,7 +73,9 @@ def test_a_global_aborts_as_it_is_freed(rank):
 @pytest.mark.ranks(2, timeout=5)
 def test_a_native_handler_hangs():
     libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc.sleep, ctypes.c_void_p(600), None)
+    libc.calloc.restype = ctypes.c_void_p
+    libc.pthread_mutex_lock(mutex := ctypes.c_void_p(libc.calloc(1, 64)))
+    libc["__cxa_atexit"](libc.pthread_mutex_lock, mutex, None)
 
 @pytest.mark.parametrize("process", [os.getpid()], ids=lambda pid: f"pid{pid}")
 def test_with_an_id_of_its_own(process):
@@ -83,7 +85,7 @@ LEAKY = """
 import os, pytest, torch, torch.testing._internal.common_utils
 
 torch.set_default_dtype(torch.float64)
-os.environ["LEAKED"] = "1"
+os.environ["LEAKED"] = os.environ["PYTHONHASHSEED"] = "1"
 
 @pytest.mark.ranks(1)
 def test_its_own_import_holds():
@@ -210,10 +212,9 @@ def test_a_run_with_no_marked_test_starts_no_parent(pytester, run):
 
 
 @pytest.mark.parametrize("cores", [1, 2, 4, 64])
-def test_neighbours_on_every_axis_get_other_hash_seeds(monkeypatch, cores):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+def test_neighbours_on_every_axis_get_other_hash_seeds(cores):
     run_seed = new_run_seed(cores)
-    seeds, next_jobs = ([hash_seed(new_job_seed(run_seed), rank) for rank in range(64)] for _ in range(2))
+    seeds, next_jobs = ([hash_seed(new_job_seed(run_seed), rank, {}) for rank in range(64)] for _ in range(2))
     assert seeds == next_jobs
     assert len(set(seeds)) == min(max(cores, 2), 8)
     assert all(seeds[rank] != seeds[rank ^ (1 << axis)] for rank in range(64) for axis in range(6))

@@ -64,14 +64,14 @@ class _RankSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         vars(config.option).update(_OPTIONS_IN_A_RANK)
         config.args = [self.task.path]
+        if self.task.worker_input is not None:  # Plugins then leave the work of xdist's leader to it.
+            vars(config).update(workerinput=self.task.worker_input, workeroutput={})
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self, session: pytest.Session) -> Generator[None, None, None]:
         self.terminal = private.redirect_terminal(session.config, open(os.devnull, "w"))  # noqa: SIM115
         private.unhook(session.config, ["pytest_report_header", "pytest_report_collectionfinish"])
-        if self.task.worker_input is not None:
-            vars(session.config)["workerinput"] = self.task.worker_input
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)

@@ -13,7 +13,7 @@ from rankwise.ranks.host import Host, LocalHost
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.ranks.protocol import Backend, Context, Seat, Start, Startup
-from rankwise.ranks.seeds import hash_seed
+from rankwise.ranks.seeds import fixed_hash_seed, hash_seed
 from rankwise.ranks.supervisor import OnNote, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Launch, Leader, follow
 from rankwise.records.errors import UsageError
@@ -38,6 +38,7 @@ class Pool:
         self.policy = policy
         self.launch = launch
         self.shared = shared
+        self._startup = startup
         self._local = LocalHost(replace(startup, lifeline=str(shared / LIFELINE) if shared else None))
 
     @cached_property
@@ -67,6 +68,8 @@ class Pool:
         if self.launch:
             parts.append(f"{self.launch.world_size} processes from torchrun")
         parts.append("ranks start as new interpreters (as asked)" if spawn else "ranks fork from a warm parent")
+        if fixed_hash_seed(self._startup.environment) is not None:
+            parts.append("all share the hash seed in PYTHONHASHSEED")
         return "; ".join(parts)
 
     @property
@@ -81,7 +84,7 @@ class Pool:
 
     def start_parents(self, seed: int, ranks: Iterable[int]) -> None:
         """Ahead of the first job, so that they import torch meanwhile."""
-        self._local.start_parents([hash_seed(seed, rank) for rank in ranks], Context())
+        self._local.start_parents([hash_seed(seed, rank, self._startup.environment) for rank in ranks], Context())
 
     def follow(self) -> int:
         """Under torchrun, in every process but the first: run ranks for the first, and return its exit status."""
@@ -113,13 +116,14 @@ class Pool:
 
         The startup's entry decides what a task is. By default it is called with the rank's `Member`.
         """
+        context = context or Context()
+        # A `seed_everything` sets PYTHONHASHSEED too late for torchrun's processes, but in time for torch's harness.
+        environment = self._startup.environment if describes_seat else self._startup.environment_in(context)
         # Without a described seat, ranks pick GPUs themselves, and the caller holds `all_gpus`.
         leases = describes_seat or not self.uses_gpus
         with self._seats(world_size, str(folder), timeout, leases) as seats:
-            seeded = tuple(replace(seat, hash_seed=hash_seed(seed, seat.rank)) for seat in seats)
-            job = Start(
-                seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, context or Context(), describes_seat
-            )
+            seeded = tuple(replace(seat, hash_seed=hash_seed(seed, seat.rank, environment)) for seat in seats)
+            job = Start(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, context, describes_seat)
             yield Supervisor(self._host, job, on_output, on_note)
 
     @contextlib.contextmanager

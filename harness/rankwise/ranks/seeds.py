@@ -5,8 +5,8 @@ The very last is the number of parents, so that a seed means the same on a machi
 """
 
 import hashlib
-import os
 import secrets
+from collections.abc import Mapping
 
 _RUN_DIGITS = 10**5
 _MIN_PARENTS, _MAX_PARENTS = 2, 8
@@ -20,10 +20,16 @@ def new_job_seed(run_seed: int) -> int:
     return secrets.randbelow(10**7) * _RUN_DIGITS + run_seed
 
 
-def hash_seed(seed: int, rank: int) -> int:
+def fixed_hash_seed(environment: Mapping[str, str]) -> int | None:
+    """The user's own, which every process of a real launch would have too."""
+    value = environment.get("PYTHONHASHSEED", "")
+    return int(value) if value.isdecimal() else None
+
+
+def hash_seed(seed: int, rank: int, environment: Mapping[str, str]) -> int:
     """With fewer parents than ranks, neighbours along any axis of a mesh of powers of two still get different ones."""
-    if (fixed := os.environ.get("PYTHONHASHSEED", "")).isdecimal():
-        return int(fixed)
+    if (fixed := fixed_hash_seed(environment)) is not None:
+        return fixed
     parents = max(seed % 10, _MIN_PARENTS)
     digit_sum = 0
     while rank:

@@ -60,7 +60,7 @@ def _flush_files() -> None:
     made_here = [
         each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     ]
-    for file in (*made_here, sys.stdout, sys.stderr):
+    for file in filter(None, (*made_here, sys.stdout, sys.stderr, sys.__stdout__)):
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             file.flush()
 

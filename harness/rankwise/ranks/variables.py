@@ -10,8 +10,8 @@ _READ_NATIVELY = (
     *("TORCH_", "PYTORCH_", "ATEN_", "GLOG_", "THP_", "CUDA_", "HIP_", "ROCR_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "LD_", "MALLOC_", "GLIBC_", "PYTHON"),
 )
-# The first is read when a group is made, and the others change no result.
-_HARMLESS = ("TORCH_FR_BUFFER_SIZE", "PYTEST_CURRENT_TEST", "COLUMNS")
+# The first is read when a group is made, parents are chosen by the second, and the others change no result.
+_HARMLESS = ("TORCH_FR_BUFFER_SIZE", "PYTHONHASHSEED", "PYTEST_CURRENT_TEST", "COLUMNS")
 _Environment: Any = type(os.environ)
 
 # A variable's new value, or None if it is unset.
