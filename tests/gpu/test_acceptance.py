@@ -93,8 +93,8 @@ def test_ops_outlives_indices_that_are_out_of_range(tmp_path, backend_flags):
     done, result = with_json(tmp_path, "ops", case, "--samples=4", *backend_flags)
     found = result["operators"][case]
     assert (done.returncode, found["verdict"], found["notes"]) == (0, "pass", []), done.stdout
-    # After the first sample come two in which the table is too short, unless they are left out.
-    assert found["outcomes"]["pass"] > 30
+    # A lost context would cost the trials that come after it.
+    assert found["outcomes"]["pass"] == found["trials"] > 30
 
 
 def test_audit_tells_a_healthy_script_from_a_faulty_one(tmp_path, monkeypatch, request):
