@@ -234,6 +234,19 @@ def explain() -> None:
     print(f"explain wrong_decomposition.py: {seconds:.1f} s, {output.count('... trial')} trials")
 
 
+def programs() -> None:
+    """The whole command, and the part of it before the first failure is reduced."""
+    count = 100
+    command = [sys.executable, "-m", "rankwise", "ops", f"--programs={count}"]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        lines = {line.strip(): time.perf_counter() - start for line in process.stdout or ()}
+    if process.returncode not in (0, 1):
+        sys.exit("\n".join(lines))
+    search, whole = lines[f"... program {count} of {count}"], time.perf_counter() - start
+    print(f"{count} programs: {search:.0f} s ({count / search:.2f} a second), and {whole:.0f} s with their reduction")
+
+
 def report() -> None:
     def results(run: int) -> str:
         rows = (
@@ -271,6 +284,7 @@ if __name__ == "__main__":
         audit,
         audit_files,
         explain,
+        programs,
         report,
         overlay,
         doctor,

@@ -5,6 +5,7 @@
 #
 # RESULTS is the folder for this run (results); an interrupted run there is resumed. If it holds the results of a
 # finished run, they become the baseline. RANKS_BACKEND is auto, gloo or nccl. DISABLED_TESTS_FILE names the list.
+# PROGRAMS_SEED chooses the random programs; by default each run has a new one.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 results=${RESULTS:-results}
@@ -14,8 +15,11 @@ mkdir -p "$results"
 rankwise doctor "$backend"
 if [ -e "$results/finished" ]; then
     mv "$results/current.jsonl" "$results/baseline.jsonl"
-    rm "$results/finished"
+    rm -f "$results/finished" "$results/seed"
 fi
+# A resumed run keeps its seed.
+[ -s "$results/seed" ] || date +%s > "$results/seed"
+export PROGRAMS_SEED=${PROGRAMS_SEED:-$(cat "$results/seed")}
 
 status=0
 pytest -m "not xla and not gpu" "$backend" --continue-on-collection-errors \

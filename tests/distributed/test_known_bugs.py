@@ -10,8 +10,9 @@ import torch
 
 from rankwise.records.known_bugs import known_bugs
 
-# Arguments with which a reproducer raises another of the errors that its entry accepts.
+# Arguments with which a reproducer shows its bug in another form.
 OTHER_FORMS = [f"masked-partial-input {form}" for form in ("eager dynamic", "aot_eager", "aot_eager dynamic")]
+OTHER_FORMS.append("stale-global-size uneven")
 
 
 def reproducer(name):

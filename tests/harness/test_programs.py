@@ -70,8 +70,9 @@ def test_programs_reach_every_step_and_setting():
 
 def test_a_reduction_keeps_only_what_the_failure_needs():
     def outcome_of(program):
-        """It takes two steps, and a Partial after some other call."""
-        later = [n for n, each in enumerate(program.calls, 1) if n > 1 and each.placements[0] == (PARTIAL,)]
+        """It takes two steps, and a Partial after a first call without one."""
+        is_partial = [each.placements[0] == (PARTIAL,) for each in program.calls]
+        later = [number for number, partial in enumerate(is_partial, 1) if partial and not is_partial[0]]
         names = {step.name for step in program.steps}
         if later and {"tanh", "add"} <= names:
             return Outcome("error", "compiled", message="ValueError: this", call=later[0])
@@ -170,7 +171,7 @@ REGRESSIONS = {
     "the guard of a spec compares only the mesh": (
         "torch/_dynamo/guards.py",
         "def check_dtensor_spec(value, metadata):\n    return value.mesh == metadata.mesh",
-        "with a Partial, an earlier call",
+        "with a Partial, a change of placement",
     ),
     "a gradient is relabelled and not redistributed": (
         "torch/distributed/tensor/_api.py",

@@ -14,6 +14,7 @@ import torch._inductor.config
 from torch import nn
 from torch._dynamo import trace_rules
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters, guard_failures
 
@@ -147,6 +148,13 @@ def unwrap_error(error: BaseException) -> BaseException:
     """The backend's own error, where Dynamo or Inductor has wrapped one."""
     inner = getattr(error, "inner_exception", None)
     return unwrap_error(inner) if isinstance(inner, BaseException) else error
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """The exception that began it all. Dynamo wraps with `from None`, which leaves only the context."""
+    error = unwrap_error(error)
+    cause = error.__cause__ or (error.__context__ if isinstance(error, TorchDynamoException) else None)
+    return first_cause(cause) if cause else error
 
 
 def traced_stack(error: BaseException) -> list[Any]:

@@ -37,16 +37,19 @@ class Campaign:
         """As a survey of operators has it, but there is only one."""
         return [PROGRAMS]
 
-    def report(self, name: str = PROGRAMS) -> Report:
-        """Of the programs that the options ask for."""
+    def programs(self) -> list[Program]:
+        """Those that the options ask for."""
         mesh = tuple(size for _, size in self.options.mesh.axes)
-        return self.report_on([generate(self.options.seed, number, mesh) for number in range(self.options.programs)])
+        return [generate(self.options.seed, number, mesh) for number in range(self.options.programs)]
+
+    def report(self, name: str) -> Report:
+        return self.report_on(self.programs())
 
     def report_on(self, programs: Sequence[Program]) -> Report:
         started = time.monotonic()
         outcomes = self.outcomes_of(programs)
         failures = [pair for pair in zip(programs, outcomes, strict=True) if pair[1].is_fault]
-        faults, unconfirmed = self._causes(failures)
+        faults, unconfirmed = self.causes_of(failures)
         assert self._last
         return Report(
             PROGRAMS,
@@ -69,7 +72,7 @@ class Campaign:
         self._complete(runs, activity)
         return [run.outcome for run in runs if run.outcome]
 
-    def _causes(self, failures: list[tuple[Program, Outcome]]) -> tuple[list[ProgramFault], list[str]]:
+    def causes_of(self, failures: list[tuple[Program, Outcome]]) -> tuple[list[ProgramFault], list[str]]:
         """The faults, and the crashes that did not come again."""
         # An error's words and place name its cause. Any other failure has to be reduced before it can be told apart.
         groups: dict[object, list[ProgramFault]] = {}

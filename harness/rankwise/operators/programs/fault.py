@@ -36,7 +36,8 @@ class ProgramFault:
         outcome = self.outcome
         headline = f"{outcome.kind} in the {outcome.stage} stage: {outcome.symptom}"
         if outcome.raised_in:
-            return f"{headline} at {outcome.raised_in}"
+            autograd = " with compiled autograd" if self.program.compiled_autograd else ""
+            return f"{headline} at {outcome.raised_in}{autograd}"
         steps = ", ".join(sorted(set(self.program.labels))) or "any program"
         traits = self.program.traits
         return f"{headline} from {steps}" + (f" with {', '.join(traits)}" if traits else "")

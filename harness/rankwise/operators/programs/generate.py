@@ -57,7 +57,7 @@ class _Generator:
         chance = self.chance
         (length,) = chance.choices((1, 2, 3, 4), (2, 4, 3, 1))
         steps = tuple(self._step() for _ in range(length))
-        ending = filled(chance.choice(RETURNS), self.mesh, chance) if chance.random() < 0.4 else PLAIN_RETURN
+        ending = self._one_of(RETURNS) if chance.random() < 0.4 else PLAIN_RETURN
         fixed_columns = any(step.fixed_columns for step in steps)
         placements = tuple(self._placements(name) for name in TENSORS)
         calls = [Call(self._rows(), self._columns(fixed_columns), placements)]
@@ -69,9 +69,13 @@ class _Generator:
 
     def _step(self) -> Step:
         (family,) = self.chance.choices(list(FAMILIES), list(FAMILIES.values()))
-        step = self.chance.choice([step for step in family if step.least_axes <= len(self.mesh)])
+        step = self._one_of(family)
         checkpointed = step.is_pure and self.chance.random() < 0.12
-        return replace(filled(step, self.mesh, self.chance), checkpointed=checkpointed)
+        return replace(step, checkpointed=checkpointed)
+
+    def _one_of(self, family: tuple[Step, ...]) -> Step:
+        weights = [step.weight if step.least_axes <= len(self.mesh) else 0 for step in family]
+        return filled(self.chance.choices(family, weights)[0], self.mesh, self.chance)
 
     def _placements(self, name: str) -> Placements:
         partial = 0 if name == "z" else 2  # DTensor declines most changes to a Partial in place.
@@ -90,7 +94,7 @@ class _Generator:
 
     def _changed(self, call: Call, fixed_columns: bool) -> Call:
         """One change at a time, since a graph is only reused where all else still fits its guards."""
-        changes = {"rows": 10, "columns": 0 if fixed_columns else 2, "x": 4, "y": 1, "gradient": 5, "backward": 1}
+        changes = {"rows": 9, "columns": 0 if fixed_columns else 2, "x": 6, "y": 1, "gradient": 5, "backward": 1}
         (change,) = self.chance.choices(list(changes), list(changes.values()))
         if change == "rows":
             return replace(call, rows=self._rows())
@@ -99,5 +103,9 @@ class _Generator:
         if change == "backward":
             return replace(call, backward=not call.backward)
         placements = list(call.placements)
-        placements[TENSORS.index(change)] = self._placements(change)
+        index = TENSORS.index(change)
+        # Only its spec tells a Partial from a replica, since their shards have one shape.
+        swapped = tuple({REPLICATE: PARTIAL, PARTIAL: REPLICATE}.get(each, each) for each in placements[index])
+        swaps = swapped != placements[index] and self.chance.random() < 0.6
+        placements[index] = swapped if swaps else self._placements(change)
         return replace(call, placements=tuple(placements))

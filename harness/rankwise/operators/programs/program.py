@@ -81,7 +81,9 @@ class Program:
             "dynamic shapes": self.dynamic is not False,
             "compiled autograd": self.compiled_autograd,
             "no_grad": not all(call.backward for call in self.calls),
-            "an earlier call": len(self.calls) > 1,
+            "a second call": len(self.calls) > len(set(self.calls)),
+            "a change of placement": len({call.placements for call in self.calls}) > 1,
+            "a change of size": len({(call.rows, call.columns) for call in self.calls}) > 1,
         }
         return [name for name, applies in traits.items() if applies]
 

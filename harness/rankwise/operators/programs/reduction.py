@@ -101,6 +101,11 @@ def _plainer(program: Program) -> Iterator[tuple[Hashable, Program]]:
         steps = (*program.steps[:index], replace(step, checkpointed=False), *program.steps[index + 1 :])
         yield step, replace(program, steps=steps)
     yield "backward", replace(program, calls=tuple(replace(call, backward=True) for call in program.calls))
+    last = program.calls[-1]
+    same_size = (replace(call, rows=last.rows, columns=last.columns) for call in program.calls)
+    yield "one size", replace(program, calls=tuple(same_size))
+    same_placements = (replace(call, placements=last.placements) for call in program.calls)
+    yield "one placement", replace(program, calls=tuple(same_placements))
     # Most faults need only the placement of x.
     for names in (("y", "w", "z", "gradient"), *((name,) for name in TENSORS)):
         yield names, _replicated(program, names)

@@ -182,10 +182,11 @@ def _outcome_of(error: Exception, stage: Stage) -> Outcome:
 
 def _raised_in(error: BaseException) -> str:
     """torch's innermost function. Where a stack overflows is chance, so of that it is the most frequent one."""
-    inner = dynamo.unwrap_error(error)
+    inner = dynamo.first_cause(error)
     frames = [frame for frame in traceback.extract_tb(inner.__traceback__) if "/torch/" in frame.filename]
     places = [f"{frame.filename.rpartition('/torch/')[2]}:{frame.name}" for frame in frames]
-    places = [place for place in places if not place.startswith("_ops.py")] or ["the program"]
+    # These two only pass on a call or a check.
+    places = [place for place in places if not place.startswith(("_ops.py", "__init__.py"))] or ["the program"]
     return statistics.mode(places) if isinstance(inner, RecursionError) else places[-1]
 
 

@@ -28,6 +28,8 @@ class Step:
     is_pure: bool = True
     checkpointed: bool = False
     least_axes: int = 1
+    # How often it is drawn, against the rest of its family. One that nearly always meets a known bug hides all others.
+    weight: float = 1
 
     @property
     def label(self) -> str:
@@ -113,7 +115,7 @@ IN_PLACE = (
     Step("local-mul_", "x = x.clone()\nwith torch.no_grad():\n    x.to_local().mul_(2)", "x = x + x.detach()"),
     Step("input-mul_", "x = x + z.mul_(2)", is_pure=False),
     Step("input-add_", "z.add_(x.detach())", is_pure=False),
-    Step("input-copy_", "x = x * z.clone()\nz.copy_(y.detach())", is_pure=False),
+    Step("input-copy_", "x = x * z.clone()\nz.copy_(y.detach())", is_pure=False, weight=0.25),
     Step("input-view-mul_", "z.t().mul_(2)\nx = x + z", is_pure=False),
     Step("input-local-mul_", "z.to_local().mul_(2)\nx = x + z", "z.mul_(2)\nx = x + z", is_pure=False),
 )
@@ -153,6 +155,7 @@ GRAPH_BREAKS = (
         f"local = x.to_local()\ntorch._dynamo.graph_break()\nx = DTensor.from_local(local * 2, {_LIKE_X})",
         "x = x * 2",
         is_pure=False,
+        weight=0.2,
     ),
 )
 SIZES = (
@@ -162,7 +165,11 @@ SIZES = (
     Step("branch-on-rows", "x = x.sin() if x.shape[0] % 2 else x.cos()"),
     Step("half-the-rows", "x = x + y[: y.shape[0] // 2 + 1].sum(0)"),
 )
-_ON_LOCAL_ROWS = "x = x.redistribute(mesh, {first_rows}).contiguous()\nx = DTensor.from_local(%s(x.to_local()), %s)"
+_ON_LOCAL_ROWS = (
+    "rows, columns = x.shape\n"
+    "local = %s(x.redistribute(mesh, {first_rows}).to_local()).contiguous()\n"
+    "x = DTensor.from_local(local, mesh, {first_rows}, shape=torch.Size([rows, columns]), stride=(columns, 1))"
+)
 MODULES = (
     Step(
         "tp",
@@ -179,10 +186,10 @@ MODULES = (
         module="sp_mlp",
         fixed_columns=True,
     ),
-    Step("fsdp", _ON_LOCAL_ROWS % ("fsdp_mlp", _LIKE_X), "x = fsdp_mlp(x)", module="fsdp_mlp", fixed_columns=True),
+    Step("fsdp", _ON_LOCAL_ROWS % "fsdp_mlp", "x = fsdp_mlp(x)", module="fsdp_mlp", fixed_columns=True),
     Step(
         "fsdp-tp",
-        _ON_LOCAL_ROWS % ("fsdp_tp_mlp", _LIKE_X),
+        _ON_LOCAL_ROWS % "fsdp_tp_mlp",
         "x = fsdp_tp_mlp(x)",
         module="fsdp_tp_mlp",
         fixed_columns=True,
@@ -205,8 +212,8 @@ FAMILIES = {
 PLAIN_RETURN = Step("return", "return (x * 2,)")
 RETURNS = (
     Step("return-as-is", "return x, y * 2"),
-    Step("return-view", "x = x * 2\nreturn x, x.t()"),
-    Step("return-input-view", "return x * 2, y.t()"),
+    Step("return-view", "x = x * 2\nreturn x, x.t()", weight=0.15),
+    Step("return-input-view", "return x * 2, y.t()", weight=0.15),
     Step("return-sum", "return (x.sum(),)"),
     Step("return-mean", "return (x.mean(0),)"),
     Step("return-full", "return ((x * 2).full_tensor(),)", "return (x * 2,)"),

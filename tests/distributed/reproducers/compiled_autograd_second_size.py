@@ -1,0 +1,19 @@
+import torch
+from torch.distributed.tensor import Replicate
+
+from against_plain import place
+from two_ranks import on_two_ranks
+
+
+def show(mesh):
+    compiler = torch.compile(backend="aot_eager", dynamic=None)
+    double = compiler(lambda x: x * 2)
+    for rows, incoming in ((10, Replicate()), (14, Replicate())):
+        output = double(place(torch.randn(rows, 8, requires_grad=True), mesh, Replicate()))
+        gradient = place(torch.randn(rows, 8), mesh, incoming)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            output.backward(gradient)
+
+
+if __name__ == "__main__":
+    on_two_ranks(show)
