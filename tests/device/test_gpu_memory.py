@@ -77,8 +77,10 @@ def test_the_estimate_is_above_the_peak_and_within_twice_that(as_if_large, mesh,
 
 
 @pytest.mark.ranks(dp=2)
-def test_references_on_the_cpu_pass_a_healthy_model_with_dropout(too_small_for_references, as_if_large, mesh):
-    verdict = assert_parity(lambda: Net(0.1), inputs, mesh=mesh, **EAGER)
+@pytest.mark.parametrize("options", [{}, {"steps": 1, "dtype": "bfloat16"}], ids=["float32", "bfloat16-steps"])
+def test_references_on_the_cpu_pass_a_healthy_model_with_dropout(as_if_large, mesh, options):
+    limit_memory(1.05 * budget_for(mesh, **options).sharded_model())
+    verdict = assert_parity(lambda: Net(0.1), inputs, mesh=mesh, **EAGER, **options)
     assert "the references ran on the CPU" in str(verdict)
     assert "with randomness off" in str(verdict)
 
