@@ -113,7 +113,7 @@ def test_the_probe_reads_the_tuple_of_cudnns_rnn(monkeypatch):
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
         assert modes._is_coarse(rnn, result) == (precision == "tf32")
     assert modes._is_coarse(rnn, (torch.ones(1).half(),))
-    assert [modes._draws(rnn, [dropout] * 16, {}) for dropout in (0.0, 0.1)] == [False, True]
+    assert [modes.draws(rnn, [dropout] * 16, {}) for dropout in (0.0, 0.1)] == [False, True]
 
 
 def test_a_known_bug_may_spare_a_device():
