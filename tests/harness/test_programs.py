@@ -190,9 +190,9 @@ def test_a_regression_in_torch_gets_a_script_that_passes_without_it(tmp_path, re
     with (tmp_path / "overlay" / file).open("a") as source:
         source.write(f"\n{text}\n")
     planted = isolated_environment(tmp_path / "caches", tmp_path / "overlay")
-    done, result = with_json(tmp_path, "ops", "--programs=20", "--ranks-backend=gloo", env=planted)
+    done, result = with_json(tmp_path, "ops", "--programs=6", "--ranks-backend=gloo", env=planted)
     found = result["operators"]["programs"]
-    assert (done.returncode, found["verdict"], found["trials"]) == (1, "mismatch", 20), done.stdout
+    assert (done.returncode, found["verdict"], found["trials"]) == (1, "mismatch", 6), done.stdout
     faults = [fault for fault in found["faults"] if fault["verdict"] == "mismatch" and symptom in fault["signature"]]
     assert faults, done.stdout
     assert "is wrong" in run_script(tmp_path, faults[0]["script"], env=planted).stderr

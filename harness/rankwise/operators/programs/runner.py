@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import statistics
+import sys
 import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -35,6 +38,7 @@ from rankwise.records.verdict import Stage
 Results = dict[Key, torch.Tensor]
 # More than float64's rounding leaves of a value that is zero in exact arithmetic. Inputs are of order 1.
 NOISE = 1e-10
+_MODULE_NUMBERS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -110,8 +114,7 @@ class ProgramRunner:
         """A new copy of the program and its modules."""
         columns = program.calls[0].columns
         modules = {name: build_module(name, columns, self.mesh, is_distributed) for name in program.modules}
-        names: dict[str, Any] = {"__name__": "program", "mesh": self.mesh, "tp": self.mesh[self.axes[-1]], **modules}
-        exec("\n".join([IMPORTS, program.source, program.plain_source]), names)
+        names = _define(program, {"mesh": self.mesh, "tp": self.mesh[self.axes[-1]], **modules})
         function = names["program" if is_distributed else "plain"]
         around_backward: Any = contextlib.nullcontext
         if compiler:
@@ -165,6 +168,16 @@ class ProgramRunner:
         values: list[Any] = [None] * self.member.seat.world_size
         dist.all_gather_object(values, value, self.lockstep.side)
         return values
+
+
+def _define(program: Program, given: dict[str, Any]) -> dict[str, Any]:
+    """Run its source in a new module. Dynamo imports a function's module by name, and remembers what it got."""
+    module = ModuleType(f"random_program_{next(_MODULE_NUMBERS)}")
+    sys.modules[module.__name__] = module
+    names = vars(module)
+    names.update(given)
+    exec("\n".join([IMPORTS, program.source, program.plain_source]), names)
+    return names
 
 
 def _outcome_of(error: Exception, stage: Stage) -> Outcome:
