@@ -295,3 +295,38 @@ def test_a_rank_that_imports_another_torch_is_noticed(project):
 def test_refused_patches(project, patch, complaint):
     (project / "bad.patch").write_text(patch)
     assert_refused(rankwise("verify-fix", "--patch", "bad.patch", cwd=project), complaint)
+
+
+LOADS_IN_ORDER = """
+import torch.distributed as dist, torch.distributed.checkpoint as dcp
+from two_ranks import TwoRanks
+
+class Collective:
+    def __init__(self, name): self.name = name
+    def load_state_dict(self, state): pass
+    def state_dict(self):
+        dist.all_gather_object(names := [None, None], self.name)
+        assert names[0] == names[1], "the ranks ask in another order"
+        return {"value": 1}
+
+class TestLoad(TwoRanks):
+    def test_it(self):
+        self.connect()
+        state = {f"part {number}": Collective(number) for number in range(12)}
+        dcp.save(state, checkpoint_id="saved")
+        dcp.load(state, checkpoint_id="saved")
+"""
+
+
+@on_2_13
+@pytest.mark.periodic
+def test_a_set_in_the_checkpoint_loader_breaks_an_adopted_test(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    file = "torch/distributed/checkpoint/state_dict_loader.py"
+    source = (installed_torch().parent / file).read_text(encoding="utf-8")
+    before, after = (text.splitlines(True) for text in (source, source.replace("keys = sorted(", "keys = set(")))
+    (tmp_path / "set.patch").write_text("".join(difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")))
+    (tmp_path / "test_load.py").write_text(LOADS_IN_ORDER)
+    (tmp_path / "two_ranks.py").write_text((ROOT / "tests/harness/samples/interpreters/two_ranks.py").read_text())
+    done, result = with_json(tmp_path, "verify-fix", "--patch", "set.patch", "--", "--ranks-adopt", cwd=tmp_path)
+    assert (result["broken"], "another order" in done.stdout) == (["test_load.py::TestLoad::test_it"], True)

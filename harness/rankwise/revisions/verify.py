@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.ranks.machine import usable_cores
+from rankwise.ranks.seeds import new_job_seed, new_run_seed
 from rankwise.records.errors import UsageError
 from rankwise.records.results import Result, read_results
 from rankwise.revisions.commands import run_logged
@@ -116,15 +118,17 @@ def verify_fix(
     if unfixed:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
         unfixed.mkdir()
         patch.overlay(patch.test_helpers, unfixed)
+    # Both sides get the same hash seeds and random states, or luck could pass for a fix.
+    seeds = [new_job_seed(new_run_seed(usable_cores())) for _ in range(repeat)]
     sides: list[Side] = []
     for name, root in (("before", unfixed), ("after", overlay)):
         sides.append({})
         (work / name).mkdir()
         # Each side has its own, so that what one's tests write does not reach the other.
         workspace = Workspace.make(patch, work / name / "tests")
-        for turn in range(repeat):
+        for turn, seed in enumerate(seeds):
             progress(f"{name}: running the tests" + (f" ({turn + 1} of {repeat})" if repeat > 1 else ""))
-            for result in _run_tests(arguments, workspace, work / name, turn, root, is_before=name == "before"):
+            for result in _run_tests(arguments, workspace, work / name, seed, root, is_before=name == "before"):
                 sides[-1].setdefault(result.test, []).append(result)
         _refuse_unpatched_tests(workspace, sides[-1])
     return Verification(patch, [*patch.test_helpers, *workspace.applied], arguments, repeat, *sides)
@@ -139,9 +143,9 @@ def _refuse_unpatched_tests(workspace: Workspace, side: Side) -> None:
 
 
 def _run_tests(
-    arguments: Sequence[str], workspace: Workspace, folder: Path, turn: int, overlay: Path | None, is_before: bool
+    arguments: Sequence[str], workspace: Workspace, folder: Path, seed: int, overlay: Path | None, is_before: bool
 ) -> list[Result]:
-    file = folder / f"{turn}.jsonl"
+    file = folder / f"{seed}.jsonl"
     # Expected failures and disabled tests must really run: they are what a fix is for.
     environment = isolated_environment(folder, overlay) | {"REENABLED_ISSUES": "*"}
     environment.pop("EXPECTTEST_ACCEPT", None)  # It would rewrite the tests until they pass.
@@ -149,7 +153,13 @@ def _run_tests(
     if words[0] == "pytest":
         own = ["--runxfail", "-p", "rankwise.plugin.expected_failures", "--maxfail=0"]
         own += ["--continue-on-collection-errors", f"--override-ini=cache_dir={folder / 'cache'}"]
-        command = [*map(workspace.argument, words), *own, f"--ranks-results={file}"]
+        command = [
+            "pytest",
+            f"--ranks-seed={seed}",
+            *map(workspace.argument, words[1:]),
+            *own,
+            f"--ranks-results={file}",
+        ]
     else:
         command = [*words, f"--results={file}"]
     directory = workspace.directory if words[0] == "pytest" else Path.cwd()
