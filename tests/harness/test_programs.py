@@ -132,6 +132,11 @@ def test_a_script_fails_only_with_its_fault(tmp_path, outcomes, code):
     assert ("rank 1 issues" if symptom == COLLECTIVES_DIFFER else words) in done.stderr
 
 
+def test_a_gradient_of_the_size_of_rounding_errors_may_be_scaled_and_a_small_one_may_not(pool):
+    programs = [program_of(f"x = x + y * 0.875 * {size}", f"x = x + y * {size}") for size in ("1e-17", "1e-7")]
+    assert [outcome.kind for outcome in Campaign(pool, OPTIONS).outcomes_of(programs)] == ["pass", "mismatch"]
+
+
 def test_failures_of_one_cause_are_reduced_and_grouped(pool):
     code = f"x = x * (2 if {COMPILING} and x.shape[0] % 2 else 1)"
     calls = (call(6, y=ROWS), call(5, x=ROWS))

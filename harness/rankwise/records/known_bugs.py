@@ -93,7 +93,7 @@ def bug_of_program(signature: str, error: str, frames: Sequence[str], torch_vers
     """Of a random program's fault. A bug that `ops` has no signature for is known by its exception."""
     others = (bug for bug in known_bugs().values() if not bug.operator_fault and bug.affects(torch_version))
     by_error = (bug for bug in others if f"in the {bug.stage} stage" in signature and bug.is_error(error, frames))
-    return bug_of_operator(signature, torch_version) or next(by_error, None)
+    return next(by_error, None) or bug_of_operator(signature, torch_version)
 
 
 def describe_matches(verdict: Verdict) -> list[str]:

@@ -33,7 +33,7 @@ from rankwise.parity.errors import describe_error, torch_frames
 from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
 from rankwise.parity.judge.piece import ABSENT, Key, Piece
 from rankwise.ranks.member import Member
-from rankwise.records.verdict import Stage
+from rankwise.records.verdict import Finding, Stage
 
 Results = dict[Key, torch.Tensor]
 # More than float64's rounding leaves of a value that is zero in exact arithmetic. Inputs are of order 1.
@@ -159,7 +159,7 @@ class ProgramRunner:
         if difference:
             return Outcome("error", stage, message=f"{COLLECTIVES_DIFFER}\n{difference}")
         comparison = compare([shares for _, shares in reports], None, least_size=LEAST_SIZE, all_shared=True)
-        if findings := findings_in(comparison):
+        if findings := [finding for finding in findings_in(comparison) if not _is_rounding(finding)]:
             ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
             return Outcome("mismatch", stage, ranks=ranks, findings=tuple(findings))
         return None
@@ -201,6 +201,11 @@ def _raised_in(error: BaseException) -> str:
     # These two only pass on a call or a check.
     places = [place for place in places if not place.startswith(("_ops.py", "__init__.py"))] or ["the program"]
     return statistics.mode(places) if isinstance(inner, RecursionError) else places[-1]
+
+
+def _is_rounding(finding: Finding) -> bool:
+    """The rule also suspects a scaled tensor whose error it allows. In float64 that is noise, scaled by chance."""
+    return finding.error is not None and finding.allowed is not None and finding.error <= finding.allowed
 
 
 def _pieces(key: Key, value: torch.Tensor, expected: torch.Tensor | None) -> list[Piece]:
