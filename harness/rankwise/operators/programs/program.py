@@ -78,6 +78,7 @@ class Program:
         traits = {
             "a Partial": PARTIAL in placed,
             "uneven sizes": any(size % ranks for size in sizes),
+            "fewer rows than ranks": any(call.rows < ranks for call in self.calls),
             "dynamic shapes": self.dynamic is not False,
             "compiled autograd": self.compiled_autograd,
             "no_grad": not all(call.backward for call in self.calls),
