@@ -192,8 +192,8 @@ class Member:
 
             # Kernels and collectives are asynchronous: one that faults or hangs must not pass.
             torch.cuda.synchronize()
+        _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
-        _save_coverage()
         self._send(Finished(self._activity().traffic if self._joined else Traffic()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
