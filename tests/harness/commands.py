@@ -1,6 +1,7 @@
 """Run `rankwise` and torchrun as a user does."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,8 +14,11 @@ EXPECTED = tomllib.loads((CASES / "expected.toml").read_text())
 RANKWISE = [sys.executable, "-m", "rankwise"]
 
 
-def rankwise(*arguments, **options):
-    return subprocess.run([*RANKWISE, *map(str, arguments)], capture_output=True, text=True, timeout=900, **options)
+def rankwise(*arguments, hash_seed="0", **options):
+    """With one hash seed a command needs one parent, which saves a third of a small check's time."""
+    command, environment = [*RANKWISE, *map(str, arguments)], options.pop("env", os.environ)
+    environment = {**environment, "PYTHONHASHSEED": hash_seed}
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment, **options)
 
 
 def torchrun():

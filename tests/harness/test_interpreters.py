@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from commands import with_json
 from rankwise.ranks.seeds import hash_seed, new_job_seed, new_run_seed
 from rankwise.ranks.variables import ReadVariables
 
@@ -204,6 +205,19 @@ def test_a_variable_that_a_library_reads_at_import(pytester, run, monkeypatch):
     done, results = run()
     assert_ends(results, {"unset": "passed", "set": "passed", "own": "passed"})
     done.stdout.fnmatch_lines(["rankwise: 1 passed tests needed new interpreters*reads RANK at import*"])
+
+
+def test_a_check_has_other_hash_seeds_on_its_ranks_too(tmp_path):
+    (tmp_path / "case.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    torch.manual_seed(hash('text') % 2**32)\n"
+        "    return torch.nn.Linear(4, 4)\n"
+        "inputs = lambda: [torch.randn(2, 4)]\n"
+    )
+    flags = ["--mesh=dp=2", "--backend=eager", "--ac=none", "--dynamic=off"]
+    _, verdict = with_json(tmp_path, "check", tmp_path / "case.py", *flags, hash_seed="")
+    assert (verdict["verdict"], verdict["stage"]) == ("mismatch", "parallel")
 
 
 def test_a_run_with_no_marked_test_starts_no_parent(pytester, run):

@@ -328,5 +328,7 @@ def test_a_set_in_the_checkpoint_loader_breaks_an_adopted_test(tmp_path, monkeyp
     (tmp_path / "set.patch").write_text("".join(difflib.unified_diff(before, after, f"a/{file}", f"b/{file}")))
     (tmp_path / "test_load.py").write_text(LOADS_IN_ORDER)
     (tmp_path / "two_ranks.py").write_text((ROOT / "tests/harness/samples/interpreters/two_ranks.py").read_text())
-    done, result = with_json(tmp_path, "verify-fix", "--patch", "set.patch", "--", "--ranks-adopt", cwd=tmp_path)
+    done, result = with_json(
+        tmp_path, "verify-fix", "--patch", "set.patch", "--", "--ranks-adopt", cwd=tmp_path, hash_seed=""
+    )
     assert (result["broken"], "another order" in done.stdout) == (["test_load.py::TestLoad::test_it"], True)
