@@ -5,6 +5,7 @@ import shlex
 import stat
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -92,8 +93,10 @@ class Project:
 
 
 @pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path / "project")
+def project():
+    """Not in `tmp_path`: a data loader's socket is in TMPDIR, and its path may have only 107 bytes."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Project(Path(folder).resolve() / "project")
 
 
 @pytest.fixture
