@@ -3,13 +3,21 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
+# One worker for each core that this process may use. Each needs about 2 GB: with less, give JOBS.
+JOBS ?= $(shell $(PYTHON) -c "import os; print(len(os.sched_getaffinity(0)))")
 
-.PHONY: check test lint periodic test-device test-gpu test-xla
+.PHONY: check quick unit test lint periodic test-device test-gpu test-xla
 check: $(VENV)/ready
 	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
+quick: $(VENV)/ready
+	$(MAKE) --no-print-directory --jobs=2 unit lint
+
+unit: $(VENV)/ready
+	$(BIN)/pytest --quiet tests/unit $(ARGS)
+
 test: $(VENV)/ready
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "tests" / "harness" / "scripts" / "layouts.py"
+SCRIPT = Path(__file__).parents[1] / "tests" / "harness" / "audit" / "scripts" / "layouts.py"
 RANKS = {"ddp": 2, "fsdp2": 2, "hsdp": 4, "fsdp1": 2, "tp": 2, "fsdp2+tp": 4, "by-hand": 2}
 
 

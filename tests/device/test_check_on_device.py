@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rankwise import ParityError, assert_parity
 from rankwise.models import mlp
 from rankwise.records.errors import InternalError
-from test_parity import model, scale_gradient
+from small_models import model, scale_gradient
 
 EAGER = {"ac": "none", "dynamic": "off", "backend": "eager"}
 

@@ -12,7 +12,7 @@ from rankwise.parity.capture import scratch
 from rankwise.parity.programs import builder
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
-from test_parity import scale_gradient
+from small_models import scale_gradient
 
 EAGER = {"ac": "none", "dynamic": "off", "backend": "eager"}
 WIDTH, DEPTH = 128, 8

@@ -10,12 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from commands import CASES, torchrun, with_json
+from case_files import CASES
+from commands import torchrun, with_json
 from junit import read_outcomes
+from rank_faults import FAULTS, SAMPLES
 from rankwise import ParityError, assert_parity
 from rankwise.models import bert, mlp
-from test_parity import scale_gradient
-from test_rank_faults import FAULTS, SAMPLES
+from small_models import scale_gradient
 
 pytestmark = pytest.mark.gpu
 HERE = Path(__file__).parent

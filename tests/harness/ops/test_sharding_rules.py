@@ -1,0 +1,176 @@
+"""`ops` passes no wrong rule, whatever it raises and whatever else the case computes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+RULE = str(Path(__file__).with_name("rule.py"))
+periodic = pytest.mark.periodic
+
+
+def variant(folder, source):
+    """rule.py, with some of its definitions replaced."""
+    (folder / "case.py").write_text(Path(RULE).read_text() + textwrap.dedent(source))
+    return folder / "case.py"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "status", "words"),
+    [
+        ("none", 0, "pass: 1"),
+        ("wrong", 1, "wrong output from own.total"),
+        ("typo", 1, "error in the parallel stage: RuntimeError: unsupported operand"),
+        ("typo-if-sharded", 1, "error in the parallel stage: RuntimeError: unsupported operand"),
+        ("wrong,dropout", 1, "wrong output from own.total"),
+        ("no-rule", 2, "nothing was judged"),
+        ("wrong-backward,no-grad", 0, "backward never ran"),
+        ("wrong-backward", 1, "wrong gradient from own.total_back with a sharded gradient"),
+        pytest.param("dropout", 0, "pass: 1", marks=periodic),
+        pytest.param("wrong-backward,dropout", 1, "wrong gradient from own.total_back", marks=periodic),
+        pytest.param("no-backward-rule", 0, "backward never ran", marks=periodic),
+        pytest.param("wrong,tiny", 1, "wrong output", marks=periodic),
+        pytest.param("wrong,floor", 1, "wrong output", marks=periodic),
+    ],
+)
+def test_a_sharding_rule_gets_its_status(command, mistake, status, words):
+    seen, text = command(mistake, "ops", RULE)
+    assert (seen, words in text) == (status, True), text
+    assert ("backward never ran" in text) == ("backward never ran" in words)
+
+
+RAISES = """
+    def declining(x, dim):
+        {statement}
+    register_sharding(torch.ops.own.total.default)(declining)
+"""
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "raise NotImplementedError('does not have a sharding strategy registered')",
+        pytest.param("torch.nn.Module()(x)", marks=periodic),  # It is torch that raises NotImplementedError.
+    ],
+)
+def test_a_rule_that_raises_what_torch_declines_with_is_an_error(command, tmp_path, statement):
+    status, text = command("no-rule", "ops", variant(tmp_path, RAISES.format(statement=statement)), "--samples=1")
+    assert (status, "error in the parallel stage: NotImplementedError" in text) == (1, True), text
+
+
+@periodic
+@pytest.mark.parametrize("strategy", ["[None], [Replicate(), None]", "[0], [0, None]"])
+def test_a_rule_whose_answer_makes_torch_raise_is_an_error(command, tmp_path, strategy):
+    case = variant(tmp_path, RAISES.format(statement=f"return [({strategy})]"))
+    status, text = command("no-rule", "ops", case, "--samples=1")
+    assert (status, "error in the parallel stage" in text) == (1, True), text
+
+
+def test_a_plain_tensor_beside_a_dtensor_is_declined_and_no_fault(command, tmp_path):
+    case = variant(tmp_path, "Model.forward = lambda self, x, dim: x + torch.ones(x.shape)")
+    status, text = command("none", "ops", case, "--samples=1")
+    assert (status, "got a plain tensor beside a DTensor" in text) == (2, True), text
+
+
+RANDOM = {
+    "behind a dropout": "Model.forward = lambda self, x, dim: torch.nn.functional.dropout(total(x, dim), 0.5)",
+    "beside a seeded draw": """
+        def forward(self, x, dim):
+            torch.manual_seed(0)
+            return total(x, dim), torch.randint_like(x.detach() > 0, 1000, dtype=torch.int64)
+        Model.forward = forward
+    """,
+    "from one operator": """
+        @torch.library.custom_op("own::with_noise", mutates_args=())
+        def with_noise(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+            return torch.rand_like(x), x.cumsum(dim)
+        with_noise.register_fake(lambda x, dim: (torch.empty_like(x), torch.empty_like(x)))
+        @register_sharding(torch.ops.own.with_noise.default)
+        def strategies(x, dim):
+            free = [Shard(d) for d in range(x.ndim) if "wrong" in M or d != dim % x.ndim]
+            return [([p, p], [p, None]) for p in (Replicate(), *free)]
+        Model.forward = lambda self, x, dim: with_noise(x.detach(), dim)
+    """,
+}
+
+
+@periodic
+@pytest.mark.parametrize("name", RANDOM)
+def test_randomness_hides_no_wrong_rule_and_the_script_fails_only_for_that(command, tmp_path, name):
+    case = variant(tmp_path, RANDOM[name])
+    assert command("none", "ops", case)[0] == 0
+    status, text = command("wrong", "ops", case, "--scripts", tmp_path / "scripts")
+    assert (status, "wrong output from own." in text) == (1, True), text
+    assert_fails_only_with("wrong", next((tmp_path / "scripts").iterdir()))
+
+
+def assert_fails_only_with(wrong, script):
+    for mistake, is_wrong in ((wrong, True), ("none", False)):
+        environment = os.environ | {"MISTAKE": mistake}
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=environment, timeout=300)
+        assert (done.returncode, "Tensor-likes are not close" in done.stderr) == (is_wrong, is_wrong), done.stderr
+
+
+@periodic
+def test_the_script_for_a_wrong_backward_rule_fails_until_that_is_mended(command, tmp_path):
+    command("wrong-backward", "ops", RULE, "--scripts", tmp_path)
+    assert_fails_only_with("wrong-backward", next(tmp_path.iterdir()))
+
+
+@periodic
+def test_a_random_output_hides_no_fault_of_the_compiled_stage(command, tmp_path):
+    source = """
+        def careless(graph, inputs):
+            return lambda *args: [y * 2 if "wrong-backend" in M else y for y in graph(*args)]
+        torch._dynamo.backends.registry._COMPILER_FNS["eager"] = careless
+    """
+    for mistake, status in (("dropout", 0), ("dropout,wrong-backend", 1)):
+        seen, text = command(mistake, "ops", variant(tmp_path, source), "--backend=eager", "--samples=4")
+        assert (seen, "mismatch in the compiled stage" in text) == (status, bool(status)), text
+
+
+@periodic
+@pytest.mark.parametrize(
+    ("compiled", "status", "words"),
+    [("x @ torch.cat([x, x, x])", 1, "error in the compiled stage"), ("print(x)", 2, "nothing was judged")],
+    ids=["an operator fails", "Dynamo declines"],
+)
+def test_only_what_dynamo_declines_is_unsupported_when_compiled(command, tmp_path, compiled, status, words):
+    forward = f"Model.forward = lambda self, x, dim: {compiled} if torch.compiler.is_compiling() else total(x, dim)"
+    seen, text = command("none", "ops", variant(tmp_path, forward), "--backend=eager", "--samples=1")
+    assert (seen, words in text) == (status, True), text
+
+
+ONCE = """
+    def forward(self, x, dim):
+        y = total(x, dim)
+        if type(x) is not torch.Tensor and torch.distributed.get_rank() == 0 and not os.path.exists(__file__ + ".seen"):
+            open(__file__ + ".seen", "w").close()
+            y.detach().to_local().add_(1)
+        return y
+    Model.forward = forward
+"""
+
+
+@periodic
+def test_a_wrong_result_that_does_not_come_again_is_still_a_fault(command, tmp_path):
+    status, text = command("none", "ops", variant(tmp_path, ONCE), "--samples=1")
+    assert (status, "did not show again on fresh ranks" in text) == (1, True), text
+
+
+LATE = """
+    import time
+    def forward(self, x, dim):
+        time.sleep(4 * torch.distributed.get_rank() * (type(x) is not torch.Tensor))
+        return total(x, dim)
+    Model.forward = forward
+"""
+
+
+@periodic
+def test_a_rank_that_is_late_to_be_declined_makes_no_error(command, tmp_path):
+    status, text = command("no-rule", "ops", variant(tmp_path, LATE), "--samples=1")
+    assert (status, "unsupported: 1" in text) == (2, True), text

@@ -1,0 +1,103 @@
+"""The README's examples, and the package as a user installs it."""
+
+import os
+import re
+import shlex
+import site
+import subprocess
+import sys
+import venv
+import zipfile
+from importlib.metadata import version
+
+import pytest
+from typer.main import get_command
+
+from commands import ROOT, rankwise
+from rankwise.cli.main import app
+
+README = (ROOT / "README.md").read_text()
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+
+
+@pytest.mark.periodic
+def test_the_readmes_command_prints_what_it_shows():
+    ((command, *shown),) = (block.splitlines() for block in blocks("console"))
+    done = rankwise(*shlex.split(command)[2:], "--ranks-backend=gloo", cwd=ROOT)
+    assert done.stdout.startswith("pass on torch")
+    assert set(shown[1:]) <= set(done.stdout.splitlines())
+
+
+def test_every_command_in_the_manual_parses():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
+    commands = re.findall(r"^(?:\$ |\S+/)?rankwise ([^:].*)", text, re.MULTILINE)
+    assert len(commands) > 15
+    for words in map(shlex.split, commands):
+        assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/"))), words
+        command = get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("rankwise", words)
+
+
+def test_every_link_leads_to_a_file():
+    for page in PAGES:
+        prose = re.sub(r"`[^`\n]+`", "", page.read_text())
+        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def install(tmp_path, source):
+    """Into a new environment. Returns its Python."""
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
+        (requirement,) = tmp_path.glob("*.whl")
+        names = zipfile.ZipFile(requirement).namelist()
+        assert {name.partition("/")[0].partition("-")[0] for name in names} == {"rankwise", "rankwise_audit.pth"}
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env" / "bin" / "python"
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement], check=True)
+    # Borrow the dependencies. A folder named in a .pth file comes last, and its own .pth files are not read.
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(os.linesep.join(site.getsitepackages()))
+    own_copy = f"import rankwise\nassert rankwise.__file__.startswith({str(packages)!r})\n"
+    (tmp_path / "test_mine.py").write_text(own_copy + blocks("python")[0])
+    return python
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.periodic)])
+def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
+    command = [install(tmp_path, source), "-m", "pytest", "test_mine.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_each_command(tmp_path, monkeypatch, source):
+    python = install(tmp_path, source)
+    script = ROOT / "tests" / "harness" / "audit" / "scripts" / "layouts.py"
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("RULE", "shards its dim")
+    for arguments, words in [
+        (["check", "builtin:mlp", "--mesh=dp=2", "--backend=eager"], "pass on torch"),
+        (["audit", "--", python, script, "--layout=ddp", "--ranks=2"], "DDP on 2 ranks"),
+        (["ops", ROOT / "tests/harness/ops/own_rule.py", "--samples=1", "--scripts=."], "script: own_rule"),
+    ]:
+        done = subprocess.run([python.with_name("rankwise"), *arguments], cwd=tmp_path, capture_output=True, text=True)
+        assert words in done.stdout, done.stdout + done.stderr
+
+
+def test_version():
+    assert rankwise("--version").stdout == f"rankwise {version('rankwise')}, torch {version('torch')}\n"
+
+
+def test_the_page_of_torchs_bugs_is_current():
+    page = subprocess.run([sys.executable, ROOT / "tools" / "bugs_page.py"], capture_output=True, text=True).stdout
+    assert page == (ROOT / "docs" / "torch-bugs.md").read_text()
+    assert re.search(r"\d+ bugs, \d+ of them silent", page)[0] in " ".join(README.split())

@@ -1,0 +1,226 @@
+import json
+import sys
+from dataclasses import asdict
+from html.parser import HTMLParser
+from importlib.metadata import version
+
+import pytest
+
+from commands import assert_refused, rankwise
+from rankwise.records.result_log import ResultLog
+from rankwise.records.results import read_results
+from rankwise.records.signature import verdict_signature
+from rankwise.records.verdict import Finding, Verdict
+from stored_results import STORED, report
+
+WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "1"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
+)
+
+
+def test_format_version_1_opens_whole(tmp_path):
+    (tmp_path / "stored").write_text(STORED)
+    (result,) = read_results(tmp_path / "stored")
+    added = {"remaining": 0, "shard": None, "selection": None, "collectives_on": []}
+    assert {"schema": 1} | asdict(result) == json.loads(STORED) | added
+
+
+def test_a_result_does_not_depend_on_the_worker_that_ran_it(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        def test_passes(): pass
+
+        @pytest.mark.xfail(reason="mended", strict=True)
+        def test_passes_unexpectedly(): pass
+    """)
+    pytester.runpytest_subprocess("--ranks-results=out.jsonl", "-n", "1").assert_outcomes(passed=1, failed=1)
+    stored = [(result.signature, result.message) for result in read_results(pytester.path / "out.jsonl")]
+    assert stored == [(None, ""), ("[XPASS(strict)] mended", "[XPASS(strict)] mended")]
+
+
+@WITH_AND_WITHOUT_XDIST
+def test_a_killed_run_resumes_with_nothing_lost_or_repeated(pytester, descendants, workers):
+    pytester.makepyfile("""
+        import os, signal, time, pytest
+
+        @pytest.fixture(autouse=True)
+        def count(request):
+            with open("ran", "a") as ran:
+                ran.write(request.node.name + " ")
+
+        @pytest.mark.ranks(2)
+        def test_on_ranks(rank):
+            __import__("torch").distributed.barrier()
+            assert rank == 0
+
+        @pytest.mark.xfail
+        def test_expected(): raise KeyError
+
+        def test_killer(request):
+            if not os.path.exists("killed"):
+                open("killed", "w").close()
+                while not os.path.exists("out.jsonl") or open("out.jsonl").read().count("\\n") < 2:
+                    time.sleep(0.05)
+                if hasattr(request.config, "workerinput"):
+                    os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def test_last(): pytest.skip("why")
+    """)
+    file, arguments = pytester.path / "out.jsonl", ["--ranks-results=out.jsonl", "--ranks-backend=gloo", *workers]
+    assert pytester.runpytest_subprocess(*arguments).ret == -9
+    file.write_text(file.read_text() + '{"schema": 1, "test": "test_ki')
+    assert [result.remaining for result in read_results(file)] == [3, 2]
+
+    resumed = pytester.runpytest_subprocess(*arguments, "--ranks-resume")
+
+    resumed.assert_outcomes(passed=1, skipped=1)
+    assert resumed.ret == 1
+    results = read_results(file)
+    assert [result.outcome for result in results] == ["failed", "xfailed", "passed", "skipped"]
+    assert [result.remaining for result in results] == [3, 2, 1, 0]
+    first = results[0]
+    assert (first.failing_rank, first.backend, first.devices, first.torch) == (1, "gloo", ["cpu"] * 2, version("torch"))
+    assert first.collectives_on == ["gloo"]
+    assert first.signature == "assert N == N"
+    ran = (pytester.path / "ran").read_text().split()
+    assert ran == ["test_on_ranks"] * 2 + ["test_expected", "test_killer", "test_killer", "test_last"]
+
+
+@pytest.mark.parametrize("change", [{"torch": "1.0"}, {"backend": "nccl"}], ids=["torch", "backend"])
+def test_results_from_another_setup_are_not_resumed(pytester, change):
+    pytester.makepyfile("def test_it(): assert __name__")
+    pytester.makefile(".jsonl", out=json.dumps(json.loads(STORED) | {"torch": version("torch")} | change))
+    result = pytester.runpytest_subprocess("--ranks-results=out.jsonl", "--ranks-resume", "--ranks-backend=gloo")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines([f"*cannot resume*{next(iter(change.values()))}*"])
+
+
+def test_shards_run_each_test_once_and_a_finished_run_resumes_to_success(pytester):
+    pytester.makepyfile("import pytest\n@pytest.mark.parametrize('n', range(9))\ndef test_it(n): assert n < 9")
+    for flag in ("--ranks-shard=1/2", "--ranks-shard=2/2", "--ranks-resume"):
+        assert pytester.runpytest_subprocess("--ranks-results=out.jsonl", flag).ret == 0
+    tests = [result.test for result in read_results(pytester.path / "out.jsonl")]
+    assert len(tests) == len(set(tests)) == 9
+    assert pytester.runpytest_subprocess("--ranks-shard=0/2").ret == pytest.ExitCode.USAGE_ERROR
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "status", "heading"),
+    [
+        ("passed", ["failed"], 1, "newly failing"),
+        ("failed", ["failed"], 0, "still failing"),
+        ("failed", ["passed"], 0, "fixed"),
+        ("passed", ["failed", "passed"], 0, "flaky"),
+        ("passed", ["skipped"], 1, "turned into skips"),
+        ("passed", ["xfailed"], 1, "turned into skips"),
+        ("passed", [], 1, "vanished"),
+    ],
+)
+def test_what_changed(tmp_path, before, after, status, heading):
+    done = report(tmp_path, [("t::a", before)], [("t::a", outcome) for outcome in after])
+    assert (done.returncode, done.stdout.splitlines()[1]) == (status, f"{heading} (1):")
+
+
+def test_failures_are_grouped_by_cause_and_a_new_cause_is_a_new_failure(tmp_path):
+    rows = [(f"t::{number}", "failed") for number in range(45)]
+    done = report(tmp_path, rows, [(*row, {"signature": "TypeError: networkx"}) for row in rows])
+    assert done.returncode == 1
+    assert done.stdout.splitlines()[1:] == [
+        "newly failing (45):",
+        "  45 × TypeError: networkx   (t::0, t::1, t::2, ...)",
+    ]
+
+
+def test_names_and_errors_stay_text_in_the_page(tmp_path):
+    text = '"><script>alert(1)</script><img src=x>'
+    more = dict.fromkeys(["signature", "message", "rerun", "torch", "backend"], text)
+    report(tmp_path, [], [(f"t::{text}", "failed", more)], "--html", "page.html")
+    tags, data, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), data.append
+    parser.feed((tmp_path / "page.html").read_text())
+    assert not tags & {"script", "img", "link"}
+    assert f"t::{text}" in data
+
+
+def test_damage_before_the_last_line_is_an_error(tmp_path):
+    (tmp_path / "out").write_text("{torn\n" + STORED)
+    assert_refused(rankwise("report", tmp_path / "out"), "line 1")
+    (tmp_path / "out").write_text(STORED.replace('"schema": 1', '"schema": 2'))
+    assert_refused(rankwise("report", tmp_path / "out"), "newer rankwise")
+
+
+def test_resuming_ignores_what_only_an_older_run_finished(tmp_path):
+    rows = [("old", "a"), ("old", "b"), ("old", "c"), ("shard 1", "a"), ("shard 2", "b")]
+    lines = (json.dumps(json.loads(STORED) | {"run": run, "test": test}) + "\n" for run, test in rows)
+    (tmp_path / "out").write_text("".join(lines))
+    assert list(ResultLog(tmp_path / "out", True, "2.13.0").earlier) == ["a", "b"]
+
+
+def test_a_whole_job_that_is_missing_has_vanished_but_an_upgrade_has_not(tmp_path):
+    both = [("t::a", "passed"), ("t::a", "passed", {"backend": "nccl"})]
+    assert report(tmp_path, both, both[:1]).returncode == 1
+    assert report(tmp_path, both[:1], [("t::a", "passed", {"torch": "2.16.0"})]).returncode == 0
+
+
+def test_a_results_file_outside_the_project_does_not_move_the_rootdir(pytester, tmp_path):
+    pytester.makeini("[pytest]")
+    pytester.makepyfile(test_it="def test_it(): assert __name__")
+    file = str(tmp_path / "out.jsonl")
+    command = [sys.executable, "-m", "pytest", "--ranks-results", file]
+    assert pytester.run(*command, "-n", "1").ret == 0
+    assert [result.test for result in read_results(tmp_path / "out.jsonl")] == ["test_it.py::test_it"]
+    pytester.run(*command, "--ranks-resume").stderr.fnmatch_lines(["*write --ranks-results=*"])
+
+
+def test_a_run_that_was_killed_before_its_first_result_does_not_resume_the_one_before(pytester, monkeypatch):
+    pytester.makepyfile("""
+        import os
+        def test_it():
+            if os.environ["STATE"] == "killed":
+                os.kill(os.getpid(), 9)
+            assert os.environ["STATE"] == "good"
+    """)
+    for state, flags, status in (("good", [], 0), ("killed", [], -9), ("bad", ["--ranks-resume"], 1)):
+        monkeypatch.setenv("STATE", state)
+        assert pytester.runpytest_subprocess("--ranks-results=out.jsonl", *flags).ret == status
+    assert len({result.run for result in read_results(pytester.path / "out.jsonl")}) == 2
+    assert [path.name for path in pytester.path.glob("*out.jsonl*")] == ["out.jsonl"]
+
+
+def test_a_run_that_was_cut_short_needs_attention_until_it_is_finished_or_replaced(tmp_path):
+    cut_short = [("t::a", "passed", {"remaining": 1})]
+    done = report(tmp_path, [], cut_short)
+    assert (done.returncode, done.stdout.splitlines()[1]) == (1, "unfinished runs, by their last test (1):")
+    assert report(tmp_path, [], [*cut_short, ("t::b", "passed")]).returncode == 0
+    assert report(tmp_path, [], [*cut_short, ("t::a", "passed", {"run": "later"})]).returncode == 0
+    assert report(tmp_path, [], [*cut_short, ("t::z", "passed", {"run": "another shard"})]).returncode == 1
+
+
+def test_an_error_without_ranks_is_mended_by_its_retry_but_not_by_another_job(tmp_path):
+    error = ("t::a", "error", {"backend": None})
+    assert report(tmp_path, [], [error, ("t::a", "passed")]).returncode == 0
+    assert report(tmp_path, [], [error, ("t::a", "passed", {"run": "another job"})]).returncode == 1
+
+
+def test_a_shard_with_no_test_leaves_a_file(pytester):
+    pytester.makepyfile("def test_it(): assert __name__")
+    for shard in (1, 2):
+        assert pytester.runpytest_subprocess(f"--ranks-results={shard}.jsonl", f"--ranks-shard={shard}/2").ret == 0
+    assert rankwise("report", "1.jsonl", "2.jsonl", cwd=pytester.path).stdout == "1 passed\n"
+
+
+def test_mismatches_of_one_stage_are_told_apart_and_old_signatures_still_compare(tmp_path):
+    def signed(name, factor):
+        finding = Finding("grad", name, (0,), 0.5, 1e-5, 1e-7, "words", factor)
+        return {"signature": verdict_signature(Verdict("mismatch", "compiled", findings=(finding,)))}
+
+    old, first = {"signature": "mismatch in the compiled stage"}, signed("a.weight", 2.0001)
+    for before, after, status in (
+        (old, first, 0),
+        (signed("a.weight", 1.9999), first, 0),
+        (first, signed("b.weight", 2), 1),
+        (first, signed("a.weight", None), 1),
+    ):
+        assert report(tmp_path, [("t::a", "failed", before)], [("t::a", "failed", after)]).returncode == status

@@ -1,0 +1,146 @@
+"""The judge needs no process group: it gets pieces, and gives one answer however a tensor was split."""
+
+import itertools
+import math
+from dataclasses import astuple
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from properties import seeded
+from rankwise.parity.capture.live import boxes_of_range
+from rankwise.parity.judge.compare import Baseline, compare
+from rankwise.parity.judge.moments import chunks
+from rankwise.parity.judge.pattern import patterns_in, row_errors, wrong_rows
+from rankwise.parity.judge.piece import Key, Piece
+from rankwise.parity.judge.rule import FULL, HALF, Level
+
+GRAD = Key("grad", "w")
+shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
+FAULTS = {
+    "none": lambda t: t.nextafter(t * 2),
+    "scaled": lambda t: t * 1.001,
+    "zero": lambda t: t * 0,
+    "one element": lambda t: (
+        t.flatten().index_fill(0, torch.tensor(t.numel() - 1), 7 * float(t.abs().max())).view(t.shape)
+    ),
+    "one NaN": lambda t: t.flatten().index_fill(0, torch.tensor(0), torch.nan).view(t.shape),
+}
+
+
+def references(shape, seed=0, scale=1.0, key=GRAD):
+    exact = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) * scale
+    return exact.float(), Baseline({key: exact.float()}, {key: exact})
+
+
+def cut(tensor, cuts, key=GRAD):
+    """At these positions in each dimension. Equal positions give empty pieces."""
+    spans = [itertools.pairwise([0, *sorted(at), size]) for at, size in zip(cuts, tensor.shape, strict=True)]
+    return [
+        Piece(key, tensor[tuple(slice(*span) for span in box)], tuple(tensor.shape), tuple(start for start, _ in box))
+        for box in itertools.product(*spans)
+    ]
+
+
+def judged(baseline, pieces, precision=FULL):
+    """Each piece is on a rank of its own."""
+    return compare([[baseline.share(piece, precision)] for piece in pieces], precision)[pieces[0].key]
+
+
+def numbers(moments):
+    return [x for value in astuple(moments)[4:] for x in (value if isinstance(value, tuple) else [value])]
+
+
+@seeded
+@given(st.data(), shapes, st.sampled_from(list(FAULTS)), st.integers(-9, 4))
+def test_any_split_gives_the_same_moments_and_the_same_answer(data, shape, fault, exponent):
+    eager, baseline = references(shape, data.draw(st.integers(0, 999)), 10.0**exponent)
+    value = FAULTS[fault](eager)
+    pieces = cut(value, [data.draw(st.lists(st.integers(0, size), max_size=2)) for size in shape])
+    whole = Piece.whole(GRAD, value)
+
+    first, *rest = (baseline.share(piece, FULL).moments for piece in pieces)
+    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.share(whole, FULL).moments), rel=1e-6, abs=0)
+    split, unsplit = judged(baseline, pieces).measure, judged(baseline, [whole]).measure
+    assert (split.level, split.words, split.noisy) == (unsplit.level, unsplit.words, unsplit.noisy)
+    assert (split.level == Level.AGREES) == (fault == "none")
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e15])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_large_tensor_is_judged_as_its_small_pieces_are(fault, scale):
+    eager, baseline = references((600, 500), scale=scale)
+    value = FAULTS[fault](eager)
+    large, small = (judged(baseline, cut(value, cuts)).measure for cuts in ([[], []], [[200, 400], [250]]))
+    assert (large.level, large.words) == (small.level, small.words)
+    assert (large.error or 0) == pytest.approx(small.error or 0, rel=1e-3)
+    assert (large.level == Level.AGREES) == (fault == "none")
+
+
+@seeded
+@given(st.data(), shapes)
+def test_a_flat_run_and_the_chunks_cover_their_elements_in_order(data, shape):
+    tensor = torch.arange(math.prod(shape)).view(shape)
+    start, stop = sorted(data.draw(st.integers(0, tensor.numel())) for _ in range(2))
+    boxes = [tuple(slice(o, o + n) for o, n in zip(*box, strict=True)) for box in boxes_of_range(shape, start, stop)]
+    assert [x for box in boxes for x in tensor[box].flatten().tolist()] == list(range(start, stop))
+    limit = data.draw(st.integers(1, 30))
+    parts = [tensor[index].flatten() for index in chunks(shape, limit)]
+    assert torch.equal(torch.cat(parts), tensor.flatten()) and max(map(len, parts)) <= limit
+
+
+def test_one_wrong_replica_among_many_is_not_diluted():
+    eager, baseline = references((8, 4))
+    replicas = [piece for number in range(30) for piece in cut(eager * (1.001 if number == 29 else 1), [[4], []])]
+    assert judged(baseline, replicas).ranks == (58, 59)
+
+
+def test_what_is_missing_is_wrong():
+    eager, baseline = references((8, 4))
+    assert "has shards of 16 elements in all, not 32" in judged(baseline, cut(eager, [[4], []])[:1]).measure.words
+    assert judged(baseline, [Piece(GRAD, None)]).measure.level == Level.WRONG
+    assert compare([[]], FULL, [GRAD])[GRAD].measure.level == Level.WRONG
+    _, outputs = references((2,), key=Key("output", ""))
+    assert [j.measure.level for j in compare([outputs.shares([], FULL)], FULL).values()] == [Level.WRONG]
+
+
+def test_a_twin_that_rounds_alike_settles_a_noisy_tensor():
+    exact = torch.randn(200, generator=torch.Generator().manual_seed(0))
+    twin = (exact + 0.1 * exact.roll(1)).bfloat16()
+    piece = Piece.whole(GRAD, twin)
+    alone = Baseline({GRAD: (exact + 0.1 * exact.roll(2)).bfloat16()}, {GRAD: exact})
+    beside = Baseline(alone.working, alone.exact, {(GRAD, piece.box): piece})
+    scaled = Piece.whole(GRAD, twin * 1.02)
+    assert (judged(alone, [scaled], HALF).measure.level, judged(alone, [scaled], HALF).measure.noisy) == (0, True)
+    assert (judged(beside, [piece], HALF).measure.level, judged(beside, [piece], HALF).measure.noisy) == (0, False)
+    assert judged(beside, [scaled], HALF).measure.factor == pytest.approx(1.02, abs=2e-3)
+
+
+def test_patterns():
+    eager, baseline = references((8, 4))
+    doubled = judged(baseline, cut(eager * 2, [[4], []]))
+    (pattern,) = patterns_in({Key("grad", name): doubled for name in "ab"}, {"dp": 2}, 0)
+    assert (
+        pattern.text
+        == "all 2 gradients are 2.000 times the reference's: a sum over the 2 dp ranks where a mean was meant?"
+    )
+
+    pieces = cut(eager.index_fill(0, torch.tensor([5, 6]), 9), [[4], []])
+    texts = [pattern.text for pattern in patterns_in({GRAD: judged(baseline, pieces)}, {"dp": 2}, 2)]
+    assert texts[0] == "only the shards of rank 1 are wrong" and texts[1].startswith("the first 2 calls agreed")
+    errors = [row_errors(piece, piece.counterpart(eager)) for piece in pieces]
+    assert wrong_rows(GRAD, errors).text == "only 2 of the 8 rows of grad w are wrong: 5-6"
+    assert wrong_rows(GRAD, [row_errors(Piece.whole(GRAD, eager * 2), Piece.whole(GRAD, eager))]) is None
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(0, True), (1, True), (2, True), (1.001, False)])
+def test_a_gradient_that_is_all_noise_may_be_other_noise_but_no_scaled_copy(factor, agrees):
+    noise = 1e-9 * torch.randn(32, generator=torch.Generator().manual_seed(0))
+    baseline = Baseline(
+        {GRAD: noise.roll(1)},
+        {GRAD: noise.double() * 0},
+        {(GRAD, Piece.whole(GRAD, noise).box): Piece.whole(GRAD, noise)},
+    )
+    assert (judged(baseline, [Piece.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees
