@@ -30,7 +30,7 @@ from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
 from rankwise.parity.programs.recipe import apply_recipe
 from rankwise.ranks.machine import BackendPolicy
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.runner.runner import open_pool
@@ -125,17 +125,17 @@ class Run:
         build, inputs = (lambda: reseeded(base.build)), (lambda: reseeded(base.inputs))
         return replace(base, build=build, inputs=inputs, loss=loss, parallelize=base.parallelize if with_tp else None)
 
-    def __call__(self, member: Member) -> None:
-        member.join()
+    def __call__(self, context: RankContext) -> None:
+        context.init_process_group()
         case = self.case()
-        healthy = Check(case, self.recipe, member.device).run()
+        healthy = Check(case, self.recipe, context.device).run()
         victim = random.Random(self.seed).choice([name for name, _ in case.new_model().named_parameters()])
         factor = 1.001 if self.recipe.dtype == "float32" else 1.02
         with mock.patch.object(setup, "apply_recipe", functools.partial(apply_with_fault, victim, factor)):
-            planted = Check(case, self.recipe, member.device).run()
+            planted = Check(case, self.recipe, context.device).run()
         caught = any(finding.name == victim for finding in planted.findings)
         listed = f"grad {victim}" in planted.too_noisy
-        member.note((healthy, "caught" if caught else "listed as noisy" if listed else "MISSED", victim))
+        context.send((healthy, "caught" if caught else "listed as noisy" if listed else "MISSED", victim))
 
 
 def main() -> int:
@@ -144,15 +144,17 @@ def main() -> int:
     with open_pool(BackendPolicy("gloo"), None) as pool:
         for run in map(Run.draw, range(first, first + runs)):
             with tempfile.TemporaryDirectory() as folder:
-                ending = pool.run(run, run.recipe.shape.world_size, Path(folder), warm=["compile", "inductor"])
-            healthy, planted, victim = ending.logs[0].notes[0] if not ending.faults else (None, "not run", "")
+                job_result = pool.run(run, run.recipe.shape.world_size, Path(folder), warm=["compile", "inductor"])
+            healthy, planted, victim = (
+                job_result.logs[0].messages[0] if not job_result.failures else (None, "not run", "")
+            )
             state = "passed" if healthy and healthy.passed else "FALSE ALARM"
             tally.update([(run.recipe.dtype, f"healthy {state}"), (run.recipe.dtype, f"planted {planted}")])
             print(
                 f"{run.seed} {run.model} x{run.scale:g} {run.recipe.flags()}: {state}; {victim} {planted}", flush=True
             )
             if state != "passed":
-                print(healthy or ending.faults[0].summary)
+                print(healthy or job_result.failures[0].summary)
     for (dtype, what), count in sorted(tally.items()):
         print(f"{dtype}: {count} {what}")
     return int(any("FALSE" in what or "MISSED" in what for _, what in tally))

@@ -16,13 +16,13 @@ from rankwise.audit.rows import Row, rows_of
 from rankwise.audit.settings import Settings
 from rankwise.internals import distributed, dynamo
 from rankwise.internals.modes import HALF_TYPES, NoRandomness, without_modes
-from rankwise.internals.switches import Bypassed, checkpointing_off, compile_off, counting_checkpoints
+from rankwise.internals.switches import CallCounts, compile_off, counting_recomputation, recomputation_off
 
 
 class Observer:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.calls = Bypassed()
+        self.calls = CallCounts()
         self.graphs: set[dynamo.Graph] = set()
         self.drew = self.is_coarse = False
         self.rows: list[Row] = []
@@ -34,7 +34,7 @@ class Observer:
         self._switches = stack = contextlib.ExitStack()
         torch._inductor.config.fallback_random = True
         stack.enter_context(dynamo.watching_graphs(lambda graph: None, lambda graph, _: self.graphs.add(graph)))
-        stack.enter_context((counting_checkpoints if settings.checkpoints else checkpointing_off)(self.calls))
+        stack.enter_context((counting_recomputation if settings.checkpoints else recomputation_off)(self.calls))
         if not settings.compiles:
             stack.enter_context(compile_off(self.calls))
         stack.enter_context(mock.patch.object(torch.autocast, "__enter__", self._noting(torch.autocast.__enter__)))

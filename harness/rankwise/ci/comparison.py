@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rankwise.records.results import WHOLE, Result
+from rankwise.records.results import ALL_TESTS, Result
 from rankwise.records.runs import Pass, passes
 from rankwise.records.signature import same_cause
 
@@ -76,7 +76,7 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
     counting = {result.run for result in changes.latest}
     for one in (one for file in files for one in file.passes):
         counts = any(result.run in counting for result in one.results)
-        changes.cut_short += [last for last in one.cut_short() if counts or last.is_start]
+        changes.cut_short += [last for last in one.cut_short() if counts or last.is_placeholder]
     return changes
 
 
@@ -99,7 +99,7 @@ class _File:
             previous.setdefault(one.setup, one)
             for result in present.values():
                 gone.pop((result.torch, result.test), None)
-        self.standing = [r for r in results if not r.is_start and (r.torch, r.test) not in gone]
+        self.standing = [r for r in results if not r.is_placeholder and (r.torch, r.test) not in gone]
         self.vanished = [r for news in lost.values() for r in news if (r.torch, r.test) in gone and _is_test(r)]
 
 
@@ -110,7 +110,7 @@ def _without_mended(results: list[Result]) -> list[Result]:
         backends.setdefault(result.run, set()).update(filter(None, [result.backend]))
 
     def mends(later: Result, error: Result) -> bool:
-        if later.at < error.at or later.torch != error.torch or later.part not in (error.part, WHOLE):
+        if later.at < error.at or later.torch != error.torch or later.part not in (error.part, ALL_TESTS):
             return False
         if backends[error.run] and backends[later.run] and backends[error.run].isdisjoint(backends[later.run]):
             return False

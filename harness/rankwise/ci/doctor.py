@@ -18,7 +18,7 @@ from packaging.specifiers import SpecifierSet
 
 from rankwise.internals.cuda import driver_works
 from rankwise.ranks.machine import BackendPolicy
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.errors import UsageError
 from rankwise.runner.runner import open_pool
 
@@ -141,8 +141,8 @@ def _ranks(policy: BackendPolicy) -> Iterator[Diagnosis]:
         yield Diagnosis("GPUs and NCCL", f"two ranks use {backend} ({why})")
         yield _triton(needed=backend != "gloo")
         yield _shared_memory(_MIN_SHARED_MEMORY[backend])
-        ending = pool.run(_exercise, 2, Path(folder), timeout=60, warm=["compile"])
-    faults, steps = ending.faults, min(len(log.notes) for log in ending.logs)
+        job_result = pool.run(_exercise, 2, Path(folder), timeout=60, warm=["compile"])
+    faults, steps = job_result.failures, min(len(log.messages) for log in job_result.logs)
     trouble = faults[0].summary.strip().splitlines()[0] if faults else ""
     if not steps:
         yield Diagnosis("two-rank collective", trouble, "check the loopback interface, and GLOO_* and NCCL_* variables")
@@ -169,26 +169,26 @@ def _shared_memory(needed: int) -> Diagnosis:
     return Diagnosis("shared memory", f"{free >> 20} MiB free in /dev/shm", fix)
 
 
-def _exercise(member: Member) -> None:
+def _exercise(context: RankContext) -> None:
     """Runs in a rank. Inductor's first build alone would take longer than the whole doctor."""
     import torch
     import torch.distributed as dist
 
     from rankwise.internals.dynamo import watching_graphs
 
-    member.join()
-    total = torch.full((4,), member.seat.rank + 1.0, device=member.device)
+    context.init_process_group()
+    total = torch.full((4,), context.config.rank + 1.0, device=context.device)
     dist.all_reduce(total)
     if total.tolist() != [3.0] * 4:
         raise RuntimeError(f"all_reduce gave {total.tolist()}")
-    member.note("collective")
+    context.send("collective")
 
     def function(x: torch.Tensor) -> torch.Tensor:
         return (x @ x).tanh().sum()
 
     executed = []
     compiled = torch.compile(function, backend="aot_eager_decomp_partition")
-    x = torch.randn(4, 4, device=member.device, requires_grad=True)
+    x = torch.randn(4, 4, device=context.device, requires_grad=True)
     with watching_graphs(lambda graph: None, lambda graph, _: executed.append(graph)):
         gradients = [torch.autograd.grad(run(x), x) for run in (compiled, function)]
     if not executed:

@@ -34,7 +34,7 @@ def check(
         raise UsageError("--plot needs --steps, and a file that ends in .png, .svg or .pdf")
     use_huge_pages()
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
-        recipe = runner.settle(source, recipe)
+        recipe = runner.resolve_recipe(source, recipe)
         verdict = runner.check(source, recipe)
     write_json(json, verdict.as_json() | {"first_bad_backend": None, "culprit": None})
     if verdict.verdict in ("hang", "crash"):

@@ -43,7 +43,7 @@ def explain(
         raise UsageError(f"--budget must be above 0 seconds, not {budget:g}")
     with _own_caches(), open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         trials = Trials(runner, budget)
-        setting = Setting(source, runner.settle(source, recipe))
+        setting = Setting(source, runner.resolve_recipe(source, recipe))
         try:
             found = Explanation(setting, trials.first(setting), setting)
         except OutOfBudget:

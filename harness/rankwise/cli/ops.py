@@ -20,7 +20,7 @@ from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
 from rankwise.records.mesh import MeshShape
 from rankwise.records.result_log import ResultLog
-from rankwise.records.results import Result, Shard
+from rankwise.records.results import Result, RunShard
 from rankwise.records.signature import signature
 from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
@@ -65,13 +65,13 @@ def ops(
     chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, seconds, programs or 0)
     if chosen.mesh.world_size < 2:
         raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
-    part = None if shard is None else Shard.parse(shard)
+    part = None if shard is None else RunShard.parse(shard)
     if scripts:
         _make_folder(scripts)
     log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
     earlier = log.earlier if log else {}
     if log and (not LAUNCH or LAUNCH.leads):
-        log.mark()  # A case that no longer loads must not leave its last pass standing.
+        log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for name in filter(is_case, asked):
         CaseSource(name).precheck()
 

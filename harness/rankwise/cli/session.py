@@ -13,12 +13,12 @@ from rich.text import Text
 
 from rankwise.ranks.machine import BACKEND_CHOICES, BackendPolicy
 from rankwise.ranks.pool import checked_timeout
-from rankwise.ranks.torchrun import Launch
+from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
 from rankwise.runner.runner import Runner, open_pool
 
-LAUNCH = Launch.claim()
+LAUNCH = TorchrunLaunch.claim()
 _errors = Console(stderr=True, soft_wrap=True)
 
 

@@ -16,7 +16,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.records.result_log import ResultLog
-from rankwise.records.results import Result, Shard
+from rankwise.records.results import Result, RunShard
 from rankwise.runner.source import CaseSource
 from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
 
@@ -57,7 +57,7 @@ def sweep(
         for value in values:
             # Refused before any cell runs. Not so a backend, which a case may register.
             Layout.of(Recipe.of(**{name: value}))
-    part = None if shard is None else Shard.parse(shard)
+    part = None if shard is None else RunShard.parse(shard)
     selected = _select(make_cells(sources, choices), filter, exclude)
     cells = [cell for cell in selected if not part or part.holds(cell.name)]
     if (resume or retry_failed) and not results:
@@ -72,7 +72,7 @@ def sweep(
     log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
     earlier = log.earlier if log else {}
     if log and (not LAUNCH or LAUNCH.leads):
-        log.mark()  # A case that no longer loads must not leave its last pass standing.
+        log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for source in sources:
         source.precheck()
     timing = Timing(repeat, iterations_per_run) if repeat else None

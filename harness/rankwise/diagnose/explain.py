@@ -14,7 +14,7 @@ from rankwise.parity.layout import DATA, REPLICATE, TENSOR, Layout
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Failed
+from rankwise.runner.runner import VerdictError
 
 LADDER = ("eager", "aot_eager", "aot_eager_decomp_partition", "inductor")
 # The most specific kind first: a pattern is one rule of a pass.
@@ -126,7 +126,7 @@ class Explainer:
             work = Locate(str(verdict.stage), (verdict.call or 1) - 1, verdict.proof.moved_weights)
             found.location = self.trials.ask(found.smallest, work, "observing each module")
             found.where = str(found.location or "observing the modules makes the fault vanish")
-        except Failed as failure:
+        except VerdictError as failure:
             found.where = f"observing the modules fails in another way ({_gist(failure.verdict)})"
         if not found.location:
             found.where += f"; unobserved, the first wrong tensor is {verdict.findings[0].label}"

@@ -11,7 +11,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Failed, Runner, second_timeout
+from rankwise.runner.runner import Runner, VerdictError, second_timeout
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import Work
 
@@ -72,10 +72,10 @@ class Trials:
         lists_parts = not switched_off and setting.recipe.backend not in ("eager", "aot_eager")
         try:
             verdict: Verdict = self.ask(setting, Trial(switched_off, lists_parts), why)
-        except Failed as failure:
+        except VerdictError as failure:
             verdict = failure.verdict
         if lists_parts:
-            self.parts[setting] = list(dict.fromkeys(note for note in self.runner.notes if isinstance(note, Part)))
+            self.parts[setting] = list(dict.fromkeys(note for note in self.runner.messages if isinstance(note, Part)))
         return verdict
 
     def ask(self, setting: Setting, work: Work, why: str) -> Any:
@@ -86,8 +86,8 @@ class Trials:
         longer = second_timeout(self.runner.timeout)
         timeout = 0 if left >= self.runner.timeout + longer else min(left, longer)
         try:
-            return self.runner.ask(setting.source, setting.recipe, work, timeout=timeout)
-        except Failed as failure:
+            return self.runner.call(setting.source, setting.recipe, work, timeout=timeout)
+        except VerdictError as failure:
             if failure.verdict.verdict == "hang" and left < self.runner.timeout:
                 raise OutOfBudget from None  # It was cut short, so nobody knows whether it hung.
             raise

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rankwise.internals.compiler_parts import Part, lines_that_switch_off, report_parts
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.recipe import Recipe
 from rankwise.runner.tasks import check_parity
 
@@ -19,7 +19,7 @@ class Trial:
     switched_off: tuple[Part, ...] = ()
     lists_parts: bool = False
 
-    def __call__(self, case: "Case", recipe: Recipe, member: Member) -> Any:
+    def __call__(self, case: "Case", recipe: Recipe, context: RankContext) -> Any:
         for part in self.switched_off:
             exec(lines_that_switch_off(part), {})
         if self.lists_parts:
@@ -28,10 +28,10 @@ class Trial:
             def report(part: Part) -> None:
                 if part not in seen:
                     seen.add(part)
-                    member.note(part)
+                    context.send(part)
 
             report_parts(report)
-        return check_parity(case, recipe, member)
+        return check_parity(case, recipe, context)
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Locate:
     turn: int
     moved_weights: bool
 
-    def __call__(self, case: "Case", recipe: Recipe, member: Member) -> Any:
+    def __call__(self, case: "Case", recipe: Recipe, context: RankContext) -> Any:
         from rankwise.parity.locate import locate
         from rankwise.parity.programs.moved import with_moved_weights
 
         case = with_moved_weights(case) if self.moved_weights else case
-        return locate(case, recipe, member.device, self.stage, self.turn)
+        return locate(case, recipe, context.device, self.stage, self.turn)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Outline:
     blocks: list[str]
 
 
-def outline(case: "Case", recipe: Recipe, member: Member) -> Outline:
+def outline(case: "Case", recipe: Recipe, context: RankContext) -> Outline:
     from rankwise.parity.programs.blocks import blocks
 
     hooks = {name for name in ("parallelize", "shard_inputs", "loss", "context") if getattr(case, name)}

@@ -48,12 +48,12 @@ def without_ddp(model: nn.Module) -> nn.Module:
     return inner
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The full value as a plain tensor. Gradients flow back through it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def unmasked(value: Any) -> Any:
+def reduce_masked_partial(value: Any) -> Any:
     """A sharded lookup gives a masked partial sum, which torch can reduce only once. This does so, for many reads."""
     if not isinstance(value, DTensor) or not any(hasattr(each, "mask_buffer") for each in value.placements):
         return value
@@ -63,7 +63,7 @@ def unmasked(value: Any) -> Any:
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A dense copy of the full value on the CPU."""
     with torch.no_grad():
-        return _settled(whole(tensor.detach())).to("cpu", copy=True).contiguous()
+        return _awaited(full_tensor(tensor.detach())).to("cpu", copy=True).contiguous()
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def unlisted_gloo_group(name: str, ranks: list[int]) -> Any:
     return dist.ProcessGroupGloo(store, ranks.index(dist.get_rank()), len(ranks), timeout)
 
 
-def forget_sharding_decisions() -> None:
+def clear_sharding_cache() -> None:
     """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
     from torch.distributed.tensor import debug
 
@@ -109,7 +109,7 @@ def _fsdp1_units(model: nn.Module) -> list[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Local:
+class LocalShard:
     """A rank's own memory for the box at `offset`, of size `extent`, in a tensor of `shape`."""
 
     values: torch.Tensor
@@ -120,7 +120,7 @@ class Local:
     flat_start: int | None = None
 
 
-def _settled(tensor: torch.Tensor) -> torch.Tensor:
+def _awaited(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).detach().to_dense()
 
 
@@ -143,12 +143,12 @@ def _box(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     return tuple(offset), tuple(extent)
 
 
-def local_part(tensor: torch.Tensor) -> Local:
+def local_shard(tensor: torch.Tensor) -> LocalShard:
     """Without a copy. A DTensor whose shards are no boxes, or are partial sums, is gathered."""
     if isinstance(tensor, DTensor) and (box := _box(tensor._spec)):
-        return Local(_settled(tensor._local_tensor), tuple(tensor.shape), *box)
-    values = _settled(whole(tensor.detach()))
-    return Local(values, tuple(values.shape), (0,) * values.ndim, tuple(values.shape))
+        return LocalShard(_awaited(tensor._local_tensor), tuple(tensor.shape), *box)
+    values = _awaited(full_tensor(tensor.detach()))
+    return LocalShard(values, tuple(values.shape), (0,) * values.ndim, tuple(values.shape))
 
 
 def placed_like(gradient: DTensor, parameter: DTensor) -> torch.Tensor:
@@ -158,7 +158,7 @@ def placed_like(gradient: DTensor, parameter: DTensor) -> torch.Tensor:
         return gradient.redistribute(parameter.device_mesh, parameter.placements)
 
 
-def flat_parameters(model: nn.Module) -> list[tuple[list[str], Local, Local | None]]:
+def flat_parameters(model: nn.Module) -> list[tuple[list[str], LocalShard, LocalShard | None]]:
     """For each parameter that FSDP1 has flattened: its names, and this rank's run of it and of its gradient."""
     paths: dict[nn.Module, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
@@ -178,8 +178,8 @@ def flat_parameters(model: nn.Module) -> list[tuple[list[str], Local, Local | No
             place = tuple(spec.shape) if spec else extent, offset, extent, info.intra_param_start_idx or 0
             run = slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else slice(0)
             is_none = gradients is None or (flat._params is not None and _has_no_gradient(flat, index))
-            gradient = None if is_none else Local(gradients.detach()[run], *place)
-            found.append((names, Local(_flat_shard(flat)[run], *place), gradient))
+            gradient = None if is_none else LocalShard(gradients.detach()[run], *place)
+            found.append((names, LocalShard(_flat_shard(flat)[run], *place), gradient))
     return found
 
 
@@ -292,7 +292,7 @@ def is_checkpointed(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def pretended_world(size: int) -> Iterator[None]:
+def fake_world(size: int) -> Iterator[None]:
     """In a process that is alone: be the first of `size` ranks, whose collectives do nothing. It leaves no group."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

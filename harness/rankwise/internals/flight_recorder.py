@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
-from rankwise.records.traffic import ANY_RANK, GroupTraffic, Traffic
+from rankwise.records.comm_log import ANY_RANK, CommLog, GroupCommLog
 
 # In these, every rank gives the same amount of data.
 _SYMMETRIC = ("all_reduce", "broadcast", "reduce")
 # Each group that this rank has been in, by name: when it was made, and the messages that went through it.
-_groups: dict[str, list[tuple[int, GroupTraffic]]] = {}
+_groups: dict[str, list[tuple[int, GroupCommLog]]] = {}
 
 
 def watch_groups() -> None:
@@ -27,7 +27,7 @@ def watch_groups() -> None:
 
     def noting(name: str, group: Any) -> None:
         register(name, group)
-        account = GroupTraffic(_label(name, group.group_desc), group.size(), group.rank())
+        account = GroupCommLog(_label(name, group.group_desc), group.size(), group.rank())
         _groups.setdefault(name, []).append((time.time_ns(), account))
 
     module._register_process_group = noting
@@ -96,7 +96,7 @@ def _as_all_must_issue(entry: dict[str, Any]) -> str:
     return f"{operation} of {sum(map(math.prod, entry['input_sizes']))} × {entry['input_dtypes'][0]}"
 
 
-def _traffic(entries: list[dict[str, Any]]) -> Traffic:
+def _traffic(entries: list[dict[str, Any]]) -> CommLog:
     groups = {
         (name, index): replace(account, collectives={}, times={})
         for name, made in list(_groups.items())
@@ -109,7 +109,7 @@ def _traffic(entries: list[dict[str, Any]]) -> Traffic:
             key = entry["profiling_name"].partition(":")[0], entry["collective_seq_id"]
             groups[name, index].collectives[key] = _as_all_must_issue(entry)
             groups[name, index].times[key] = entry["time_created_ns"]
-    return Traffic(groups, overflowed=any(entry["overflowed"] for entry in entries))
+    return CommLog(groups, overflowed=any(entry["overflowed"] for entry in entries))
 
 
 def _members(names: set[str]) -> frozenset[int]:
@@ -117,7 +117,7 @@ def _members(names: set[str]) -> frozenset[int]:
     return frozenset(rank for group in groups for rank in c10d._world.pg_group_ranks.get(group, ()))
 
 
-def read_activity(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[int], Traffic]:
+def read_comm_state(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[int], CommLog]:
     """The collectives that are still open, the last that completed, the ranks in the open ones, and all traffic."""
     entries = _entries(backend)
     done = [entry for entry in entries if entry["retired"] or entry["state"] == "completed"]

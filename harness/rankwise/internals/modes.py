@@ -73,7 +73,7 @@ def _is_dtensors_draw(func: Any) -> bool:
     return getattr(func, "__name__", "") == "run_dtensor_rng_op"
 
 
-def _is_coarse(func: Any, result: Any) -> bool:
+def _is_low_precision(func: Any, result: Any) -> bool:
     """Whether an operator computed in half precision, or in TF32, which has its mantissa and is cuDNN's default."""
     first = result[0] if isinstance(result, tuple) and result else result
     if not isinstance(first, torch.Tensor):
@@ -99,7 +99,7 @@ class Probe(TorchDispatchMode):
             self.communicates |= "c10d" in func.namespace
             self.draws |= draws(func, args, kwargs or {})
         self.draws |= _is_dtensors_draw(func)
-        self.half_precision |= _is_coarse(func, result)
+        self.half_precision |= _is_low_precision(func, result)
         return result
 
 

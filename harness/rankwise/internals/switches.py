@@ -12,7 +12,7 @@ from torch._dynamo import eval_frame
 
 
 @dataclass
-class Bypassed:
+class CallCounts:
     """How many calls ran without what they asked for."""
 
     compiled: int = 0
@@ -20,7 +20,7 @@ class Bypassed:
 
 
 @contextlib.contextmanager
-def compile_off(count: Bypassed) -> Iterator[None]:
+def compile_off(count: CallCounts) -> Iterator[None]:
     from_stance = eval_frame._callback_from_stance
 
     def counting(callback: Any) -> Any:
@@ -32,7 +32,7 @@ def compile_off(count: Bypassed) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def checkpointing_off(count: Bypassed) -> Iterator[None]:
+def recomputation_off(count: CallCounts) -> Iterator[None]:
     """Many libraries bind `checkpoint` at import, so this replaces what each of its two forms looks up when it runs."""
 
     def reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
@@ -51,8 +51,8 @@ def checkpointing_off(count: Bypassed) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def counting_checkpoints(count: Bypassed) -> Iterator[None]:
-    """Count the same calls as `checkpointing_off`, and leave them as they are."""
+def counting_recomputation(count: CallCounts) -> Iterator[None]:
+    """Count the same calls as `recomputation_off`, and leave them as they are."""
 
     def counting(function: Any) -> Any:
         def counted(*args: Any, **kwargs: Any) -> Any:

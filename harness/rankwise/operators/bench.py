@@ -33,7 +33,7 @@ from rankwise.parity.errors import describe_error
 from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
 from rankwise.parity.judge.piece import ABSENT, Key, Piece, Value
 from rankwise.parity.programs.devices import Device
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.verdict import Finding, Stage
 
 # A tensor that is zero in exact arithmetic is held against this size. Samples are of order 1.
@@ -68,11 +68,11 @@ class _Ended(Exception):
 
 
 class Bench:
-    def __init__(self, member: Member, options: Options, patience: float) -> None:
+    def __init__(self, context: RankContext, options: Options, patience: float) -> None:
         """A rank that has an error waits `patience` seconds for the others, or ten times that while they compile."""
-        self.member, self.options, self.patience = member, options, patience
+        self.context, self.options, self.patience = context, options, patience
         names, sizes = zip(*options.mesh.axes, strict=True)
-        self.mesh = dist.init_device_mesh(member.device.type, sizes, mesh_dim_names=names)
+        self.mesh = dist.init_device_mesh(context.device.type, sizes, mesh_dim_names=names)
         self.own_group = dist.new_group(backend="gloo")
         self.stage: Stage = "parallel"
 
@@ -101,8 +101,8 @@ class Bench:
         options, executed = self.options, []
         # The compiler does not run under the mode that switches randomness off.
         trial = trial.with_randomness()
-        distributed.forget_sharding_decisions()
-        caches = self.member.seat.scratch / f"graphs-{self.member.seat.rank}"
+        distributed.clear_sharding_cache()
+        caches = self.context.config.scratch / f"graphs-{self.context.config.rank}"
         with dynamo.strict_compiler(caches), dynamo.watching_graphs(lambda _: None, lambda g, _: executed.append(g)):
             plain = function_of(trial.samples[0])
             function = torch.compile(plain, backend=options.backend or "", dynamic=options.is_dynamic, fullgraph=True)
@@ -113,9 +113,9 @@ class Bench:
 
     def _stage(self, stage: Stage, trial: Trial, function: Function) -> Outcome:
         self.stage = stage
-        if self.member.seat.rank == 0:
-            self.member.note(Entered(stage))
-        self.member.limit_time(self.options.timeout)
+        if self.context.config.rank == 0:
+            self.context.send(Entered(stage))
+        self.context.limit_time(self.options.timeout)
         suffixes = ("", " at the second size")
         try:
             passes = [self._call(trial, s, function, words) for s, words in zip(trial.samples, suffixes, strict=False)]
@@ -126,19 +126,21 @@ class Bench:
 
     def _call(self, trial: Trial, sample: Sample, function: Function, suffix: str) -> Outcome:
         """Anything but a pass ends the trial."""
-        expected = expected_of(sample, self.member.device)
+        expected = expected_of(sample, self.context.device)
         if expected is None:
             raise _Ended(Outcome("unsupported", message="the plain operator refuses this sample"))
         inputs, outputs = self.inputs(trial, sample), dict[Key, Any]()
 
         def forward() -> Mapping[Key, Any]:
-            outputs.update({key: distributed.unmasked(v) for key, v in outputs_of(function(*inputs)).items()})
+            outputs.update(
+                {key: distributed.reduce_masked_partial(v) for key, v in outputs_of(function(*inputs)).items()}
+            )
             changed = {Key("buffer", tensor_name(number)): tensor for number, tensor in enumerate(inputs)}
             return outputs | {key: tensor for key, tensor in changed.items() if key in expected.forward}
 
         def backward() -> Mapping[Key, Any]:
             shard_gradients(outputs.values(), trial.gradient_dim)
-            return gradients_of([distributed.whole(v) for v in loss_terms(outputs, expected.not_in_loss)], inputs)
+            return gradients_of([distributed.full_tensor(v) for v in loss_terms(outputs, expected.not_in_loss)], inputs)
 
         open_keys = set(expected.random) if sample.has_defined_values else {*expected.forward, *expected.backward}
         unjudged = ["values that are random or undefined"] if open_keys else []
@@ -167,7 +169,7 @@ class Bench:
         """Compute and judge. True if only a measure of the noise made it pass."""
 
         def reference(nudge: int) -> Values:
-            expected = expected_of(sample, self.member.device, nudge)
+            expected = expected_of(sample, self.context.device, nudge)
             return part(expected) if expected else {}
 
         working, pieces = reference(0), list[Piece]()
@@ -186,7 +188,7 @@ class Bench:
         if findings:
             ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
             outcome = Outcome("mismatch", self.stage, where, ranks=ranks, findings=tuple(findings))
-            raise _Ended(replace(outcome, random_outputs=_random_outputs(expected_of(sample, self.member.device))))
+            raise _Ended(replace(outcome, random_outputs=_random_outputs(expected_of(sample, self.context.device))))
         return True
 
     def _findings(self, where: str, shares: Callable[[], list[Share]]) -> list[Finding]:
@@ -195,15 +197,15 @@ class Bench:
             own = shares()
         except Exception as raised:
             error = self._outcome_of(raised, where)
-            self.member.note(Raised(error))
+            self.context.send(Raised(error))
             # Whether torch declines on all ranks or on some decides the verdict, so that must not hang on their speed.
             if error.is_fault:
-                self.member.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
-        lost_device = error is not None and Device(self.member.device).is_lost()
+                self.context.limit_time(self.patience * (10 if self.stage == "compiled" else 1))
+        lost_device = error is not None and Device(self.context.device).is_lost()
         collectives = distributed.collectives_issued(self.mesh)
         reports: list[_Report] = self.gather(_Report(error, own, collectives, lost_device))
         if error:
-            self.member.limit_time(self.options.timeout)
+            self.context.limit_time(self.options.timeout)
         if errors := {rank: report.error for rank, report in enumerate(reports) if report.error}:
             is_fatal = len(errors) < len(reports) or any(report.lost_device for report in reports)
             parted = is_fatal or any(report.collectives != reports[0].collectives for report in reports)
@@ -214,10 +216,10 @@ class Bench:
     def _outcome_of(self, error: Exception, where: str) -> Outcome:
         text, detail = describe_error(error), "".join(traceback.format_exception(error, limit=-6))
         kind: Any = "unsupported" if is_declined(error) else "error"
-        return Outcome(kind, self.stage, where, text[:2000], detail[-6000:], (self.member.seat.rank,))
+        return Outcome(kind, self.stage, where, text[:2000], detail[-6000:], (self.context.config.rank,))
 
     def gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.member.seat.world_size
+        values: list[Any] = [None] * self.context.config.world_size
         dist.all_gather_object(values, value, self.own_group)
         return values
 
@@ -232,11 +234,11 @@ def _pieces(key: Key, value: Any, like: Value) -> list[Piece]:
         value = like  # No gradient and a gradient of zeros mean the same.
     if not isinstance(value, torch.Tensor):
         return [Piece.whole(key, as_value(value))]
-    if like is None and key.is_gradient and not distributed.whole(value).any():
+    if like is None and key.is_gradient and not distributed.full_tensor(value).any():
         return [Piece(key, None)]
     if isinstance(like, torch.Tensor) and value.shape != like.shape:
         return [Piece(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
-    return pieces_of(key, distributed.local_part(value))
+    return pieces_of(key, distributed.local_shard(value))
 
 
 def _shares(pieces: list[Piece], working: Values, nudged: Values, open_keys: set[Key]) -> list[Share]:

@@ -45,20 +45,20 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
     with contextlib.suppress(_Found, Exception), AroundDTensorOperators(check):
         result = function_of(trial.samples[0].with_randomness())(*inputs)
         shard_gradients([tensor for _, tensor in tensors(result)], trial.gradient_dim)
-        gradients_of([distributed.whole(tensor) for _, tensor in tensors(result)], inputs)
+        gradients_of([distributed.full_tensor(tensor) for _, tensor in tensors(result)], inputs)
     return found[0] if found else None
 
 
 def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     # Inside a custom operator, torch 2.11 cannot gather a tensor that requires a gradient.
-    return distributed.whole(tensor.detach()).clone()
+    return distributed.full_tensor(tensor.detach()).clone()
 
 
 def _differs(seen: torch.Tensor, expected: torch.Tensor | None, is_random: bool) -> bool:
     if expected is None or not isinstance(seen, DTensor) or seen.shape != expected.shape:
         return expected is not None and seen.shape != expected.shape
     key = Key("output", "")
-    (piece,) = pieces_of(key, distributed.local_part(seen))
+    (piece,) = pieces_of(key, distributed.local_shard(seen))
     if is_random:
         return not isinstance(piece.values, torch.Tensor)  # A shard of the wrong shape is given in words.
     like = piece.counterpart(expected).values

@@ -11,7 +11,7 @@ from rankwise.operators.options import Options, is_case
 from rankwise.operators.outcome import RANKING, Kind, Outcome
 from rankwise.operators.script import script_for
 from rankwise.operators.trials import Trial
-from rankwise.ranks.ending import RankLog
+from rankwise.ranks.job_result import RankLog
 from rankwise.ranks.protocol import Backend
 from rankwise.records.known_bugs import KnownBug, bug_of_operator
 from rankwise.records.results import Result
@@ -149,7 +149,7 @@ class Report:
             "trials": self.counts.total(),
             "outcomes": dict(self.counts),
         }
-        ranks_backend = self.logs[0].seat.backend
+        ranks_backend = self.logs[0].config.backend
         found = [fault.as_json(ranks_backend) for fault in faults]
         details |= {"notes": self.notes, "faults": found, "flags": self.options.flags()}
         named = "" if self.options.programs else f"{shlex.quote(self.name)} "
@@ -166,7 +166,7 @@ class Report:
             message="\n".join([*(str(fault.verdict) for fault in faults), *self.notes]),
             failing_rank=next((rank for fault in faults for rank in fault.outcome.ranks), None),
             backend=ranks_backend,
-            devices=[log.seat.device for log in self.logs],
+            devices=[log.config.device for log in self.logs],
             torch_paths=sorted({log.torch_path for log in self.logs if log.torch_path}),
             rerun=f"rankwise ops {named}{self.options.flags()}",
             details=details,

@@ -15,9 +15,9 @@ from rankwise.operators.outcome import Outcome
 from rankwise.operators.report import Fault, Report
 from rankwise.operators.tasks import Began, Confirm, ListNames, Position, Reduced, Search
 from rankwise.operators.trials import Trial
-from rankwise.ranks.ending import Ending
-from rankwise.ranks.member import Task
+from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
+from rankwise.ranks.rank_context import Task
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.runner.imports import imported_files
 from rankwise.runner.runner import second_timeout
@@ -37,13 +37,13 @@ class _Tried:
 class Survey:
     def __init__(self, pool: Pool, options: Options) -> None:
         self.pool, self.options = pool, options
-        self._last: Ending | None = None
+        self._last: JobResult | None = None
         self._imports: dict[str, str] = {}
 
     def names(self, asked: list[str]) -> list[str]:
-        ending = self._run(ListNames(asked, self.options.backend), 1, not asked or not all(map(is_case, asked)))
-        _raise_own_failure(ending)
-        return _notes(ending, list)[0]
+        job_result = self._run(ListNames(asked, self.options.backend), 1, not asked or not all(map(is_case, asked)))
+        _raise_own_failure(job_result)
+        return _notes(job_result, list)[0]
 
     def report(self, name: str) -> Report:
         started = time.monotonic()
@@ -88,26 +88,26 @@ class Survey:
         is_slow = has_hung = False
         while True:
             options = self._patient if is_slow and not has_hung else self.options
-            ending = self._run(Search(name, options, start), uses_table=not is_case(name))
-            if not (began := _notes(ending, Began)):
-                _raise_own_failure(ending)
+            job_result = self._run(Search(name, options, start), uses_table=not is_case(name))
+            if not (began := _notes(job_result, Began)):
+                _raise_own_failure(job_result)
                 return tried
-            if not is_slow and _ran_out_of_time(ending):
+            if not is_slow and _ran_out_of_time(job_result):
                 is_slow = True
                 continue
             trials = [each.trial for each in began if each.trial]
-            outcomes, last = _notes(ending, Outcome), began[-1]
+            outcomes, last = _notes(job_result, Outcome), began[-1]
             is_cut_short = len(outcomes) < len(trials)
             if is_cut_short:
-                outcomes.append(outcome_of_loss(ending))
+                outcomes.append(outcome_of_loss(job_result))
                 has_hung |= outcomes[-1].kind == "hang"
             tried += [_Tried(t, o, tuple(trials[:n])) for n, (t, o) in enumerate(zip(trials, outcomes, strict=True))]
             if is_cut_short or (last.trial and outcomes[-1].parted):
                 start = replace(last.position, trial=last.position.trial + 1)
-            elif ending.faults and not last.trial and ending.faults[0].kind != "raised":
+            elif job_result.failures and not last.trial and job_result.failures[0].kind != "raised":
                 start = replace(last.position, round=last.position.round + 1)  # The plain operator crashed.
             else:
-                _raise_own_failure(ending)
+                _raise_own_failure(job_result)
                 return tried
 
     @property
@@ -129,11 +129,11 @@ class Survey:
 
         def again(*earlier: Trial) -> Reduced | None:
             task = Confirm(name, options, (*earlier, seen.trial), seen.outcome)
-            ending = self._run(task, uses_table=not is_case(name))
-            if not _notes(ending, Began):
+            job_result = self._run(task, uses_table=not is_case(name))
+            if not _notes(job_result, Began):
                 return None
-            outcome = next(iter(_notes(ending, Outcome)), None) or outcome_of_loss(ending)
-            found = [Reduced(seen.trial, outcome), *_notes(ending, Reduced)][-1]
+            outcome = next(iter(_notes(job_result, Outcome)), None) or outcome_of_loss(job_result)
+            found = [Reduced(seen.trial, outcome), *_notes(job_result, Reduced)][-1]
             # Gloo may abort, hang or give garbage when shards of unequal sizes meet.
             return found if outcome.is_fault else None
 
@@ -150,7 +150,7 @@ class Survey:
                 earlier = half
         return Fault(name, self.options, found.trial, found.outcome, tuple(earlier), found.culprit, found.needs_dynamic)
 
-    def _run(self, task: Task, ranks: int = 0, uses_table: bool = True) -> Ending:
+    def _run(self, task: Task, ranks: int = 0, uses_table: bool = True) -> JobResult:
         size = ranks or self.options.mesh.world_size
         warm = ["compile", "dtensor", "rankwise.operators.tasks"]
         # The table asks for the GPU's capabilities, after which a fork cannot use CUDA.
@@ -160,46 +160,48 @@ class Survey:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             self._last = self.pool.run(task, size, Path(folder), MAX_TIMEOUT, warm, disposable=True)
-        self._imports = imported_files(note for log in self._last.logs for note in log.notes) | self._imports
+        self._imports = imported_files(note for log in self._last.logs for note in log.messages) | self._imports
         for refusal in _notes(self._last, UsageError):
             raise refusal
         return self._last
 
 
-def _notes(ending: Ending, kind: type[Note]) -> list[Note]:
-    return [note for note in ending.logs[0].notes if isinstance(note, kind)]
+def _notes(job_result: JobResult, kind: type[Note]) -> list[Note]:
+    return [note for note in job_result.logs[0].messages if isinstance(note, kind)]
 
 
-def _raise_own_failure(ending: Ending) -> None:
-    for fault in ending.faults:
+def _raise_own_failure(job_result: JobResult) -> None:
+    for fault in job_result.failures:
         if "No module named 'expecttest'" in fault.summary:
             raise UsageError("torch's OpInfo table needs the package expecttest")
         raise InternalError.of(fault.summary, fault.detail)
 
 
-def _ran_out_of_time(ending: Ending) -> bool:
+def _ran_out_of_time(job_result: JobResult) -> bool:
     """Not so if a rank's short wait for its peers ended, after an error of its own."""
-    if not ending.faults or ending.faults[0].kind != "hang":
+    if not job_result.failures or job_result.failures[0].kind != "hang":
         return False
-    return not any(outcome.is_fault for outcome in _raised_alone(ending).values())
+    return not any(outcome.is_fault for outcome in _raised_alone(job_result).values())
 
 
-def _raised_alone(ending: Ending) -> dict[int, Outcome]:
+def _raised_alone(job_result: JobResult) -> dict[int, Outcome]:
     """By rank. One that has raised alone waits for the others in rankwise's own exchange."""
-    waiting = [log for log in ending.logs if log.notes and isinstance(log.notes[-1], Raised)]
-    return {log.rank: log.notes[-1].outcome for log in waiting if any("in gather" in frame for frame in log.frames)}
+    waiting = [log for log in job_result.logs if log.messages and isinstance(log.messages[-1], Raised)]
+    return {log.rank: log.messages[-1].outcome for log in waiting if any("in gather" in frame for frame in log.frames)}
 
 
-def outcome_of_loss(ending: Ending) -> Outcome:
+def outcome_of_loss(job_result: JobResult) -> Outcome:
     """Of the trial in which the ranks ended."""
-    cause = ending.faults[0]
+    cause = job_result.failures[0]
     if cause.kind == "raised" and not cause.consequence:
         raise InternalError.of(cause.summary, cause.detail)
-    stage: Any = [Entered("parallel"), *_notes(ending, Entered)][-1].stage
+    stage: Any = [Entered("parallel"), *_notes(job_result, Entered)][-1].stage
     if cause.kind == "crash":
         return Outcome(
             "crash", stage, "", f"rank {cause.rank} {cause.summary}", cause.detail, (cause.rank,), parted=True
         )
-    if alone := _raised_alone(ending):
+    if alone := _raised_alone(job_result):
         return replace(next(iter(alone.values())), kind="error", ranks=tuple(alone), parted=True)
-    return Outcome("hang", stage, "", cause.summary, cause.detail, tuple(log.rank for log in ending.logs), parted=True)
+    return Outcome(
+        "hang", stage, "", cause.summary, cause.detail, tuple(log.rank for log in job_result.logs), parted=True
+    )

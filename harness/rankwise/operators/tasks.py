@@ -10,7 +10,7 @@ from rankwise.operators.options import Options, is_case
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.samples import operator_names, samples_of
 from rankwise.operators.trials import Chooser, Trial
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.errors import UsageError
 from rankwise.runner.imports import note_imports
 
@@ -41,14 +41,14 @@ class Reduced:
     needs_dynamic: bool = False
 
 
-def _tell(member: Member, note: object) -> None:
-    if member.seat.rank == 0:
-        member.note(note)
+def _tell(context: RankContext, note: object) -> None:
+    if context.config.rank == 0:
+        context.send(note)
 
 
-def _join(member: Member) -> None:
+def _join(context: RankContext) -> None:
     warnings.simplefilter("ignore")
-    member.join()
+    context.init_process_group()
 
 
 def unknown_backend(name: str | None) -> UsageError | None:
@@ -62,12 +62,12 @@ class ListNames:
     asked: list[str]
     backend: str | None
 
-    def __call__(self, member: Member) -> None:
-        _join(member)
+    def __call__(self, context: RankContext) -> None:
+        _join(context)
         try:
-            member.note(unknown_backend(self.backend) or operator_names(self.asked))
+            context.send(unknown_backend(self.backend) or operator_names(self.asked))
         except UsageError as error:
-            member.note(error)
+            context.send(error)
 
 
 @dataclass(frozen=True)
@@ -78,26 +78,26 @@ class Search:
     options: Options
     start: Position
 
-    def __call__(self, member: Member) -> None:
-        _join(member)
-        note_imports(member.note)
-        bench = Bench(member, self.options, patience=1)
+    def __call__(self, context: RankContext) -> None:
+        _join(context)
+        note_imports(context.send)
+        bench = Bench(context, self.options, patience=1)
         try:
-            samples, may_vary = samples_of(self.name, self.options.seed, member.device)
-            chooser = Chooser(samples, may_vary, is_case(self.name), self.options, member.device)
+            samples, may_vary = samples_of(self.name, self.options.seed, context.device)
+            chooser = Chooser(samples, may_vary, is_case(self.name), self.options, context.device)
         except UsageError as error:
-            return _tell(member, error)
+            return _tell(context, error)
         used = self.start.rounds_used
         for number in range(self.start.round, chooser.count):
             if used >= self.options.samples:
                 break
-            _tell(member, Began(Position(number, 0, used), None))
-            member.limit_time(self.options.timeout)
+            _tell(context, Began(Position(number, 0, used), None))
+            context.limit_time(self.options.timeout)
             trials = chooser.trials(number)
             for index in range(self.start.trial if number == self.start.round else 0, len(trials)):
-                _tell(member, Began(Position(number, index, used), trials[index]))
+                _tell(context, Began(Position(number, index, used), trials[index]))
                 outcome = bench.run(trials[index])
-                _tell(member, outcome)
+                _tell(context, outcome)
                 if outcome.parted:
                     return None
                 if outcome.kind == "unsupported" and trials[index].is_replicated:
@@ -115,29 +115,29 @@ class Confirm:
     trials: tuple[Trial, ...]
     seen: Outcome
 
-    def __call__(self, member: Member) -> None:
-        _join(member)
-        bench = Bench(member, self.options, patience=3)
+    def __call__(self, context: RankContext) -> None:
+        _join(context)
+        bench = Bench(context, self.options, patience=3)
         if self.trials[0].samples[0].prelude:
-            samples_of(self.name, self.options.seed, member.device)  # It defines what the prelude names.
+            samples_of(self.name, self.options.seed, context.device)  # It defines what the prelude names.
         for trial in self.trials[:-1]:
             bench.run(trial)
-        _tell(member, Began(Position(), self.trials[-1]))
+        _tell(context, Began(Position(), self.trials[-1]))
         best = Reduced(self.trials[-1], bench.run(self.trials[-1]))
-        _tell(member, best.outcome)
+        _tell(context, best.outcome)
         if len(self.trials) > 1 or best.outcome.parted or not best.outcome.is_like(self.seen):
             return
         if best.outcome.stage == "parallel":
             bench.options = replace(self.options, backend=None)
         best = self._shrunk(bench, best)
-        _tell(member, Entered(best.outcome.stage))
-        distributed.forget_sharding_decisions()
+        _tell(context, Entered(best.outcome.stage))
+        distributed.clear_sharding_cache()
         if best.outcome.stage == "parallel":
-            member.limit_time(self.options.timeout)
-            _tell(member, replace(best, culprit=find_culprit(bench, best.trial)))
+            context.limit_time(self.options.timeout)
+            _tell(context, replace(best, culprit=find_culprit(bench, best.trial)))
         elif self.options.is_dynamic:
             bench.options = replace(self.options, is_dynamic=False)
-            _tell(member, replace(best, needs_dynamic=bench.run(best.trial).kind == "pass"))
+            _tell(context, replace(best, needs_dynamic=bench.run(best.trial).kind == "pass"))
 
     def _shrunk(self, bench: Bench, best: Reduced) -> Reduced:
         """Each gain is noted at once, since the next attempt may be the end of these ranks."""
@@ -145,11 +145,11 @@ class Confirm:
         for _ in range(_MOST_SHRINKS_COMPILED if bench.options.backend else _MOST_SHRINKS_EAGER):
             if (trial := next(candidates, None)) is None:
                 break
-            distributed.forget_sharding_decisions()
+            distributed.clear_sharding_cache()
             outcome = bench.run(trial)
             if outcome.parted:
-                bench.member.finish()
+                bench.context.finish()
             if outcome.is_like(best.outcome):
                 best, candidates = Reduced(trial, outcome), trial.simpler()
-                _tell(bench.member, best)
+                _tell(bench.context, best)
         return best

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from rankwise.internals.distributed import pretended_world
+from rankwise.internals.distributed import fake_world
 from rankwise.internals.trees import tensors
 from rankwise.parity.budget import Budget, Room
 from rankwise.parity.capture.evidence import is_on_tensor_axis
@@ -49,7 +49,7 @@ def _uses_tensor_axis(case: Case, recipe: Recipe) -> bool:
         return True
     model, calls = _model_that_fits(case, replace(recipe, mesh=_WITHOUT_TP.shape)), case.new_calls(0)
     try:
-        with pretended_world(_WITH_TP.shape.world_size), model_code():
+        with fake_world(_WITH_TP.shape.world_size), model_code():
             mesh = device_mesh(_WITH_TP, "cpu")
             sharded = list(apply_case(model, case, mesh, Shelf(None)).parameters())
             inputs = [tensor for _, tensor in tensors(case.shard_inputs(calls[0], mesh))] if case.shard_inputs else []

@@ -20,7 +20,7 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 # These observe the model in the midst of its work. What fails in them is rankwise's own fault,
 _OBSERVERS = tuple(f"{_PACKAGE}/{path}" for path in ("parity/capture/", "parity/judge/", "internals/distributed.py"))
 # except in these functions, which only hand over to the model, or ask DTensor or FSDP to do their part.
-_HANDING_OVER = ("_call_unit", "whole", "placed_like", "_settled", "reshard")
+_HANDING_OVER = ("_call_unit", "full_tensor", "placed_like", "_awaited", "reshard")
 _shown: dict[object, object] = {}
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise.internals.distributed import forget_sharding_decisions
+from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.internals.dynamo import strict_compiler
 from rankwise.parity.capture.evidence import Evidence
 from rankwise.parity.capture.taps import Taps
@@ -40,7 +40,7 @@ def _locate(taps: Taps, compiles: bool, last: int, stages: Stages) -> Location |
     turns, draws = setup.turns[: last + 1], compiles or not plan.recipe_changes_draws
 
     def tapped(run: ModelRun) -> dict[Key, Value]:
-        forget_sharding_decisions()
+        clear_sharding_cache()
         return [taps.record(functools.partial(run.run, turn)) for turn in turns][-1]
 
     def results(stage: ParallelStage) -> list[Key]:

@@ -14,7 +14,7 @@ from torch import nn
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, default_group, plain_name
 from rankwise.internals.modes import BeforeEachFunction, NoRandomness, float64_throughout, widen, without_modes
-from rankwise.internals.switches import Bypassed, checkpointing_off, compile_off, tf32_off
+from rankwise.internals.switches import CallCounts, compile_off, recomputation_off, tf32_off
 from rankwise.parity.budget import Budget, GpuBudget, GpuRoom, Room
 from rankwise.parity.capture import live
 from rankwise.parity.capture.evidence import Evidence
@@ -71,7 +71,7 @@ class Setup:
         weights = () if recipe.eval else loss_weights(calls, self.world, is_joined)
         self.calls = Calls(calls, self.world.data_rank, is_joined, loss_weights=weights)
         self.turns = schedule(len(self.calls.calls), not recipe.eval, recipe.steps)
-        self.casts, self.bypassed = Casts(), Bypassed()
+        self.casts, self.bypassed = Casts(), CallCounts()
         self.idle_autocast = False
         # Why the references run on the CPU although the ranks have GPUs, if they do.
         self.gpu_shortage: str | None = None
@@ -199,7 +199,7 @@ class Setup:
             float64_throughout if version.float64 else self._autocast,
             *_randomness(version.draws),
             functools.partial(compile_off, self.bypassed),
-            functools.partial(checkpointing_off, self.bypassed),
+            functools.partial(recomputation_off, self.bypassed),
         ]
         if self.gpu_shortage and not version.float64:
             contexts.append(functools.partial(BeforeEachFunction, self._refuse_autocast))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rankwise.internals.distributed import forget_sharding_decisions
+from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.parity.capture import live
 from rankwise.parity.capture.table import Table
 from rankwise.parity.errors import model_code
@@ -220,7 +220,7 @@ class CompiledStage(ParallelStage):
 
     def _baseline(self, turn: Turn) -> Baseline:
         baseline = replace(super()._baseline(turn), twin=self.twin.pieces(turn))
-        forget_sharding_decisions()
+        clear_sharding_cache()
         return replace(baseline, agrees_with=()) if self.plan.recipe_changes_draws else baseline
 
     def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rankwise.internals.distributed import whole
+from rankwise.internals.distributed import full_tensor
 from rankwise.internals.trees import tensors
 from rankwise.parity.capture.scratch import Scratch
 from rankwise.parity.case import Call, Case, split_call
@@ -73,7 +73,7 @@ def _step(subject: ModelRun, call: Call, training: bool) -> None:
     with subject.surroundings(training):
         output = subject.model(*args, **kwargs)
         terms = [subject.loss(output)] if subject.loss else [tensor for _, tensor in tensors(output)]
-        if sums := [whole(term.sum()).real for term in terms if term.requires_grad]:
+        if sums := [full_tensor(term.sum()).real for term in terms if term.requires_grad]:
             with subject.device.without_autocast():
                 sum(sums[1:], sums[0]).backward()
     subject.device.finish_step()

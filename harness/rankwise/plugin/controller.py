@@ -13,32 +13,32 @@ import pytest
 
 from rankwise.plugin import private
 from rankwise.plugin.early_start import EarlyStart
-from rankwise.plugin.imports import ImportWatcher, context_of
+from rankwise.plugin.imports import ImportWatcher, import_state_of
 from rankwise.plugin.in_rank import Expectation, RunItem, Warned
-from rankwise.plugin.marker import COLLECTED_AS, MEMBER, RanksSpec, read_spec, refuse_torchs_harness, torchs_base
+from rankwise.plugin.marker import COLLECTED_AS, RANK_CONTEXT, RanksSpec, read_spec, refuse_torchs_harness, torchs_base
 from rankwise.plugin.merge import Merger
 from rankwise.plugin.needs import parts_to_warm
 from rankwise.plugin.rank_session import PytestEntry
 from rankwise.plugin.reruns import run_with_reruns
 from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
-from rankwise.ranks.ending import Ending, RankLog
 from rankwise.ranks.host import this_startup
+from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.machine import BackendPolicy, usable_cores
 from rankwise.ranks.output import LinePrefixer
 from rankwise.ranks.pool import Pool
 from rankwise.ranks.protocol import Startup
 from rankwise.ranks.seeds import new_job_seed, new_run_seed
-from rankwise.ranks.torchrun import Launch
+from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import UsageError
 
 STARTUP = pytest.StashKey[Startup]()
 _NEW_BECAUSE = "rankwise_new_because"
-_LAUNCH = pytest.StashKey[Launch | None]()
+_LAUNCH = pytest.StashKey[TorchrunLaunch | None]()
 
 
 def note_startup(config: pytest.Config) -> None:
     """Before any of the project's code has run in this process."""
-    config.stash[_LAUNCH] = Launch.claim()
+    config.stash[_LAUNCH] = TorchrunLaunch.claim()
     arguments = (f"--rootdir={config.rootpath}", *map(str, config.invocation_params.args))
     config.stash[STARTUP] = this_startup(PytestEntry(arguments))
     config.pluginmanager.register(ImportWatcher(), "rankwise-imports")
@@ -80,12 +80,12 @@ def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) ->
     for_results = {
         "rerun": rerun,
         "torch_paths": sorted({log.torch_path for log in logs if log.torch_path}),
-        "backend": logs[0].seat.backend,
-        "devices": [log.seat.device for log in logs],
+        "backend": logs[0].config.backend,
+        "devices": [log.config.device for log in logs],
         "failing_rank": failing_rank,
-        "collectives_on": sorted({backend for log in logs for backend in log.traffic.backends}),
+        "collectives_on": sorted({backend for log in logs for backend in log.comm_log.backends}),
     }
-    return {"rankwise": for_results, _NEW_BECAUSE: next((log.new_because for log in logs if log.new_because), None)}
+    return {"rankwise": for_results, _NEW_BECAUSE: next((log.spawn_reason for log in logs if log.spawn_reason), None)}
 
 
 def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
@@ -106,7 +106,7 @@ def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
 
 
 class Controller:
-    def __init__(self, config: pytest.Config, launch: Launch | None) -> None:
+    def __init__(self, config: pytest.Config, launch: TorchrunLaunch | None) -> None:
         self.config = config
         self.launch = launch
         self.policy = BackendPolicy(config.getoption("ranks_backend"), config.getoption("ranks_share_gpus"))
@@ -167,7 +167,7 @@ class Controller:
                 self.launch.announce(int(session.exitstatus))
 
     def _runs_on_ranks(self, item: pytest.Item) -> bool:
-        if MEMBER in self.config.stash or not item.get_closest_marker("ranks"):
+        if RANK_CONTEXT in self.config.stash or not item.get_closest_marker("ranks"):
             return False
         # Neither an unconditional skip nor `--setup-plan` runs any of the test's code.
         return not item.get_closest_marker("skip") and not self.config.getoption("setupplan")
@@ -205,22 +205,22 @@ class Controller:
             if self.refusal or not spec:
                 raise UsageError(self.refusal or "the ranks marker was added after collection")
             refuse_torchs_harness(item)
-            ending = self._start(item, spec, live, seed)
+            job_result = self._start(item, spec, live, seed)
         except UsageError as error:
             return _refused(item, str(error))
         finally:
             if live:
                 live.flush()
-        self._pass_on_warnings(item, ending)
-        merger = Merger(item, ending, rerun_command(item, seed), started)
+        self._pass_on_warnings(item, job_result)
+        merger = Merger(item, job_result, rerun_command(item, seed), started)
         reports = merger.reports(with_output=self.config.getoption("capture") != "no")
-        if (conflict := self._accept_expectations(ending)) and reports[-2].passed:
+        if (conflict := self._accept_expectations(job_result)) and reports[-2].passed:
             reports[-2].outcome, reports[-2].longrepr = "failed", conflict
         for report in reports:
-            vars(report).update(rank_facts(ending.logs, merger.rerun, merger.failing_rank))
+            vars(report).update(rank_facts(job_result.logs, merger.rerun, merger.failing_rank))
         return reports
 
-    def _start(self, item: pytest.Item, spec: RanksSpec, live: LinePrefixer | None, seed: int) -> Ending:
+    def _start(self, item: pytest.Item, spec: RanksSpec, live: LinePrefixer | None, seed: int) -> JobResult:
         names = tuple(getattr(node, "originalname", node.name) for node in item.listchain())
         worker_input = getattr(self.config, "workerinput", None)
         call_id = item.callspec.id if hasattr(item, "callspec") else None
@@ -230,12 +230,12 @@ class Controller:
         options = {
             "seed": seed,
             "spawn": self.config.getoption("ranks_spawn") or spec.spawn,
-            "context": context_of(item),
+            "imports": import_state_of(item),
         }
         return self.pool.run(task, spec.shape.world_size, folder, spec.timeout, parts_to_warm(item), live, **options)
 
-    def _pass_on_warnings(self, item: pytest.Item, ending: Ending) -> None:
-        warned = [note.data for log in ending.logs for note in log.notes if isinstance(note, Warned)]
+    def _pass_on_warnings(self, item: pytest.Item, job_result: JobResult) -> None:
+        warned = [note.data for log in job_result.logs for note in log.messages if isinstance(note, Warned)]
         for data in {(w["message_str"], w["filename"], w["lineno"]): w for w in warned}.values():
             from xdist.workermanage import unserialize_warning_message
 
@@ -246,11 +246,11 @@ class Controller:
             arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
-    def _accept_expectations(self, ending: Ending) -> str | None:
+    def _accept_expectations(self, job_result: JobResult) -> str | None:
         """Rewrite each inline expectation once. Returns a complaint if the ranks want different texts."""
         wanted: dict[tuple[str, int], dict[int, str]] = {}
-        for log in ending.logs:
-            for note in log.notes:
+        for log in job_result.logs:
+            for note in log.messages:
                 if isinstance(note, Expectation):
                     wanted.setdefault((note.path, note.line), {})[log.rank] = note.actual
         for (path, line), texts in wanted.items():

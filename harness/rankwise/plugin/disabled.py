@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from rankwise.ci.disabled import Entry, platforms_here, read_list, reenabled_issues
-from rankwise.plugin.marker import MEMBER
+from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.results import DISABLED_REASON, deselect
 from rankwise.records.errors import UsageError
 
@@ -67,7 +67,7 @@ class Disabler:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if not self.reruns or self.repeating or MEMBER in item.config.stash:
+        if not self.reruns or self.repeating or RANK_CONTEXT in item.config.stash:
             return None
         self.repeating = True
         try:

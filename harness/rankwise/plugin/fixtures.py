@@ -11,35 +11,35 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
 
-    from rankwise.ranks.member import Member
+    from rankwise.ranks.rank_context import RankContext
 
 SHAPE = pytest.StashKey[MeshShape]()
 
 
-def _member(request: pytest.FixtureRequest) -> "Member":
-    from rankwise.plugin.marker import MEMBER
+def _rank_context(request: pytest.FixtureRequest) -> "RankContext":
+    from rankwise.plugin.marker import RANK_CONTEXT
 
-    if MEMBER not in request.config.stash:
+    if RANK_CONTEXT not in request.config.stash:
         pytest.fail(f"the fixture {request.fixturename!r} needs @pytest.mark.ranks on the test", pytrace=False)
-    return request.config.stash[MEMBER]
+    return request.config.stash[RANK_CONTEXT]
 
 
 @pytest.fixture(scope="session")
 def rank(request: pytest.FixtureRequest) -> int:
     """This process's rank in the default process group."""
-    return _member(request).seat.rank
+    return _rank_context(request).config.rank
 
 
 @pytest.fixture(scope="session")
 def world_size(request: pytest.FixtureRequest) -> int:
     """The number of ranks that run this test."""
-    return _member(request).seat.world_size
+    return _rank_context(request).config.world_size
 
 
 @pytest.fixture(scope="session")
 def device(request: pytest.FixtureRequest) -> "torch.device":
     """This rank's GPU under NCCL, or the CPU under Gloo."""
-    return _member(request).device
+    return _rank_context(request).device
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +47,7 @@ def mesh(request: pytest.FixtureRequest) -> "DeviceMesh":
     """The marker's mesh. `ranks(N)` has the one axis `dp`."""
     from torch.distributed.device_mesh import init_device_mesh
 
-    device_type = _member(request).device.type
+    device_type = _rank_context(request).device.type
     names, sizes = zip(*request.config.stash[SHAPE].axes, strict=True)
     return init_device_mesh(device_type, sizes, mesh_dim_names=names)
 
@@ -55,4 +55,4 @@ def mesh(request: pytest.FixtureRequest) -> "DeviceMesh":
 @pytest.fixture(scope="session")
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
     """One empty folder for all of this test's ranks on a machine. `tmp_path` is each rank's own."""
-    return _member(request).shared_folder
+    return _rank_context(request).shared_folder

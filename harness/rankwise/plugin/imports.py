@@ -13,10 +13,10 @@ from types import FunctionType, ModuleType
 import pytest
 
 from rankwise.internals.imports import is_library
-from rankwise.ranks.protocol import Context
+from rankwise.ranks.protocol import ImportState
 from rankwise.ranks.variables import changes_between
 
-_CONTEXT = pytest.StashKey[Context]()
+_IMPORT_STATE = pytest.StashKey[ImportState]()
 
 
 class ImportWatcher:
@@ -38,19 +38,19 @@ class ImportWatcher:
             return (yield)
         self._shared |= self._take_changes()
         report = yield
-        collector.stash[_CONTEXT] = Context(self._shared | self._take_changes(), tuple(sys.path))
+        collector.stash[_IMPORT_STATE] = ImportState(self._shared | self._take_changes(), tuple(sys.path))
         return report
 
 
-def context_of(item: pytest.Item, with_conftests: bool = True) -> Context:
+def import_state_of(item: pytest.Item, with_conftests: bool = True) -> ImportState:
     module = item.getparent(pytest.Module)
     if module is None:
-        return Context()
+        return ImportState()
     plugins = item.config.pluginmanager.get_plugins() if with_conftests else ()
     conftests = [each for each in plugins if Path(getattr(each, "__file__", None) or "").name == "conftest.py"]
     above = [each for each in conftests if Path(each.__file__).parent in module.path.parents]
     above.sort(key=lambda conftest: len(conftest.__file__))
-    return replace(module.stash.get(_CONTEXT, Context()), libraries=_libraries_of(*above, module.obj))
+    return replace(module.stash.get(_IMPORT_STATE, ImportState()), libraries=_libraries_of(*above, module.obj))
 
 
 @functools.cache

@@ -13,9 +13,9 @@ from rankwise.internals.startup import hide_structured_trace
 from rankwise.plugin import private
 from rankwise.plugin.examples import keep_in_step
 from rankwise.plugin.fixtures import SHAPE
-from rankwise.plugin.marker import MEMBER
+from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.reruns import ERROR
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
@@ -69,19 +69,19 @@ class RunItem:
     # That of the xdist worker which runs it.
     worker_input: dict[str, Any] | None
 
-    def __call__(self, member: Member, item: pytest.Item) -> None:
+    def __call__(self, context: RankContext, item: pytest.Item) -> None:
         config = item.config
-        config.stash[MEMBER], config.stash[SHAPE] = member, self.shape
-        _take_over(config, member)
-        member.join()
+        config.stash[RANK_CONTEXT], config.stash[SHAPE] = context, self.shape
+        _take_over(config, context)
+        context.init_process_group()
         hide_structured_trace()
-        keep_in_step(item, member.seed)
+        keep_in_step(item, context.seed)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
 
 class _Relay:
-    def __init__(self, config: pytest.Config, member: Member) -> None:
-        self.config, self.member = config, member
+    def __init__(self, config: pytest.Config, context: RankContext) -> None:
+        self.config, self.context = config, context
         self.called = False
 
     @pytest.hookimpl(tryfirst=True)
@@ -90,7 +90,7 @@ class _Relay:
         try:
             private.report_stray_exceptions(self.config)
         except Exception as error:
-            self.member.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
+            self.context.fail("".join(traceback.format_exception_only(error)).strip(), traceback.format_exc())
         return True
 
     @pytest.hookimpl(tryfirst=True)
@@ -102,32 +102,32 @@ class _Relay:
     # pytest-timeout's signal cannot interrupt a collective, so the controller keeps its time.
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, settings: Any) -> bool:
-        self.member.limit_time(settings.timeout)
+        self.context.limit_time(settings.timeout)
         return True
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_cancel_timer(self) -> bool:
-        self.member.limit_time(None)
+        self.context.limit_time(None)
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         reported = Reported(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
-        self.member.note(reported)
+        self.context.send(reported)
         if is_subtest(report):
             return
         if (report.failed and not passed_unexpectedly(report)) or (report.skipped and hasattr(report, "wasxfail")):
             crash = getattr(report.longrepr, "reprcrash", None)
             summary = crash.message if crash else report.longreprtext or str(getattr(report, "wasxfail", ""))
-            self.member.fail(summary, at=report.stop, payload=report.when, expected=report.skipped)
+            self.context.fail(summary, at=report.stop, payload=report.when, expected=report.skipped)
         elif report.skipped:
-            self.member.withdraw()
+            self.context.mark_skipped()
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         """The controller has the warnings of configuration and collection already."""
         if when == "runtest":
             from xdist.remote import serialize_warning_message
 
-            self.member.note(Warned(serialize_warning_message(warning_message)))
+            self.context.send(Warned(serialize_warning_message(warning_message)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
@@ -164,21 +164,21 @@ def _plain(value: object) -> object:
     return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 
-def _take_over(config: pytest.Config, member: Member) -> None:
+def _take_over(config: pytest.Config, context: RankContext) -> None:
     """Send the reports to the controller alone, and keep out of its temporary folders."""
     private.unhook(config, _REPORTING_HOOKS)
-    config.pluginmanager.register(_Relay(config, member))
-    own = Path(member.seat.folder, f"rank{member.seat.rank}")
+    config.pluginmanager.register(_Relay(config, context))
+    own = Path(context.config.folder, f"rank{context.config.rank}")
     own.mkdir()
     private.move_temporary_folders(config, own)
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        _forward_expectations(member)
+        _forward_expectations(context)
 
 
-def _forward_expectations(member: Member) -> None:
+def _forward_expectations(context: RankContext) -> None:
     import expecttest
 
     def forward(pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:
-        member.note(Expectation(pos.filename, pos.lineno, actual))
+        context.send(Expectation(pos.filename, pos.lineno, actual))
 
     expecttest._accept_output = forward

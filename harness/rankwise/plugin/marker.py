@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import pytest
 
-from rankwise.ranks.member import Member
 from rankwise.ranks.pool import DEFAULT_TIMEOUT, checked_timeout
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape, rank_count
 
 # The name of a plugin that only a rank's pytest has.
 RANK_SESSION = "rankwise-rank-session"
 # Set only in a rank.
-MEMBER = pytest.StashKey[Member]()
+RANK_CONTEXT = pytest.StashKey[RankContext]()
 # The node id as collected; xdist's loadgroup changes it later.
 COLLECTED_AS = pytest.StashKey[str]()
 TORCHS_HARNESS = "torch.testing._internal.common_distributed"
@@ -97,6 +97,6 @@ class MarkerReader:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         # Another plugin may have taken over the protocol; one process alone must not pass for several ranks.
-        if item.get_closest_marker("ranks") and MEMBER not in item.config.stash:
+        if item.get_closest_marker("ranks") and RANK_CONTEXT not in item.config.stash:
             pytest.fail("this `ranks` test was about to run in the pytest process itself, not on ranks", pytrace=False)
         return (yield)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import pytest
 
 from rankwise.plugin.in_rank import Reported, is_subtest
-from rankwise.ranks.ending import Ending, Fault
+from rankwise.ranks.job_result import JobResult, RankFailure
 from rankwise.records.mesh import name_ranks
 
 Phase = Literal["setup", "call", "teardown"]
@@ -15,13 +15,13 @@ PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 
 
 class Merger:
-    def __init__(self, item: pytest.Item, ending: Ending, rerun: str, started: float) -> None:
-        self.item, self.ending, self.rerun, self.started = item, ending, rerun, started
+    def __init__(self, item: pytest.Item, job_result: JobResult, rerun: str, started: float) -> None:
+        self.item, self.job_result, self.rerun, self.started = item, job_result, rerun, started
         config = item.config
         self.received: list[tuple[int, pytest.TestReport]] = [
             (log.rank, config.hook.pytest_report_from_serializable(config=config, data=note.data))
-            for log in ending.logs
-            for note in log.notes
+            for log in job_result.logs
+            for note in log.messages
             if isinstance(note, Reported)
         ]
         self.phases = {(rank, r.when): r for rank, r in self.received if not is_subtest(r)}
@@ -35,10 +35,10 @@ class Merger:
 
     def reports(self, with_output: bool) -> list[pytest.TestReport]:
         """Setup, call (unless setup ended the test) and teardown, with any subtests before the call."""
-        faults = self.ending.faults
-        tearing_down = [f for f in faults if f.payload == "teardown" and not f.consequence]
-        tearing_down.sort(key=lambda fault: fault.expected)
-        earlier = [f for f in faults if f not in tearing_down]
+        failures = self.job_result.failures
+        tearing_down = [f for f in failures if f.payload == "teardown" and not f.consequence]
+        tearing_down.sort(key=lambda failure: failure.expected)
+        earlier = [f for f in failures if f not in tearing_down]
         if tearing_down and self._all_reported(self.last_phase):
             earlier = [f for f in earlier if not f.consequence]
         decisive = self._decide(earlier)
@@ -53,22 +53,22 @@ class Merger:
             report.sections = sections if report is decisive or report is reports[-1] else []
         return reports
 
-    def _decide(self, faults: list[Fault]) -> pytest.TestReport:
-        causes = [fault for fault in faults if not fault.consequence]
-        unexpected = [fault for fault in causes if not fault.expected]
+    def _decide(self, failures: list[RankFailure]) -> pytest.TestReport:
+        causes = [failure for failure in failures if not failure.consequence]
+        unexpected = [failure for failure in causes if not failure.expected]
         if unexpected:
             return self._blame(unexpected[0])
         if self.skips:
             skipped = [report for (rank, _), report in self.phases.items() if rank in self.skips and report.skipped]
-            if len(self.skips) == len(self.ending.logs) and not faults:
+            if len(self.skips) == len(self.job_result.logs) and not failures:
                 return skipped[0]
             self.failing_rank = min(self.skips)
             reason = self.skips[self.failing_rank]
             return self._failed("call", f"{name_ranks(self.skips)} skipped ({reason}), but the other ranks went on")
         if causes:
             return self.phases[causes[0].rank, causes[0].payload]
-        if faults:
-            return self._blame(faults[0])
+        if failures:
+            return self._blame(failures[0])
         if not self._all_reported(self.last_phase):
             return self._failed("call", "a rank did not run the test")
         for (rank, when), report in self.phases.items():
@@ -76,39 +76,41 @@ class Merger:
                 self.failing_rank = rank
                 return report
         # A failed teardown may have left collectives out, and is reported in its own right.
-        if not self.ending.faults and (parting := self.ending.parting()):
-            return self._failed("call", parting)
+        if not self.job_result.failures and (mismatch := self.job_result.collective_mismatch()):
+            return self._failed("call", mismatch)
         return self._passed(self.last_phase)
 
     def _all_reported(self, phase: Phase) -> bool:
-        return all((log.rank, phase) in self.phases for log in self.ending.logs)
+        return all((log.rank, phase) in self.phases for log in self.job_result.logs)
 
-    def _blame(self, fault: Fault) -> pytest.TestReport:
-        self.failing_rank = fault.rank
-        who = f"rank {fault.rank}"
-        report = self.phases.get((fault.rank, fault.payload))
+    def _blame(self, failure: RankFailure) -> pytest.TestReport:
+        self.failing_rank = failure.rank
+        who = f"rank {failure.rank}"
+        report = self.phases.get((failure.rank, failure.payload))
         if report is None:
-            return self._failed("call", fault.headline, fault.detail, fault)
-        if fault.consequence:
+            return self._failed("call", failure.headline, failure.detail, failure)
+        if failure.consequence:
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         text: Any = report.longrepr
         if crash := getattr(text, "reprcrash", None):
             crash.message = f"{who}: {crash.message}"
-            text.addsection(f"{who} failed first", self._context(fault))
+            text.addsection(f"{who} failed first", self._context(failure))
         else:
-            report.longrepr = f"{who}: {text}\n\n{self._context(fault)}"
+            report.longrepr = f"{who}: {text}\n\n{self._context(failure)}"
         return report
 
-    def _context(self, cause: Fault | None) -> str:
+    def _context(self, cause: RankFailure | None) -> str:
         skips = [f"rank {rank}: skipped ({reason})" for rank, reason in self.skips.items()]
-        return "\n".join([*skips, *self.ending.aftermath(cause), f"rerun: {self.rerun}"])
+        return "\n".join([*skips, *self.job_result.secondary_failures(cause), f"rerun: {self.rerun}"])
 
-    def _failed(self, when: Phase, headline: str, detail: str = "", cause: Fault | None = None) -> pytest.TestReport:
+    def _failed(
+        self, when: Phase, headline: str, detail: str = "", cause: RankFailure | None = None
+    ) -> pytest.TestReport:
         return self._fail(self._passed(when), headline, detail, cause)
 
     def _fail(
-        self, report: pytest.TestReport, headline: str, detail: str = "", cause: Fault | None = None
+        self, report: pytest.TestReport, headline: str, detail: str = "", cause: RankFailure | None = None
     ) -> pytest.TestReport:
         vars(report).pop("wasxfail", None)
         report.outcome = "failed"
@@ -138,7 +140,7 @@ class Merger:
                 yield report
 
     def _sections(self, with_output: bool) -> Iterator[tuple[str, str]]:
-        for log in self.ending.logs:
+        for log in self.job_result.logs:
             for stream, data in (("stdout", log.stdout), ("stderr", log.stderr)):
                 if data and with_output:
                     notice = f"[the first {log.cut[stream]:,} bytes were cut]\n" if log.cut[stream] else ""

@@ -15,7 +15,7 @@ import pytest
 from rankwise.plugin import private
 from rankwise.plugin.in_rank import RunItem
 from rankwise.plugin.marker import COLLECTED_AS, RANK_SESSION
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 
 # The controller has acted on these. Again in a rank, they would start workers, or empty files and folders.
 _OPTIONS_IN_A_RANK = {
@@ -29,33 +29,33 @@ _OPTIONS_IN_A_RANK = {
 class PytestEntry:
     arguments: tuple[str, ...]
 
-    def __call__(self, become_rank: Callable[[], Member]) -> None:
+    def __call__(self, become_rank: Callable[[], RankContext]) -> None:
         session = _RankSession(become_rank)
         status = pytest.main(list(self.arguments), plugins=[session])
-        if session.member is None:
+        if session.context is None:
             sys.exit(status)
         summary = f"this rank could not collect the test (pytest's exit status: {int(status)})"
         hint = "Each rank imports the test's module for itself, so the test's id must be the same in every process."
-        session.member.fail(summary, "\n".join(session.errors) or hint)
-        session.member.finish()
+        session.context.fail(summary, "\n".join(session.errors) or hint)
+        session.context.finish()
 
 
 class _RankSession:
-    def __init__(self, become_rank: Callable[[], Member]) -> None:
+    def __init__(self, become_rank: Callable[[], RankContext]) -> None:
         self.__name__ = RANK_SESSION
         self.become_rank = become_rank
-        self.member: Member | None = None
+        self.context: RankContext | None = None
         self.item: pytest.Item | None = None
         self.errors: list[str] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
         private.skip_plugins_without_fixtures(early_config)
-        self.member = self.become_rank()
-        task = self.member.task
+        self.context = self.become_rank()
+        task = self.context.task
         if not isinstance(task, RunItem):
             private.stop_rewriting_asserts(early_config)
-            self.member.run_task()
+            self.context.run_task()
         self.task = task
         vars(early_config.known_args_namespace).update(_OPTIONS_IN_A_RANK)
         return (yield)
@@ -95,9 +95,9 @@ class _RankSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        if self.item and self.member:
+        if self.item and self.context:
             private.redirect_terminal(session.config, self.terminal)
-            self.member.run_task(self.item)
+            self.context.run_task(self.item)
         return True
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

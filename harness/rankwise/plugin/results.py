@@ -16,7 +16,7 @@ from rankwise.plugin.in_rank import SIGNATURE
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
 from rankwise.records.result_log import ResultLog
-from rankwise.records.results import Result, Shard
+from rankwise.records.results import Result, RunShard
 from rankwise.records.signature import signature
 
 DISABLED_REASON = "on the disabled list: "
@@ -32,7 +32,7 @@ def mark_start(config: pytest.Config) -> None:
     is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
     if options.ranks_results and not (is_follower or _is_xdist_worker() or _is_idle(options)):
         config.stash[_LOG] = _open_log(config, options)
-        config.stash[_LOG].mark()
+        config.stash[_LOG].write_placeholder()
 
 
 def _is_xdist_worker() -> bool:
@@ -46,7 +46,7 @@ def _is_idle(options: argparse.Namespace) -> bool:
 
 
 def _open_log(config: pytest.Config, options: argparse.Namespace) -> ResultLog:
-    shard = Shard.parse(options.ranks_shard) if options.ranks_shard else None
+    shard = RunShard.parse(options.ranks_shard) if options.ranks_shard else None
     return ResultLog(
         config.invocation_params.dir / options.ranks_results, options.ranks_resume, version("torch"), shard
     )
@@ -54,7 +54,7 @@ def _open_log(config: pytest.Config, options: argparse.Namespace) -> ResultLog:
 
 def install(config: pytest.Config) -> None:
     path, resume, shard = (config.getoption(f"ranks_{name}") for name in ("results", "resume", "shard"))
-    shard = shard and Shard.parse(shard)
+    shard = shard and RunShard.parse(shard)
     if resume and not path:
         raise UsageError("--ranks-resume needs --ranks-results FILE")
     # A worker takes the leader's list, since the file grows while workers collect.
@@ -91,7 +91,7 @@ def deselect(config: pytest.Config, items: list[pytest.Item], keep: Callable[[py
 class Selector:
     """Runs wherever tests are collected and run."""
 
-    def __init__(self, shard: Shard | None, done: set[str]) -> None:
+    def __init__(self, shard: RunShard | None, done: set[str]) -> None:
         self.shard, self.done = shard, done
         self.emptied = False
 
@@ -140,7 +140,7 @@ class Recorder:
         # A worker takes a separate word that is a file for a test's path, so that file must wait for the workers.
         is_separate_word = config.getoption("ranks_results") in config.invocation_params.args
         if config.getoption("tx", None) and is_separate_word and not log.had_results:
-            log.withdraw()
+            log.remove_placeholder()
         else:
             log.begin()
 

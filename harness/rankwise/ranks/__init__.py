@@ -1,1 +1,1 @@
-"""Start N processes, join them in a group, watch them, and say how they ended."""
+"""Job N processes, join them in a group, watch them, and say how they ended."""

@@ -16,13 +16,13 @@ from typing import Protocol
 
 from rankwise.ranks import interpreter
 from rankwise.ranks.processes import kill_group
-from rankwise.ranks.protocol import Chunk, Context, Event, Exited, Order, Start, Started, Startup, Unsuited
+from rankwise.ranks.protocol import Chunk, Command, Event, Exited, ImportState, Job, ParentIsStale, Started, Startup
 
 
 class Host(Protocol):
     """Where a job's ranks run: one machine, or every node of a torchrun launch."""
 
-    def send(self, command: Start | Order) -> None: ...
+    def send(self, command: Job | Command) -> None: ...
 
     def poll(self, seconds: float) -> list[Event]: ...
 
@@ -38,13 +38,13 @@ def this_startup(entry: interpreter.Entry = interpreter.run_task, lifeline: str 
 
 
 class _Parent:
-    def __init__(self, startup: Startup, hash_seed: int, context: Context) -> None:
+    def __init__(self, startup: Startup, hash_seed: int, imports: ImportState) -> None:
         self.control, theirs = Pipe()
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             interpreter.command("parent", str(theirs.fileno())),
             pass_fds=[theirs.fileno()],
-            env=interpreter.with_hash_seed(startup.environment_in(context), hash_seed),
+            env=interpreter.with_hash_seed(startup.environment_in(imports), hash_seed),
             cwd=startup.directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -54,16 +54,16 @@ class _Parent:
         )
         theirs.close()
         # Its part of the current job, and for each rank that has not exited, the process id once that is known.
-        self.job: Start | None = None
+        self.job: Job | None = None
         self.running: dict[int, int | None] = {}
-        self.send((startup, context))
+        self.send((startup, imports))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(ConnectionError):  # `poll` reports the parent's death.
             self.control.send(message)
 
-    def start(self, job: Start) -> None:
-        self.job, self.running = job, {seat.rank: None for seat in job.seats}
+    def start(self, job: Job) -> None:
+        self.job, self.running = job, {config.rank: None for config in job.configs}
         self.send(job)
 
     def end(self) -> list[Event]:
@@ -91,29 +91,29 @@ class LocalHost:
     def __init__(self, startup: Startup) -> None:
         self._startup = startup
         self._parents: dict[int, _Parent] = {}
-        self._job: Start | None = None
+        self._job: Job | None = None
 
-    def start_parents(self, hash_seeds: Iterable[int], context: Context) -> None:
+    def start_parents(self, hash_seeds: Iterable[int], imports: ImportState) -> None:
         for hash_seed in hash_seeds:
             # An idle parent says nothing, so anything to read is the end of the stream.
             if hash_seed in self._parents and self._parents[hash_seed].control.poll():
                 self._parents.pop(hash_seed).end()
             if hash_seed not in self._parents:
-                self._parents[hash_seed] = _Parent(self._startup, hash_seed, context)
+                self._parents[hash_seed] = _Parent(self._startup, hash_seed, imports)
 
-    def send(self, command: Start | Order) -> None:
-        if not isinstance(command, Start):
+    def send(self, command: Job | Command) -> None:
+        if not isinstance(command, Job):
             for parent in self._busy().values():
                 parent.send(command)
             return
         self._job = command
-        self.start_parents([seat.hash_seed for seat in command.seats], command.context)
+        self.start_parents([config.hash_seed for config in command.configs], command.imports)
         # A parent with no rank in this job loads its libraries too, for the larger job that often follows.
         for hash_seed, parent in self._parents.items():
-            seats = tuple(seat for seat in command.seats if seat.hash_seed == hash_seed)
+            configs = tuple(config for config in command.configs if config.hash_seed == hash_seed)
             is_news = parent.job is None or parent.job.warm != command.warm
-            if seats or is_news:
-                parent.start(replace(command, seats=seats, task=command.task if seats else b""))
+            if configs or is_news:
+                parent.start(replace(command, configs=configs, task=command.task if configs else b""))
 
     def poll(self, seconds: float) -> list[Event]:
         busy = self._busy()
@@ -126,13 +126,13 @@ class LocalHost:
     def _receive(self, hash_seed: int) -> list[Event]:
         parent = self._parents[hash_seed]
         try:
-            event: Event | Unsuited = parent.control.recv()
+            event: Event | ParentIsStale = parent.control.recv()
         except (EOFError, OSError):
             return self._parents.pop(hash_seed).end()
-        if isinstance(event, Unsuited):
+        if isinstance(event, ParentIsStale):
             assert parent.job
             self._parents.pop(hash_seed).end()
-            self.start_parents([hash_seed], parent.job.context)
+            self.start_parents([hash_seed], parent.job.imports)
             self._parents[hash_seed].start(replace(parent.job, is_for_new_parent=True))
             return []
         if isinstance(event, Started):
@@ -146,7 +146,7 @@ class LocalHost:
 
     def _remove_scratch(self) -> None:
         if self._job:
-            shutil.rmtree(self._job.seats[0].scratch, ignore_errors=True)
+            shutil.rmtree(self._job.configs[0].scratch, ignore_errors=True)
 
     def abandon(self) -> list[Event]:
         return [event for hash_seed in self._busy() for event in self._parents.pop(hash_seed).end()]

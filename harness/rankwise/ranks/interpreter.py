@@ -17,14 +17,14 @@ from rankwise.ranks.shutdown import skip_earlier_destructors
 from rankwise.ranks.variables import ReadVariables, set_environment
 
 if TYPE_CHECKING:
-    from rankwise.ranks.member import Member
+    from rankwise.ranks.rank_context import RankContext
 
 # What an interpreter does first. It calls its argument, which returns only in a rank, and then runs that rank's task.
-Entry = Callable[[Callable[[], "Member"]], object]
+Entry = Callable[[Callable[[], "RankContext"]], object]
 _NAME = "rankwise.ranks.interpreter"
 
 
-def run_task(become_rank: Callable[[], "Member"]) -> NoReturn:
+def run_task(become_rank: Callable[[], "RankContext"]) -> NoReturn:
     become_rank().run_task()
 
 
@@ -42,14 +42,14 @@ def restart_as_new(start: RankStart) -> NoReturn:
     signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
     for descriptor in (start.messages, start.stacks, start.orders):
         os.set_inheritable(descriptor, True)
-    file = Path(start.seat.folder, f"start-{start.seat.rank}")
+    file = Path(start.config.folder, f"start-{start.config.rank}")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(pickle.dumps(start))
     os.chdir(start.startup.directory)
-    os.execve(sys.executable, command("rank", str(file)), with_hash_seed(start.environment, start.seat.hash_seed))
+    os.execve(sys.executable, command("rank", str(file)), with_hash_seed(start.environment, start.config.hash_seed))
 
 
-def _on_roomy_stack(entry: Entry, become_rank: Callable[[], "Member"]) -> None:
+def _on_roomy_stack(entry: Entry, become_rank: Callable[[], "RankContext"]) -> None:
     entry(become_rank)
 
 
@@ -59,23 +59,23 @@ _on_roomy_stack.__code__ = _on_roomy_stack.__code__.replace(co_stacksize=140_000
 
 
 def _main(role: str, source: str) -> None:
-    from rankwise.ranks.member import Member
     from rankwise.ranks.parent import Parent
+    from rankwise.ranks.rank_context import RankContext
 
-    become_rank: Callable[[], Member]
+    become_rank: Callable[[], RankContext]
     if role == "rank":
         start: RankStart = pickle.loads(Path(source).read_bytes())
-        startup, context = start.startup, start.job.context
+        startup, imports = start.startup, start.job.imports
         set_environment(start.environment)
         after_import("torch", lambda torch: skip_earlier_destructors())
-        become_rank = functools.partial(Member, start, None)
+        become_rank = functools.partial(RankContext, start, None)
     else:
         control = Connection(int(source))
-        startup, context = control.recv()
+        startup, imports = control.recv()
         assert isinstance(startup, Startup)
-        set_environment(startup.environment_in(context))
+        set_environment(startup.environment_in(imports))
         become_rank = Parent(control, startup, ReadVariables()).serve
-    sys.path[:], sys.argv[:] = startup.path_in(context), startup.argv
+    sys.path[:], sys.argv[:] = startup.path_in(imports), startup.argv
     _on_roomy_stack(pickle.loads(startup.entry), become_rank)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from rankwise.internals.cuda import cuda_forbids_fork, keep_cuda_forkable
 from rankwise.internals.startup import warm_up, warm_up_torch
-from rankwise.ranks.protocol import Context, Start, Startup
+from rankwise.ranks.protocol import ImportState, Job, Startup
 from rankwise.ranks.variables import ReadVariables, changes_between, set_environment, with_changes
 
 # Its import changes torch: it freezes the backends' flags, for one. So it counts as a package apart.
@@ -21,8 +21,8 @@ def _package(module: str) -> str:
     return _TORCHS_TEST_HELPERS if _IMPORTS_TEST_HELPERS.match(module) else module.partition(".")[0]
 
 
-def _packages(context: Context) -> set[str]:
-    return set(map(_package, context.libraries))
+def _packages(imports: ImportState) -> set[str]:
+    return set(map(_package, imports.libraries))
 
 
 class Libraries:
@@ -45,28 +45,28 @@ class Libraries:
         self._note_imports(before)
         self.is_loaded = True
 
-    def suit(self, context: Context) -> bool:
+    def suit(self, imports: ImportState) -> bool:
         """Whether a fork from here is what a new interpreter would be once it had imported the same."""
         if not self.is_loaded:
             return True
-        loaded = {name: sys.modules[name] for name in context.libraries if name in sys.modules}
-        if any(getattr(module, "__file__", None) != context.libraries[name] for name, module in loaded.items()):
+        loaded = {name: sys.modules[name] for name in imports.libraries if name in sys.modules}
+        if any(getattr(module, "__file__", None) != imports.libraries[name] for name, module in loaded.items()):
             return False
-        return self._for_tests <= _packages(context) and not self.variables.stale_in(self.environment(context))
+        return self._for_tests <= _packages(imports) and not self.variables.stale_in(self.environment(imports))
 
-    def environment(self, context: Context) -> dict[str, str]:
-        return with_changes(self.startup.environment, {**self.variables.written, **context.variables})
+    def environment(self, imports: ImportState) -> dict[str, str]:
+        return with_changes(self.startup.environment, {**self.variables.written, **imports.variables})
 
-    def load(self, job: Start) -> None:
+    def load(self, job: Job) -> None:
         """Take on the job's environment and path, and import what its ranks would."""
-        environment = self.environment(job.context)
+        environment = self.environment(job.imports)
         set_environment(environment)
-        sys.path[:] = self.startup.path_in(job.context)
-        parts = [part for part in (*job.context.libraries, *job.warm) if part not in self._parts]
+        sys.path[:] = self.startup.path_in(job.imports)
+        parts = [part for part in (*job.imports.libraries, *job.warm) if part not in self._parts]
         if job.spawn or self.fork_hazard or not parts:
             return
         self._parts.update(parts)
-        self._for_tests |= {package for package in _packages(job.context) if package not in sys.modules}
+        self._for_tests |= {package for package in _packages(job.imports) if package not in sys.modules}
         gc.disable()
         for part in parts:
             warm_up(part)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from rankwise.ranks.protocol import Seat
+from rankwise.ranks.protocol import RankConfig
 from rankwise.records.files import SCRATCH_VARIABLE
 
 if TYPE_CHECKING:
@@ -16,40 +16,40 @@ if TYPE_CHECKING:
 RECORDED_COLLECTIVES = 20_000
 
 
-def seat_variables(seat: Seat, given: Mapping[str, str]) -> dict[str, str]:
+def rank_variables(config: RankConfig, given: Mapping[str, str]) -> dict[str, str]:
     # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
     asked = given.get("TORCH_FR_BUFFER_SIZE", "")
     return {
-        "RANK": str(seat.rank),
-        "WORLD_SIZE": str(seat.world_size),
-        "LOCAL_RANK": str(seat.local_rank if seat.gpu is None else seat.gpu),
-        "LOCAL_WORLD_SIZE": str(seat.local_world_size),
+        "RANK": str(config.rank),
+        "WORLD_SIZE": str(config.world_size),
+        "LOCAL_RANK": str(config.local_rank if config.gpu is None else config.gpu),
+        "LOCAL_WORLD_SIZE": str(config.local_world_size),
         "TORCH_FR_BUFFER_SIZE": str(max(int(asked) if asked.isdecimal() else 0, RECORDED_COLLECTIVES)),
-        SCRATCH_VARIABLE: str(seat.scratch),
-        **local_settings(seat, given),
+        SCRATCH_VARIABLE: str(config.scratch),
+        **local_settings(config, given),
     }
 
 
-def local_settings(seat: Seat, given: Mapping[str, str]) -> dict[str, str]:
+def local_settings(config: RankConfig, given: Mapping[str, str]) -> dict[str, str]:
     settings: dict[str, str] = {}
-    if seat.one_machine:
+    if config.one_machine:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         # A cluster's NCCL_NET=IB would otherwise demand the network that is switched off here.
         settings.update(
             GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_IB_DISABLE="1", NCCL_NET="Socket"
         )
-    if seat.shares_gpu and given.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
+    if config.shares_gpu and given.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
         # NCCL refuses two ranks on one GPU of one host, so each rank claims to be a host of its own.
-        settings["NCCL_HOSTID"] = f"rankwise-{seat.rank}"
+        settings["NCCL_HOSTID"] = f"rankwise-{config.rank}"
     return settings
 
 
-def interface_between_nodes(seat: Seat, store: "Store") -> str | None:
+def interface_between_nodes(config: RankConfig, store: "Store") -> str | None:
     """Gloo would go by the host's own name, which often means loopback, or a network that the other nodes lack."""
-    assert seat.store
-    host, port, _ = seat.store
+    assert config.store
+    host, port, _ = config.store
     # The first node, too, must take the address at which the others see it.
-    if seat.rank == seat.world_size - 1:
+    if config.rank == config.world_size - 1:
         store.set("first node", str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]))
     return interface_towards(store.get("first node").decode(), port)
 

@@ -17,23 +17,23 @@ from multiprocessing.connection import Connection
 from rankwise.ranks.interpreter import restart_as_new
 from rankwise.ranks.leases import lifeline_is_cut
 from rankwise.ranks.libraries import Libraries
-from rankwise.ranks.member import Member
-from rankwise.ranks.network import seat_variables
+from rankwise.ranks.network import rank_variables
 from rankwise.ranks.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
 from rankwise.ranks.protocol import (
     INSPECT_SIGNAL,
     STREAMS,
     Chunk,
+    Command,
     Exited,
-    Order,
+    Job,
+    ParentIsStale,
+    RankConfig,
     RankStart,
-    Seat,
-    Start,
     Started,
     Startup,
     Stream,
-    Unsuited,
 )
+from rankwise.ranks.rank_context import RankContext
 from rankwise.ranks.variables import ReadVariables
 
 _POLL_SECONDS = 0.1
@@ -54,11 +54,11 @@ class Parent:
         self.libraries = Libraries(startup, variables)
         self.controller = os.getppid()
         self.children: list[_Child] = []
-        self.job: Start | None = None
+        self.job: Job | None = None
         self.selector = selectors.PollSelector()
         self.selector.register(control, selectors.EVENT_READ)
 
-    def serve(self) -> Member:
+    def serve(self) -> RankContext:
         """Be the parent until the controller goes away. This returns only in a forked rank."""
         own_pid = os.getpid()
         try:
@@ -88,32 +88,32 @@ class Parent:
         for key, _ in self.selector.select(0.001 if closing else _POLL_SECONDS):
             if key.data:
                 self.relay(*key.data)
-            elif not isinstance(command := self.control.recv(), Start):
+            elif not isinstance(command := self.control.recv(), Job):
                 self.obey(command)
             elif start := self.start(command):
                 return start
         self.reap()
         return None
 
-    def start(self, job: Start) -> RankStart | None:
-        if not (job.spawn or job.is_for_new_parent or self.libraries.suit(job.context)):
-            if job.seats:
-                self.control.send(Unsuited())
+    def start(self, job: Job) -> RankStart | None:
+        if not (job.spawn or job.is_for_new_parent or self.libraries.suit(job.imports)):
+            if job.configs:
+                self.control.send(ParentIsStale())
             return None
-        self.job = job if job.seats else None
+        self.job = job if job.configs else None
         self.libraries.load(job)
-        for seat in job.seats:
-            if start := self.fork(seat, job):
+        for config in job.configs:
+            if start := self.fork(config, job):
                 return start
         return None
 
-    def fork(self, seat: Seat, job: Start) -> RankStart | None:
+    def fork(self, config: RankConfig, job: Job) -> RankStart | None:
         pipes = {stream: os.pipe() for stream in STREAMS}
         orders, give_orders = os.pipe()
         sys.stdout.flush()
         parent = os.getpid()
         pid = os.fork()
-        child = _Child(seat.rank, pid, give_orders, {stream: ends[0] for stream, ends in pipes.items()})
+        child = _Child(config.rank, pid, give_orders, {stream: ends[0] for stream, ends in pipes.items()})
         outlets = {stream: ends[1] for stream, ends in pipes.items()}
         self.children.append(child)
         if pid == 0:
@@ -121,9 +121,9 @@ class Parent:
             end_with_parent(parent)
             os.dup2(outlets["stdout"], 1)
             os.dup2(outlets["stderr"], 2)
-            environment = self.libraries.environment(job.context)
-            environment |= seat_variables(seat, environment) if job.describes_seat else {}
-            return RankStart(self.startup, job, seat, environment, outlets["messages"], outlets["stacks"], orders)
+            environment = self.libraries.environment(job.imports)
+            environment |= rank_variables(config, environment) if job.describes_seat else {}
+            return RankStart(self.startup, job, config, environment, outlets["messages"], outlets["stacks"], orders)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # Also here, so that the group exists whichever process runs first.
         for fd in (orders, *outlets.values()):
@@ -134,17 +134,17 @@ class Parent:
         self.control.send(Started(child.rank, child.pid))
         return None
 
-    def become_rank(self, start: RankStart) -> Member:
+    def become_rank(self, start: RankStart) -> RankContext:
         self.control.close()
         for child in self.children:
             for fd in (child.orders, *child.pipes.values()):
                 os.close(fd)
         if start.job.spawn or self.libraries.fork_hazard:
-            restart_as_new(replace(start, new_because=None if start.job.spawn else self.libraries.fork_hazard))
+            restart_as_new(replace(start, spawn_reason=None if start.job.spawn else self.libraries.fork_hazard))
         self.libraries.variables.stop()
-        return Member(start, self.libraries.variables)
+        return RankContext(start, self.libraries.variables)
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: Command) -> None:
         for child in self.children:
             with contextlib.suppress(OSError):
                 if order == "kill":
@@ -193,5 +193,5 @@ class Parent:
     def remove_files(self) -> None:
         """When the controller is gone, which would else do it."""
         if self.job:
-            seat = self.job.seats[0]
-            shutil.rmtree(seat.folder if self.job.disposable else seat.scratch, ignore_errors=True)
+            config = self.job.configs[0]
+            shutil.rmtree(config.folder if self.job.disposable else config.scratch, ignore_errors=True)

@@ -8,14 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankwise.ranks.ending import Ending
 from rankwise.ranks.host import Host, LocalHost
+from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
-from rankwise.ranks.protocol import Backend, Context, Seat, Start, Startup
+from rankwise.ranks.protocol import Backend, ImportState, Job, RankConfig, Startup
 from rankwise.ranks.seeds import fixed_hash_seed, hash_seed
-from rankwise.ranks.supervisor import OnNote, OnOutput, Supervisor
-from rankwise.ranks.torchrun import Launch, Leader, follow
+from rankwise.ranks.supervisor import OnMessage, OnOutput, Supervisor
+from rankwise.ranks.torchrun import Leader, TorchrunLaunch, follow
 from rankwise.records.errors import UsageError
 
 DEFAULT_TIMEOUT = 300.0
@@ -33,7 +33,7 @@ class Pool:
     """Pools that name the same `shared` folder take turns at the machine's GPUs and cores."""
 
     def __init__(
-        self, policy: BackendPolicy, startup: Startup, launch: Launch | None = None, shared: Path | None = None
+        self, policy: BackendPolicy, startup: Startup, launch: TorchrunLaunch | None = None, shared: Path | None = None
     ) -> None:
         self.policy = policy
         self.launch = launch
@@ -84,14 +84,14 @@ class Pool:
 
     def start_parents(self, seed: int, ranks: Iterable[int]) -> None:
         """Ahead of the first job, so that they import torch meanwhile."""
-        self._local.start_parents([hash_seed(seed, rank, self._startup.environment) for rank in ranks], Context())
+        self._local.start_parents([hash_seed(seed, rank, self._startup.environment) for rank in ranks], ImportState())
 
     def follow(self) -> int:
         """Under torchrun, in every process but the first: run ranks for the first, and return its exit status."""
         assert self.launch
         return follow(self.launch, self._host)
 
-    def run(self, task: object, world_size: int, folder: Path, *more: Any, **options: Any) -> Ending:
+    def run(self, task: object, world_size: int, folder: Path, *more: Any, **options: Any) -> JobResult:
         """Run a `job` to its end."""
         with self.job(task, world_size, folder, *more, **options) as supervisor:
             return supervisor.run()
@@ -105,40 +105,40 @@ class Pool:
         timeout: float = DEFAULT_TIMEOUT,
         warm: Sequence[str] = (),
         on_output: OnOutput | None = None,
-        on_note: OnNote | None = None,
+        on_message: OnMessage | None = None,
         seed: int = 0,
         spawn: bool = False,
         disposable: bool = False,
-        context: Context | None = None,
+        imports: ImportState | None = None,
         describes_seat: bool = True,
     ) -> Iterator[Supervisor]:
         """`task` on each of `world_size` new ranks, ready to start. `folder` is empty and theirs to use.
 
-        The startup's entry decides what a task is. By default it is called with the rank's `Member`.
+        The startup's entry decides what a task is. By default it is called with the rank's `RankContext`.
         """
-        context = context or Context()
+        imports = imports or ImportState()
         # A `seed_everything` sets PYTHONHASHSEED too late for torchrun's processes, but in time for torch's harness.
-        environment = self._startup.environment if describes_seat else self._startup.environment_in(context)
-        # Without a described seat, ranks pick GPUs themselves, and the caller holds `all_gpus`.
+        environment = self._startup.environment if describes_seat else self._startup.environment_in(imports)
+        # Without a described config, ranks pick GPUs themselves, and the caller holds `all_gpus`.
         leases = describes_seat or not self.uses_gpus
-        with self._seats(world_size, str(folder), timeout, leases) as seats:
-            seeded = tuple(replace(seat, hash_seed=hash_seed(seed, seat.rank, environment)) for seat in seats)
-            job = Start(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, context, describes_seat)
-            yield Supervisor(self._host, job, on_output, on_note)
+        with self._assign_ranks(world_size, str(folder), timeout, leases) as configs:
+            seeded = tuple(replace(config, hash_seed=hash_seed(seed, config.rank, environment)) for config in configs)
+            job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, describes_seat)
+            yield Supervisor(self._host, job, on_output, on_message)
 
     @contextlib.contextmanager
-    def _seats(self, size: int, folder: str, timeout: float, leases: bool = True) -> Iterator[list[Seat]]:
+    def _assign_ranks(self, size: int, folder: str, timeout: float, leases: bool = True) -> Iterator[list[RankConfig]]:
         backend, _ = self.backend_for(size)
         on_gpus = backend != "gloo"
         if isinstance(self._host, Leader):
-            yield self._host.seats(size, backend, self.machine.gpus if on_gpus else 0, folder, timeout)
+            yield self._host.configs(size, backend, self.machine.gpus if on_gpus else 0, folder, timeout)
             return
         kind, total = ("gpu", self.machine.gpus) if on_gpus else ("core", self.machine.cores)
         alone = contextlib.nullcontext(list(range(min(size, total))))
         with lease(self.shared, kind, size, total) if self.shared and leases else alone as slots:
             gpus = [slots[rank % len(slots)] if on_gpus else None for rank in range(size)]
             shares = on_gpus and size > len(slots)
-            yield [Seat(r, size, r, size, backend, gpus[r], shares, True, folder, timeout) for r in range(size)]
+            yield [RankConfig(r, size, r, size, backend, gpus[r], shares, True, folder, timeout) for r in range(size)]
 
     def close(self) -> None:
         self._local.close()

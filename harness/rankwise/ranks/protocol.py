@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rankwise.ranks.variables import Changes, with_changes
-from rankwise.records.traffic import Traffic
+from rankwise.records.comm_log import CommLog
 
 Backend = Literal["gloo", "nccl", "gloo-cuda"]
 # A test that passes on a laptop sends CPU tensors, which NCCL cannot. Given a plain "gloo", a mesh would add NCCL.
 BACKEND_CONFIGS: dict[Backend, str] = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl", "gloo-cuda": "cpu:gloo,cuda:gloo"}
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
-# "ask" gets each rank's `Activity`, and "inspect" its stacks as well.
-Order = Literal["ask", "inspect", "release", "kill"]
+# "ask" gets each rank's `CommState`, and "inspect" its stacks as well.
+Command = Literal["ask", "inspect", "release", "kill"]
 INSPECT_SIGNAL = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankConfig:
     """One rank's place in a job."""
 
     rank: int
@@ -50,7 +50,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Context:
+class ImportState:
     """What one job's ranks start with, beyond the controller's `Startup`."""
 
     variables: Changes = field(default_factory=dict)
@@ -71,28 +71,28 @@ class Startup:
     entry: bytes
     lifeline: str | None
 
-    def environment_in(self, context: Context) -> dict[str, str]:
-        return with_changes(self.environment, context.variables)
+    def environment_in(self, imports: ImportState) -> dict[str, str]:
+        return with_changes(self.environment, imports.variables)
 
-    def path_in(self, context: Context) -> list[str]:
-        return list(dict.fromkeys((*context.path, *self.path)))
+    def path_in(self, imports: ImportState) -> list[str]:
+        return list(dict.fromkeys((*imports.path, *self.path)))
 
 
 @dataclass(frozen=True)
-class Start:
+class Job:
     """Controller to parent. The task stays pickled, so that nothing of it is imported before the fork."""
 
-    seats: tuple[Seat, ...]
+    configs: tuple[RankConfig, ...]
     task: bytes
     warm: tuple[str, ...]
     # Each rank derives its random states from it.
     seed: int
-    # Start the ranks as new interpreters, even if the parent could fork them.
+    # Job the ranks as new interpreters, even if the parent could fork them.
     spawn: bool = False
     # Whether the job's whole folder is to go if the controller dies.
     disposable: bool = False
-    context: Context = Context()
-    # Whether ranks get RANK and the other variables of their seat. torch's harness gives them none.
+    imports: ImportState = ImportState()
+    # Whether ranks get RANK and the other variables of their config. torch's harness gives them none.
     describes_seat: bool = True
     # A parent that was started for this job takes it as it is.
     is_for_new_parent: bool = False
@@ -103,14 +103,14 @@ class RankStart:
     """All that a process needs to be one rank. Its standard output and error are already its own pipes."""
 
     startup: Startup
-    job: Start
-    seat: Seat
+    job: Job
+    config: RankConfig
     environment: dict[str, str]
     messages: int
     stacks: int
     orders: int
     # Why it is a new interpreter and no fork, unless the job asked for that.
-    new_because: str | None = None
+    spawn_reason: str | None = None
 
 
 # Parent to controller.
@@ -139,7 +139,7 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class Unsuited:
+class ParentIsStale:
     """The parent holds a library that the job must not get, or one that has read the environment as it no longer is."""
 
 
@@ -152,16 +152,16 @@ Event = Started | Chunk | Exited
 @dataclass(frozen=True)
 class Joined:
     torch_path: str
-    new_because: str | None
+    spawn_reason: str | None
 
 
 @dataclass(frozen=True)
-class Note:
+class TaskMessage:
     payload: Any
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailureReport:
     summary: str
     detail: str
     at: float
@@ -171,7 +171,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Withdrew:
+class Skipped:
     """The rank will join no more collectives, though it has not failed."""
 
 
@@ -183,23 +183,23 @@ class TimeLimit:
 
 
 @dataclass(frozen=True)
-class Activity:
+class CommState:
     """The flight recorder's view: collectives still open, the last one that completed, and who is in the open ones."""
 
     pending: tuple[str, ...]
     last: str | None
     awaited: frozenset[int]
-    traffic: Traffic
+    comm_log: CommLog
     # The file and the line that the main thread is at.
     place: tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Finished:
-    traffic: Traffic
+    comm_log: CommLog
 
 
-Message = Joined | Note | Failure | Withdrew | TimeLimit | Activity | Finished
+Message = Joined | TaskMessage | FailureReport | Skipped | TimeLimit | CommState | Finished
 
 _LENGTH = struct.Struct("!Q")
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from rankwise.ranks.protocol import Activity
+from rankwise.ranks.protocol import CommState
 from rankwise.records.mesh import name_ranks
 
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
@@ -23,20 +23,20 @@ def main_thread_frames(dump: str) -> tuple[str, ...]:
 
 
 def describe_hang(
-    running: Mapping[int, tuple[Activity | None, tuple[str, ...]]], finished: Sequence[int]
+    running: Mapping[int, tuple[CommState | None, tuple[str, ...]]], finished: Sequence[int]
 ) -> tuple[str, str]:
     """A one-line account of who waits for what, and the stacks, identical ones merged."""
-    someone_waits = any(activity and activity.pending for activity, _ in running.values())
+    someone_waits = any(comm_state and comm_state.pending for comm_state, _ in running.values())
     states: dict[tuple[str, str, str], list[int]] = {}
     stacks: dict[tuple[str, ...], list[int]] = {}
-    for rank, (activity, frames) in running.items():
-        if activity and activity.pending:
-            state = ("is", "are", f" in {', then '.join(activity.pending[:3])}")
+    for rank, (comm_state, frames) in running.items():
+        if comm_state and comm_state.pending:
+            state = ("is", "are", f" in {', then '.join(comm_state.pending[:3])}")
         else:
-            if activity is None:
+            if comm_state is None:
                 why = "stuck in native code, or stopped"
             else:
-                why = f"last collective: {activity.last}" if activity.last else "no collective so far"
+                why = f"last collective: {comm_state.last}" if comm_state.last else "no collective so far"
             state = ("", "", f"never arrived ({why})") if someone_waits else ("is", "are", f" still running ({why})")
         states.setdefault(state, []).append(rank)
         stacks.setdefault(frames, []).append(rank)

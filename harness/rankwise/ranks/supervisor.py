@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rankwise.ranks.ending import Ending, RankLog
 from rankwise.ranks.host import Host
+from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.protocol import (
-    Activity,
     Chunk,
+    CommState,
     Event,
     Exited,
-    Failure,
+    FailureReport,
     Finished,
+    Job,
     Joined,
     Message,
-    Note,
-    Start,
+    Skipped,
+    TaskMessage,
     TimeLimit,
-    Withdrew,
     unframe,
 )
 
@@ -32,16 +32,16 @@ START_SECONDS = 300.0
 KEPT_OUTPUT_BYTES = 32 << 20
 
 OnOutput = Callable[[int, str, bytes], None]
-OnNote = Callable[[int, Any], None]
+OnMessage = Callable[[int, Any], None]
 
 
 class Supervisor:
-    def __init__(self, host: Host, job: Start, on_output: OnOutput | None, on_note: OnNote | None) -> None:
+    def __init__(self, host: Host, job: Job, on_output: OnOutput | None, on_message: OnMessage | None) -> None:
         self.host = host
         self.job = job
         self.on_output = on_output
-        self.on_note = on_note
-        self.logs = {seat.rank: RankLog(seat) for seat in job.seats}
+        self.on_message = on_message
+        self.logs = {config.rank: RankLog(config) for config in job.configs}
         self.inboxes = {rank: bytearray() for rank in self.logs}
         self.troubled = False
         # When each time limit runs out, and its length. The job's own is under None, and a rank's under its number.
@@ -51,7 +51,7 @@ class Supervisor:
     def running(self) -> list[RankLog]:
         return [log for log in self.logs.values() if log.exited_at is None]
 
-    def run(self) -> Ending:
+    def run(self) -> JobResult:
         self.start()
         return self.conclude()
 
@@ -59,11 +59,11 @@ class Supervisor:
         with self._abandoning():
             self.host.send(self.job)
 
-    def conclude(self) -> Ending:
+    def conclude(self) -> JobResult:
         with self._abandoning():
             return self._end(self.watch())
 
-    def run_until(self, seconds: float, condition: Callable[[], bool]) -> Ending | None:
+    def run_until(self, seconds: float, condition: Callable[[], bool]) -> JobResult | None:
         """For ranks that do one thing after another. None if the condition came to hold, and they live on."""
         with self._abandoning():
             if not self.wait(seconds, lambda: self.settled() or condition()):
@@ -71,11 +71,11 @@ class Supervisor:
             self.wait(0.01, lambda: False)  # Output comes through other pipes than notes.
             return self.conclude() if self.settled() or not condition() else None
 
-    def _end(self, timeout: tuple[float, float] | None) -> Ending:
+    def _end(self, timeout: tuple[float, float] | None) -> JobResult:
         if self.running:
             self.inspect()
             self.stop()
-        return Ending(tuple(self.logs.values()), timeout)
+        return JobResult(tuple(self.logs.values()), timeout)
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
@@ -90,7 +90,7 @@ class Supervisor:
         logs = self.logs.values()
         if not self.wait(START_SECONDS, lambda: self.troubled or all(log.torch_path for log in logs)):
             return time.time(), START_SECONDS
-        seconds = self.job.seats[0].timeout
+        seconds = self.job.configs[0].timeout
         self.limits[None] = time.monotonic() + seconds, seconds
         stranded_at = None
         while self.running and not self.settled():
@@ -100,7 +100,7 @@ class Supervisor:
             if time.monotonic() >= limit[0]:
                 return time.time(), limit[1]
             # NCCL never notices that a peer has left, and neither does a rank that waits to make a group.
-            if any(log.withdrew or log.failures for log in logs):
+            if any(log.skipped or log.reported for log in logs):
                 self.ask()
                 before, stranded_at = stranded_at, self.stranded_at()
                 if stranded_at and stranded_at == before:
@@ -123,7 +123,7 @@ class Supervisor:
             lost |= {log.rank for log in unfinished if log.blocked_on & lost}
         if not all(log.blocked_on & lost for log in unfinished):
             return None
-        return [(log.rank, log.activity) for log in unfinished]
+        return [(log.rank, log.comm_state) for log in unfinished]
 
     def has_news(self, limit: tuple[float, float]) -> bool:
         return self.settled() or limit != min(self.limits.values())
@@ -133,16 +133,16 @@ class Supervisor:
 
     def ask(self) -> None:
         for log in self.running:
-            log.activity = None
+            log.comm_state = None
         self.host.send("ask")
-        self.wait(1.5, lambda: self.settled() or all(log.activity for log in self.running))
+        self.wait(1.5, lambda: self.settled() or all(log.comm_state for log in self.running))
 
     def inspect(self) -> None:
         for log in self.running:
-            log.activity = None
+            log.comm_state = None
             log.stacks.clear()
         self.host.send("inspect")
-        self.wait(1.5, lambda: all(log.activity and log.stacks for log in self.running))
+        self.wait(1.5, lambda: all(log.comm_state and log.stacks for log in self.running))
         self.wait(0.1, lambda: False)  # A stack arrives in many small writes.
 
     def stop(self) -> None:
@@ -187,28 +187,28 @@ class Supervisor:
 
     def read(self, log: RankLog, message: Message) -> None:
         match message:
-            case Joined(torch_path, new_because):
-                log.torch_path, log.new_because = torch_path, new_because
-            case Note(payload):
-                log.notes.append(payload)
-                if self.on_note:
-                    self.on_note(log.rank, payload)
-            case Failure():
-                log.failures.append(message)
+            case Joined(torch_path, spawn_reason):
+                log.torch_path, log.spawn_reason = torch_path, spawn_reason
+            case TaskMessage(payload):
+                log.messages.append(payload)
+                if self.on_message:
+                    self.on_message(log.rank, payload)
+            case FailureReport():
+                log.reported.append(message)
                 self.weigh_faults()
-            case Withdrew():
-                log.withdrew = True
+            case Skipped():
+                log.skipped = True
             case TimeLimit(None):
                 self.limits.pop(log.rank, None)
             case TimeLimit(seconds) if seconds:
                 self.limits[log.rank] = time.monotonic() + seconds, seconds
-            case Activity():
-                log.activity, log.traffic = message, message.traffic
-            case Finished(traffic):
-                log.finished, log.traffic = True, traffic
+            case CommState():
+                log.comm_state, log.comm_log = message, message.comm_log
+            case Finished(comm_log):
+                log.finished, log.comm_log = True, comm_log
 
     def weigh_faults(self) -> None:
         """An expected failure is no trouble, and neither is what the other ranks then notice of it."""
-        faults = Ending(tuple(self.logs.values())).faults
-        excused = any(fault.expected for fault in faults)
-        self.troubled = any(not fault.expected and not (fault.consequence and excused) for fault in faults)
+        failures = JobResult(tuple(self.logs.values())).failures
+        excused = any(failure.expected for failure in failures)
+        self.troubled = any(not failure.expected and not (failure.consequence and excused) for failure in failures)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rankwise.ranks.host import Host
-from rankwise.ranks.protocol import Backend, Event, Exited, Order, Seat, Start
+from rankwise.ranks.protocol import Backend, Command, Event, Exited, Job, RankConfig
 from rankwise.records.errors import UsageError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _PATIENCE = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class Launch:
+class TorchrunLaunch:
     """This process's place in a torchrun launch."""
 
     rank: int
@@ -39,7 +39,7 @@ class Launch:
     agent_has_store: bool
 
     @classmethod
-    def claim(cls) -> "Launch | None":
+    def claim(cls) -> "TorchrunLaunch | None":
         """Read torchrun's variables. Programs that this process starts are then no part of the launch."""
         env = os.environ
         if env.pop("TORCHELASTIC_RUN_ID", None) is None:
@@ -97,7 +97,7 @@ class _Mailbox:
 class Leader:
     """A host made of this process's parent and every follower's."""
 
-    def __init__(self, launch: Launch, local: Host) -> None:
+    def __init__(self, launch: TorchrunLaunch, local: Host) -> None:
         self.launch, self.local = launch, local
         followers = range(1, launch.world_size)
         self.commands = {rank: _Mailbox(launch.store, f"to/{rank}") for rank in followers}
@@ -106,7 +106,7 @@ class Leader:
         self.silent: set[int] = set()
         self.jobs = 0
 
-    def seats(self, size: int, backend: Backend, gpus: int, folder: str, timeout: float) -> list[Seat]:
+    def configs(self, size: int, backend: Backend, gpus: int, folder: str, timeout: float) -> list[RankConfig]:
         launch = self.launch
         if size > launch.world_size:
             raise UsageError(f"this needs {size} ranks, but torchrun launched only {launch.world_size}")
@@ -120,16 +120,16 @@ class Leader:
         local_ranks = [rank % launch.local_world_size for rank in range(size)]
         devices = [local % gpus if gpus else None for local in local_ranks]
         return [
-            Seat(rank, size, local, per_node, backend, devices[rank], shares, one_machine, folder, timeout, store)
+            RankConfig(rank, size, local, per_node, backend, devices[rank], shares, one_machine, folder, timeout, store)
             for rank, local in enumerate(local_ranks)
         ]
 
-    def send(self, command: Start | Order) -> None:
-        if isinstance(command, Start):
-            self.remote = {seat.rank for seat in command.seats[1:]}
-            for seat in command.seats[1:]:
-                self.commands[seat.rank].put(replace(command, seats=(seat,)))
-            self.local.send(replace(command, seats=command.seats[:1]))
+    def send(self, command: Job | Command) -> None:
+        if isinstance(command, Job):
+            self.remote = {config.rank for config in command.configs[1:]}
+            for config in command.configs[1:]:
+                self.commands[config.rank].put(replace(command, configs=(config,)))
+            self.local.send(replace(command, configs=command.configs[:1]))
             return
         for rank in self.remote:
             self.commands[rank].put(command)
@@ -152,17 +152,17 @@ class Leader:
         self.local.close()
 
 
-def follow(launch: Launch, local: Host) -> int:
+def follow(launch: TorchrunLaunch, local: Host) -> int:
     store = launch.store
     commands, events = _Mailbox(store, f"to/{launch.rank}"), _Mailbox(store, f"from/{launch.rank}")
     stand_in: Path | None = None
     while not store.check(["status"]):
         for command in commands.take():
-            if isinstance(command, Start):
+            if isinstance(command, Job):
                 _remove(stand_in)
-                (seat,) = command.seats
-                stand_in = _stand_in_for_folder(seat)
-                command = replace(command, seats=(replace(seat, folder=str(stand_in or seat.folder)),))
+                (config,) = command.configs
+                stand_in = _stand_in_for_folder(config)
+                command = replace(command, configs=(replace(config, folder=str(stand_in or config.folder)),))
             local.send(command)
         for event in local.poll(_POLL_SECONDS):
             events.put(event)
@@ -172,11 +172,11 @@ def follow(launch: Launch, local: Host) -> int:
     return status
 
 
-def _stand_in_for_folder(seat: Seat) -> Path | None:
+def _stand_in_for_folder(config: RankConfig) -> Path | None:
     """A node that cannot see the leader's folder gets one of its own, the same for all of its ranks."""
-    if Path(seat.folder).is_dir():
+    if Path(config.folder).is_dir():
         return None
-    digest = hashlib.sha256(repr((seat.folder, seat.store)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((config.folder, config.store)).encode()).hexdigest()[:16]
     folder = Path(tempfile.gettempdir(), f"rankwise-{digest}")
     folder.mkdir(mode=0o700, exist_ok=True)
     return folder

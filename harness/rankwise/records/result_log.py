@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.records.errors import UsageError
-from rankwise.records.results import START, WHOLE, Result, Shard, as_line, read_results
+from rankwise.records.results import ALL_TESTS, PLACEHOLDER, Result, RunShard, as_line, read_results
 from rankwise.records.runs import passes
 
 
@@ -24,10 +24,10 @@ class ResultLog:
     """
 
     def __init__(
-        self, path: Path, resume: bool, torch: str, shard: Shard | None = None, selection: object = ()
+        self, path: Path, resume: bool, torch: str, shard: RunShard | None = None, selection: object = ()
     ) -> None:
         stored = read_results(path) if path.exists() else []
-        self.path, self.torch, self.shard = path.absolute(), torch, shard or WHOLE
+        self.path, self.torch, self.shard = path.absolute(), torch, shard or ALL_TESTS
         self.select(selection)
         # Release 0.1.0 left this beside the results of a run that died before its first result.
         self._old_marker = self.path.with_name(f".{path.name}.started")
@@ -40,21 +40,21 @@ class ResultLog:
         self._begun = False
         with self._locked() as file:
             _mend_last_line(file)
-        self.withdraw()
+        self.remove_placeholder()
 
     def select(self, selection: object) -> None:
         self.selection = hashlib.sha256(repr(selection).encode()).hexdigest()[:12]
 
-    def mark(self) -> None:
+    def write_placeholder(self) -> None:
         """Until this run has a result, a line stands in for it, so that nobody takes other results for all there is."""
         if self._start or self._begun:
             return
         message = "this run has given no result: it is still going, or it was stopped"
-        self._start = self._own(Result(START, "error", self.torch, self.run, message=message, remaining=1))
+        self._start = self._own(Result(PLACEHOLDER, "error", self.torch, self.run, message=message, remaining=1))
         with self._locked() as file:
             _write(file, self._start)
 
-    def withdraw(self) -> None:
+    def remove_placeholder(self) -> None:
         """Undo `mark`, down to the file that it made."""
         with self._locked() as file:
             self._withdraw_start(file)
@@ -71,7 +71,7 @@ class ResultLog:
                 difference = f"the {result.backend} backend, and this is {backend}"
             else:
                 continue
-            self.withdraw()
+            self.remove_placeholder()
             raise UsageError(f"cannot resume: the results are from {difference}")
 
     def begin(self) -> None:
@@ -79,14 +79,14 @@ class ResultLog:
         if self._begun:
             return
         self._start = None  # An earlier mark may lack the selection. It goes with the others.
-        self.mark()
+        self.write_placeholder()
         self._begun = True
         with self._locked() as file:
             _remove_starts(file, self._replaces)
             self._old_marker.unlink(missing_ok=True)
 
     def _replaces(self, start: Result) -> bool:
-        return start != self._start and (not self._continues or self.shard in (WHOLE, start.part))
+        return start != self._start and (not self._continues or self.shard in (ALL_TESTS, start.part))
 
     def append(self, result: Result) -> None:
         with self._locked() as file:
@@ -129,8 +129,8 @@ def _remove_starts(file: BinaryIO, unwanted: Callable[[Result], bool]) -> None:
     file.seek(0)
     offset, kept = None, []
     for line in file:
-        record = json.loads(line) if START.encode() in line else {}
-        if record.get("test") == START and unwanted(Result.of(record)):
+        record = json.loads(line) if PLACEHOLDER.encode() in line else {}
+        if record.get("test") == PLACEHOLDER and unwanted(Result.of(record)):
             offset = file.tell() - len(line) if offset is None else offset
         elif offset is not None:
             kept.append(line)

@@ -17,7 +17,7 @@ OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed")
 MAX_MESSAGE = 4000
 MAX_FILE_BYTES, _MAX_LINE_BYTES = 1 << 30, 16 << 20
 # The `test` of the line that stands in for a run's first result.
-START = "(a run with no result)"
+PLACEHOLDER = "(a run with no result)"
 
 
 def now() -> str:
@@ -56,12 +56,12 @@ class Result:
         return cls(**{name: record[name] for name in _FIELDS if name in record})
 
     @property
-    def is_start(self) -> bool:
-        return self.test == START
+    def is_placeholder(self) -> bool:
+        return self.test == PLACEHOLDER
 
     @property
-    def part(self) -> "Shard":
-        return Shard.parse(self.shard) if self.shard else WHOLE
+    def part(self) -> "RunShard":
+        return RunShard.parse(self.shard) if self.shard else ALL_TESTS
 
     @property
     def failed(self) -> bool:
@@ -115,12 +115,12 @@ def as_line(result: Result) -> bytes:
 
 
 @dataclass(frozen=True)
-class Shard:
+class RunShard:
     index: int
     count: int
 
     @classmethod
-    def parse(cls, text: str) -> "Shard":
+    def parse(cls, text: str) -> "RunShard":
         match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\d{1,6})\s*", text)
         if not match or not 1 <= int(match[1]) <= int(match[2]):
             raise UsageError(f"a shard is I/N with I from 1 to N, such as 1/4, not {text!r}")
@@ -134,4 +134,4 @@ class Shard:
         return int.from_bytes(hashlib.sha256(test.encode(errors="replace")).digest()[:8]) % self.count == self.index - 1
 
 
-WHOLE = Shard(1, 1)
+ALL_TESTS = RunShard(1, 1)

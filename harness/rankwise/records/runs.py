@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankwise.records.results import Result, Shard
+from rankwise.records.results import Result, RunShard
 
 
 @dataclass
@@ -12,18 +12,18 @@ class Pass:
 
     results: list[Result] = field(default_factory=list)
     # What each of its runs and their resumptions set out to do. None where that was not recorded.
-    shards: list[Shard | None] = field(default_factory=list)
+    shards: list[RunShard | None] = field(default_factory=list)
 
     @property
     def latest(self) -> dict[str, Result]:
-        return {result.test: result for result in self.results if not result.is_start}
+        return {result.test: result for result in self.results if not result.is_placeholder}
 
     @property
     def setup(self) -> tuple[str, str | None]:
         """Passes with the same setup should hold the same tests."""
         return self.results[0].torch, self.results[0].selection
 
-    def admits(self, shard: Shard | None, tests: Iterable[str] = ()) -> bool:
+    def admits(self, shard: RunShard | None, tests: Iterable[str] = ()) -> bool:
         if not self.latest.keys().isdisjoint(tests):
             return False
         if shard is None:
@@ -37,12 +37,12 @@ class Pass:
         """The last result of each part that died, unless later results have made up for the tests that it left."""
         # Where no shard was recorded, only the same run can make up for them.
         parts = {result.shard or result.run: result for result in self.results}
-        found = [result for result in self.results if result.is_start]
+        found = [result for result in self.results if result.is_placeholder]
         for like in parts.values():
             owed, end = 0, like
             for result in self.results:
                 same_part = (result.shard or result.run) == (like.shard or like.run)
-                if result.is_start or not (same_part or (like.shard and like.part.holds(result.test))):
+                if result.is_placeholder or not (same_part or (like.shard and like.part.holds(result.test))):
                     continue
                 owed -= 1
                 if same_part and result.remaining > owed:

@@ -164,7 +164,7 @@ def _run_tests(
         command = [*words, f"--results={file}"]
     directory = workspace.directory if words[0] == "pytest" else Path.cwd()
     status, output = run_logged([sys.executable, "-m", *command], directory, environment, folder / "log")
-    results = [result for result in read_results(file) if not result.is_start] if file.exists() else []
+    results = [result for result in read_results(file) if not result.is_placeholder] if file.exists() else []
     # `ops` has status 2 where torch declines every trial, and the patch may be the missing rule.
     is_declined = words[0] != "pytest" and all(result.outcome == "skipped" for result in results)
     # After the patch, a run that ends early is the patch's doing: its missing tests count against it.

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.parity.layout import Layout
-from rankwise.ranks.ending import Ending, Fault
 from rankwise.ranks.host import this_startup
+from rankwise.ranks.job_result import JobResult, RankFailure
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
-from rankwise.ranks.torchrun import Launch
+from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Verdict
@@ -22,12 +22,12 @@ from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import (
     MODEL_RAISED,
     Announcement,
-    Answer,
     CaseTask,
-    Position,
+    Progress,
+    ReturnValue,
     Work,
     check_parity,
-    settle_recipe,
+    fill_defaults,
 )
 
 _STAGES = ("reference", "parallel", "compiled")
@@ -38,7 +38,7 @@ def second_timeout(seconds: float) -> float:
     return min(3 * seconds, MAX_TIMEOUT)
 
 
-class Failed(Exception):
+class VerdictError(Exception):
     """The work ended in a verdict, not in an answer."""
 
     def __init__(self, verdict: Verdict) -> None:
@@ -53,12 +53,12 @@ class Runner:
         """What `progress` shows may be overwritten. What `announce` shows stays."""
         self.pool, self.timeout, self.progress, self.announce = pool, timeout, progress, announce
         # All that the ranks of the last run noted, even if it failed.
-        self.notes: list[Any] = []
+        self.messages: list[Any] = []
         self.devices: list[str] = []
         # The digest of each of the user's files that any run has imported, since this was last cleared.
         self.imports: dict[str, str] = {}
 
-    def settle(self, source: CaseSource, recipe: Recipe) -> Recipe:
+    def resolve_recipe(self, source: CaseSource, recipe: Recipe) -> Recipe:
         """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
         source.precheck()
         Layout.of(recipe)
@@ -66,12 +66,12 @@ class Runner:
             return recipe
         self.progress(f"loading {source.name}")
         try:
-            settled: Recipe = self.ask(source, recipe, settle_recipe, ranks=1)
-        except Failed as failure:
+            resolved: Recipe = self.call(source, recipe, fill_defaults, ranks=1)
+        except VerdictError as failure:
             if failure.verdict.verdict in ("crash", "hang"):  # The check meets it again, and makes it the verdict.
                 return replace(recipe, mesh=recipe.shape)
             raise UsageError(f"loading {source.name}: {failure.verdict.message.splitlines()[0]}") from None
-        return settled
+        return resolved
 
     def check(
         self,
@@ -79,63 +79,63 @@ class Runner:
         recipe: Recipe,
     ) -> Verdict:
         try:
-            verdict: Verdict = self.ask(source, recipe, check_parity)
-        except Failed as failure:
+            verdict: Verdict = self.call(source, recipe, check_parity)
+        except VerdictError as failure:
             return failure.verdict
         return verdict
 
-    def ask(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
+    def call(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
         """Do `work` on the recipe's ranks, and return the first rank's answer.
 
         Past the runner's own timeout they get a second, longer try. A `timeout` that is given here is final.
         """
-        ending = self._run(source, recipe, work, ranks, timeout or self.timeout)
+        job_result = self._run(source, recipe, work, ranks, timeout or self.timeout)
         # Ranks that have issued different collectives will never meet, however long they get.
-        if not timeout and _timed_out(ending) and not ending.parting(finished=False):
+        if not timeout and _timed_out(job_result) and not job_result.collective_mismatch(finished=False):
             longer = second_timeout(self.timeout)
             self.announce(f"no end after {self.timeout:g} s; trying once more, for {longer:g} s")
-            ending = self._run(source, recipe, work, ranks, longer)
-        if faults := ending.faults:
-            raise Failed(_verdict_of(faults, ending, recipe))
-        return next(note.value for note in ending.logs[0].notes if isinstance(note, Answer))
+            job_result = self._run(source, recipe, work, ranks, longer)
+        if failures := job_result.failures:
+            raise VerdictError(_verdict_of(failures, job_result, recipe))
+        return next(note.value for note in job_result.logs[0].messages if isinstance(note, ReturnValue))
 
-    def _run(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int, timeout: float) -> Ending:
+    def _run(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int, timeout: float) -> JobResult:
         warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
         if recipe.backend == "inductor" and not ranks:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
-            ending = self.pool.run(task, size, Path(folder), timeout, warm, on_note=self._show, disposable=True)
-        self.notes = [note for log in ending.logs for note in log.notes]
-        self.devices = [log.seat.device for log in ending.logs]
-        self.imports = imported_files(self.notes) | self.imports
-        return ending
+            job_result = self.pool.run(task, size, Path(folder), timeout, warm, on_message=self._show, disposable=True)
+        self.messages = [note for log in job_result.logs for note in log.messages]
+        self.devices = [log.config.device for log in job_result.logs]
+        self.imports = imported_files(self.messages) | self.imports
+        return job_result
 
     def _show(self, rank: int, note: object) -> None:
-        if rank == 0 and isinstance(note, Position):
+        if rank == 0 and isinstance(note, Progress):
             self.progress(f"{note.stage}: {note.where}")
         elif rank == 0 and isinstance(note, Announcement):
             self.announce(note.text)
 
 
-def _timed_out(ending: Ending) -> bool:
-    return bool(ending.timeout and ending.faults and ending.faults[0].kind == "hang")
+def _timed_out(job_result: JobResult) -> bool:
+    return bool(job_result.timeout and job_result.failures and job_result.failures[0].kind == "hang")
 
 
-def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
-    cause = faults[0]
+def _verdict_of(failures: list[RankFailure], job_result: JobResult, recipe: Recipe) -> Verdict:
+    cause = failures[0]
     if isinstance(cause.payload, UsageError | InternalError):
         raise cause.payload
     if cause.kind == "raised" and not isinstance(cause.payload, Verdict) and cause.payload != MODEL_RAISED:
         raise InternalError.of(cause.summary, cause.detail)
-    others = ending.aftermath(cause)
+    others = job_result.secondary_failures(cause)
     if isinstance(cause.payload, Verdict):
-        alike = [f.rank for f in faults if f.summary.partition("\n")[0] == cause.summary.partition("\n")[0]]
+        alike = [f.rank for f in failures if f.summary.partition("\n")[0] == cause.summary.partition("\n")[0]]
         detail = "\n".join([cause.payload.detail, *others])
         return replace(cause.payload, ranks=tuple(sorted(alike)), first_rank=cause.rank, detail=detail)
-    involved = [log for log in ending.logs if log.rank == cause.rank or cause.kind == "hang"]
-    positions = [next((n for n in reversed(log.notes) if isinstance(n, Position)), None) for log in involved]
-    position = min(filter(None, positions), key=lambda p: _STAGES.index(p.stage), default=Position("reference", ""))
+    involved = [log for log in job_result.logs if log.rank == cause.rank or cause.kind == "hang"]
+    positions = [next((n for n in reversed(log.messages) if isinstance(n, Progress)), None) for log in involved]
+    position = min(filter(None, positions), key=lambda p: _STAGES.index(p.stage), default=Progress("reference", ""))
     kinds: dict[str, Kind] = {"raised": "error", "crash": "crash", "hang": "hang"}
     return Verdict(
         kinds[cause.kind],
@@ -147,12 +147,12 @@ def _verdict_of(faults: list[Fault], ending: Ending, recipe: Recipe) -> Verdict:
         detail="\n".join([cause.detail, *others]),
         recipe=recipe.as_json(),
         torch=version("torch"),
-        ranks_backend=ending.logs[0].seat.backend,
+        ranks_backend=job_result.logs[0].config.backend,
     )
 
 
 @contextlib.contextmanager
-def open_pool(policy: BackendPolicy, launch: Launch | None) -> Iterator[Pool]:
+def open_pool(policy: BackendPolicy, launch: TorchrunLaunch | None) -> Iterator[Pool]:
     pool = Pool(policy, this_startup(), launch)
     pool.start_parents(0, [launch.rank] if launch else range(2))
     try:

@@ -10,15 +10,15 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from rankwise.internals.caches import compile_caches_in
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.results import Result
 from rankwise.records.signature import signature, verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Failed, Runner
+from rankwise.runner.runner import Runner, VerdictError
 from rankwise.runner.source import CaseSource
-from rankwise.runner.tasks import Position
+from rankwise.runner.tasks import Progress
 
 if TYPE_CHECKING:
     from rankwise.parity.case import Case
@@ -67,7 +67,7 @@ class Timing:
     def measure(self, runner: Runner, source: CaseSource, recipe: Recipe, verdict: Verdict) -> dict[str, float]:
         """Each side gets ranks of its own, so that neither's memory counts for the other."""
         side = partial(self._side, "checkpointed" in verdict.proof.by_case)
-        eager, compiled = (runner.ask(source, recipe, partial(side, compiles)) for compiles in (False, True))
+        eager, compiled = (runner.call(source, recipe, partial(side, compiles)) for compiles in (False, True))
         return asdict(self) | {
             "eager_step_seconds": eager.step_seconds,
             "eager_step_spread": eager.step_spread,
@@ -79,14 +79,16 @@ class Timing:
             "speedup": eager.step_seconds / compiled.step_seconds,
         }
 
-    def _side(self, checkpoints_itself: bool, compiles: bool, case: "Case", recipe: Recipe, member: Member) -> Any:
+    def _side(
+        self, checkpoints_itself: bool, compiles: bool, case: "Case", recipe: Recipe, context: RankContext
+    ) -> Any:
         from rankwise.parity.timing import measure_speed
 
-        member.note(Position("compiled" if compiles else "parallel", "while timing"))
+        context.send(Progress("compiled" if compiles else "parallel", "while timing"))
         # The check has just built these very kernels, which would leave them out of the compile time.
-        os.environ.update(compile_caches_in(member.shared_folder))
+        os.environ.update(compile_caches_in(context.shared_folder))
         return measure_speed(
-            case, recipe, member.device, compiles, self.repeat, self.iterations_per_run, checkpoints_itself
+            case, recipe, context.device, compiles, self.repeat, self.iterations_per_run, checkpoints_itself
         )
 
 
@@ -107,7 +109,7 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
     runner.imports = {}
     try:
         options, digest = dict(cell.options), cell.source.digest()
-        recipe = runner.settle(
+        recipe = runner.resolve_recipe(
             cell.source, Recipe.of(**options | {"steps": 0 if options["eval"] else options["steps"]})
         )
         verdict, speed = runner.check(cell.source, recipe), None
@@ -115,7 +117,7 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
         if timing and verdict.passed:
             try:
                 speed = timing.measure(runner, cell.source, recipe, verdict)
-            except Failed as failure:
+            except VerdictError as failure:
                 verdict = failure.verdict
                 flags = f"--repeat {timing.repeat} --iterations-per-run {timing.iterations_per_run}"
                 rerun = f"{cell.source.command('sweep', recipe)} {flags}"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Stage
@@ -15,13 +15,13 @@ from rankwise.runner.source import CaseSource
 if TYPE_CHECKING:
     from rankwise.parity.case import Case
 
-Work = Callable[["Case", Recipe, Member], Any]
+Work = Callable[["Case", Recipe, RankContext], Any]
 # The payload of a failure that is the model's, outside a check.
 MODEL_RAISED = "the model raised"
 
 
 @dataclass(frozen=True)
-class Position:
+class Progress:
     stage: Stage
     where: str
 
@@ -32,7 +32,7 @@ class Announcement:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ReturnValue:
     value: Any
 
 
@@ -42,32 +42,32 @@ class CaseTask:
     recipe: Recipe
     work: Work
 
-    def __call__(self, member: Member) -> None:
+    def __call__(self, context: RankContext) -> None:
         from rankwise.parity.engine import RankError
         from rankwise.parity.errors import ModelError
 
-        member.join()
-        note_imports(member.note)
+        context.init_process_group()
+        note_imports(context.send)
         try:
-            member.note(Answer(self.work(self.source.load(), self.recipe, member)))
+            context.send(ReturnValue(self.work(self.source.load(), self.recipe, context)))
         except (UsageError, InternalError) as error:
-            member.fail(str(error).partition("\n")[0], payload=error)
+            context.fail(str(error).partition("\n")[0], payload=error)
         except RankError as error:
-            member.fail(error.verdict.message, at=error.at, payload=error.verdict)
+            context.fail(error.verdict.message, at=error.at, payload=error.verdict)
         except ModelError as error:
-            member.fail(str(error), traceback.format_exc(), payload=MODEL_RAISED)
+            context.fail(str(error), traceback.format_exc(), payload=MODEL_RAISED)
 
 
-def settle_recipe(case: "Case", recipe: Recipe, member: Member) -> Recipe:
+def fill_defaults(case: "Case", recipe: Recipe, context: RankContext) -> Recipe:
     from rankwise.parity.defaults import with_default_mesh
 
     return with_default_mesh(case, recipe)
 
 
-def check_parity(case: "Case", recipe: Recipe, member: Member) -> Any:
+def check_parity(case: "Case", recipe: Recipe, context: RankContext) -> Any:
     from rankwise.parity.engine import Check
 
     def progress(stage: Stage, where: str) -> None:
-        member.note(Position(stage, where))
+        context.send(Progress(stage, where))
 
-    return Check(case, recipe, member.device, progress, lambda text: member.note(Announcement(text))).run()
+    return Check(case, recipe, context.device, progress, lambda text: context.send(Announcement(text))).run()

@@ -154,7 +154,7 @@ def test_a_hang_names_the_collective_at_which_the_ranks_part(check, tmp_path):
 )
 def test_the_default_mesh_has_tp_only_if_the_case_uses_it(name, mesh):
     with open_runner("gloo", False, 100) as runner:
-        assert str(runner.settle(CaseSource(str(CASES / f"{name}.py")), Recipe()).mesh) == mesh
+        assert str(runner.resolve_recipe(CaseSource(str(CASES / f"{name}.py")), Recipe()).mesh) == mesh
 
 
 @pytest.mark.parametrize("victim", ["judge.compare.measure", "capture.evidence.leaves", "capture.live.pieces_of"])

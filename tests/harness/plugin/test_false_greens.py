@@ -7,8 +7,8 @@ import pytest
 
 from junit import read_outcomes
 from rankwise.ranks.output import LinePrefixer
+from rankwise.records.comm_log import CommLog, GroupCommLog, first_difference
 from rankwise.records.results import read_results
-from rankwise.records.traffic import GroupTraffic, Traffic, first_difference
 
 SAMPLES = Path(__file__).with_name("samples")
 OWN_HARNESS = "derives from torch's MultiProcessTestCase.* --ranks-adopt; or derive from unittest.TestCase"
@@ -184,7 +184,7 @@ def test_live_output_never_waits_for_a_newline(capsys):
 def test_collectives_that_the_recorder_dropped_are_no_difference():
     def traffic(numbers, overflowed):
         issued = {("gloo", number): "barrier" for number in numbers}
-        return Traffic({("0", 0): GroupTraffic("all", 2, 0, issued)}, overflowed)
+        return CommLog({("0", 0): GroupCommLog("all", 2, 0, issued)}, overflowed)
 
     assert first_difference({0: traffic([1, 2, 3], False), 1: traffic([2, 3], True)}, finished=True) is None
     assert "#3" in first_difference({0: traffic([1, 2, 3], False), 1: traffic([2], True)}, finished=True)

@@ -19,7 +19,7 @@ from commands import ROOT, rankwise
 from rankwise.internals import flight_recorder, modes
 from rankwise.internals.startup import backend_of
 from rankwise.ranks.network import interface_towards, local_settings
-from rankwise.ranks.protocol import BACKEND_CONFIGS, Seat
+from rankwise.ranks.protocol import BACKEND_CONFIGS, RankConfig
 from rankwise.records.known_bugs import known_bugs
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, read_results
@@ -79,11 +79,12 @@ def test_nvml_is_believed_only_if_the_driver_agrees(pytester, driver_sees, avail
 
 
 def test_shared_gpus_overrule_infiniband_on_one_machine_and_use_one_way_of_sharing():
-    seat = Seat(1, 2, 1, 2, "nccl", 0, True, True, "", 1)
+    config = RankConfig(1, 2, 1, 2, "nccl", 0, True, True, "", 1)
     assert (
-        local_settings(seat, {"NCCL_NET": "IB"}).items() >= {"NCCL_NET": "Socket", "NCCL_HOSTID": "rankwise-1"}.items()
+        local_settings(config, {"NCCL_NET": "IB"}).items()
+        >= {"NCCL_NET": "Socket", "NCCL_HOSTID": "rankwise-1"}.items()
     )
-    assert local_settings(replace(seat, one_machine=False), {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}) == {}
+    assert local_settings(replace(config, one_machine=False), {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}) == {}
 
 
 def test_gloo_takes_the_interface_that_leads_to_the_first_node():
@@ -111,8 +112,8 @@ def test_the_probe_reads_the_tuple_of_cudnns_rnn(monkeypatch):
     result = (torch.ones(1).as_subclass(OnGpu), torch.ones(1, dtype=torch.uint8))
     for precision in ("tf32", "ieee"):
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
-        assert modes._is_coarse(rnn, result) == (precision == "tf32")
-    assert modes._is_coarse(rnn, (torch.ones(1).half(),))
+        assert modes._is_low_precision(rnn, result) == (precision == "tf32")
+    assert modes._is_low_precision(rnn, (torch.ones(1).half(),))
     assert [modes.draws(rnn, [dropout] * 16, {}) for dropout in (0.0, 0.1)] == [False, True]
 
 

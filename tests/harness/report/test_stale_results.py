@@ -7,7 +7,7 @@ import pytest
 
 from commands import assert_refused, rankwise
 from rankwise.records.result_log import ResultLog
-from rankwise.records.results import MAX_FILE_BYTES, Shard, read_results
+from rankwise.records.results import MAX_FILE_BYTES, RunShard, read_results
 from stored_results import STORED, report
 
 TESTS = """
@@ -163,7 +163,7 @@ def test_shards_that_share_a_file_at_one_time_lose_nothing(tmp_path):
     (result,) = read_results(tmp_path / "old")
     logs = []
     for index in (1, 2):
-        logs.append(ResultLog(tmp_path / "out", False, "2.13.0", Shard(index, 2)))
+        logs.append(ResultLog(tmp_path / "out", False, "2.13.0", RunShard(index, 2)))
         logs[-1].begin()
     for log in logs:
         log.append(result)

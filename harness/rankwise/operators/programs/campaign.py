@@ -17,7 +17,7 @@ from rankwise.operators.programs.reduction import Reduction, Search, SingleRun
 from rankwise.operators.programs.runner import RunSearches
 from rankwise.operators.report import Report
 from rankwise.operators.survey import outcome_of_loss
-from rankwise.ranks.ending import Ending
+from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.runner.runner import second_timeout
@@ -31,7 +31,7 @@ class Campaign:
         self.pool = pool
         self.options = options
         self.progress = progress
-        self._last: Ending | None = None
+        self._last: JobResult | None = None
 
     def names(self, asked: list[str]) -> list[str]:
         """As a survey of operators has it, but there is only one."""
@@ -127,21 +127,21 @@ class Campaign:
             is_second_try = searches[done].candidate == slow
             timeout = second_timeout(self.options.timeout) if is_second_try else self.options.timeout
             batch = searches[done : done + (1 if is_second_try else _SEARCHES_PER_JOB)]
-            ending = self._run(RunSearches(batch, replace(self.options, timeout=timeout)), record)
-            if not ending.faults:
+            job_result = self._run(RunSearches(batch, replace(self.options, timeout=timeout)), record)
+            if not job_result.failures:
                 continue
-            if not ending.logs[0].notes or not batch[-1].candidate:  # No program was running.
-                raise InternalError.of(ending.faults[0].summary, ending.faults[0].detail)
-            outcome = outcome_of_loss(ending)
+            if not job_result.logs[0].messages or not batch[-1].candidate:  # No program was running.
+                raise InternalError.of(job_result.failures[0].summary, job_result.failures[0].detail)
+            outcome = outcome_of_loss(job_result)
             if outcome.kind == "hang" and searches[done].candidate != slow:
                 slow = searches[done].candidate
             else:
                 record(outcome)
 
-    def _run(self, task: RunSearches, record: Callable[[Outcome], None]) -> Ending:
+    def _run(self, task: RunSearches, record: Callable[[Outcome], None]) -> JobResult:
         refusals: list[UsageError] = []
 
-        def on_note(rank: int, note: Any) -> None:
+        def on_message(rank: int, note: Any) -> None:
             if isinstance(note, Outcome):
                 record(note)
             elif isinstance(note, UsageError):
@@ -152,7 +152,9 @@ class Campaign:
             warm.append("inductor")
         ranks = self.options.mesh.world_size
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
-            self._last = self.pool.run(task, ranks, Path(folder), MAX_TIMEOUT, warm, on_note=on_note, disposable=True)
+            self._last = self.pool.run(
+                task, ranks, Path(folder), MAX_TIMEOUT, warm, on_message=on_message, disposable=True
+            )
         if refusals:
             raise refusals[0]
         return self._last

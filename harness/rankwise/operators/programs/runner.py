@@ -32,7 +32,7 @@ from rankwise.parity.capture.live import pieces_of
 from rankwise.parity.errors import describe_error, torch_frames
 from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
 from rankwise.parity.judge.piece import ABSENT, Key, Piece
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.verdict import Finding, Stage
 
 Results = dict[Key, torch.Tensor]
@@ -48,27 +48,27 @@ class RunSearches:
     searches: Sequence[Search]
     options: Options
 
-    def __call__(self, member: Member) -> None:
+    def __call__(self, context: RankContext) -> None:
         warnings.simplefilter("ignore")
-        member.join()
+        context.init_process_group()
         if refusal := unknown_backend(self.options.backend):
-            member.note(refusal)
+            context.send(refusal)
             return
-        runner = ProgramRunner(member, self.options)
+        runner = ProgramRunner(context, self.options)
         for search in self.searches:
             while program := search.candidate:
                 outcome = runner.run(program)
                 search.record(outcome)
-                if member.seat.rank == 0:
-                    member.note(outcome)
+                if context.config.rank == 0:
+                    context.send(outcome)
 
 
 class ProgramRunner:
-    def __init__(self, member: Member, options: Options) -> None:
-        self.member = member
+    def __init__(self, context: RankContext, options: Options) -> None:
+        self.context = context
         self.options = options
         self.axes, sizes = zip(*options.mesh.axes, strict=True)
-        self.mesh = dist.init_device_mesh(member.device.type, sizes, mesh_dim_names=self.axes)
+        self.mesh = dist.init_device_mesh(context.device.type, sizes, mesh_dim_names=self.axes)
         self.lockstep = Lockstep()
 
     def run(self, program: Program) -> Outcome:
@@ -79,10 +79,10 @@ class ProgramRunner:
         return self._compiled(program, expected) if eager.kind == "pass" else eager
 
     def _enter(self, stage: Stage) -> None:
-        self.member.limit_time(self.options.timeout)
-        distributed.forget_sharding_decisions()
-        if self.member.seat.rank == 0:
-            self.member.note(Entered(stage))
+        self.context.limit_time(self.options.timeout)
+        distributed.clear_sharding_cache()
+        if self.context.config.rank == 0:
+            self.context.send(Entered(stage))
 
     def _compiled(self, program: Program, expected: list[Results]) -> Outcome:
         self._enter("compiled")
@@ -98,7 +98,7 @@ class ProgramRunner:
 
         with (
             # Graph caches of its own, since its script has no earlier program either.
-            tempfile.TemporaryDirectory(dir=self.member.seat.folder) as caches,
+            tempfile.TemporaryDirectory(dir=self.context.config.folder) as caches,
             dynamo.strict_compiler(Path(caches)),
             dynamo.watching_graphs(lambda _: None, lambda graph, _: executed.append(graph)),
         ):
@@ -165,7 +165,7 @@ class ProgramRunner:
         return None
 
     def _all_gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.member.seat.world_size
+        values: list[Any] = [None] * self.context.config.world_size
         dist.all_gather_object(values, value, self.lockstep.side)
         return values
 
@@ -211,7 +211,7 @@ def _is_rounding(finding: Finding) -> bool:
 def _pieces(key: Key, value: torch.Tensor, expected: torch.Tensor | None) -> list[Piece]:
     if expected is not None and value.shape != expected.shape:
         return [Piece(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
-    return pieces_of(key, distributed.local_part(value))
+    return pieces_of(key, distributed.local_shard(value))
 
 
 def _shares(pieces: list[Piece], expected: Results) -> list[Share]:

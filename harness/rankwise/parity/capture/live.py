@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from rankwise.internals import distributed
-from rankwise.internals.distributed import Local, plain_name
+from rankwise.internals.distributed import LocalShard, plain_name
 from rankwise.parity.judge.piece import Key, Piece
 
 
@@ -17,8 +17,8 @@ class Held:
     """This rank's part of one parameter. It has several names if it is tied."""
 
     names: tuple[str, ...]
-    weight: Local
-    gradient: Local | None
+    weight: LocalShard
+    gradient: LocalShard | None
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
@@ -43,8 +43,8 @@ def held_parameters(model: nn.Module) -> list[Held]:
         gradient = parameter.grad
         if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
             gradient = distributed.placed_like(gradient, parameter)
-        local_gradient = None if gradient is None else distributed.local_part(gradient)
-        held.append(Held(tuple(own), distributed.local_part(parameter), local_gradient))
+        local_gradient = None if gradient is None else distributed.local_shard(gradient)
+        held.append(Held(tuple(own), distributed.local_shard(parameter), local_gradient))
     return held
 
 
@@ -56,7 +56,7 @@ def gradients(held: list[Held]) -> list[Piece]:
     return [piece for each in held for name in each.names for piece in pieces_of(Key("grad", name), each.gradient)]
 
 
-def pieces_of(key: Key, local: Local | None) -> list[Piece]:
+def pieces_of(key: Key, local: LocalShard | None) -> list[Piece]:
     """At least one, so that a rank with an empty shard still has its say."""
     if local is None:
         return [Piece(key, None)]

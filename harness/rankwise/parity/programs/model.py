@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from rankwise.internals import distributed
 from rankwise.internals.autograd import noting_forward_lines
-from rankwise.internals.distributed import snapshot, whole
+from rankwise.internals.distributed import full_tensor, snapshot
 from rankwise.internals.trees import copy_with, leaves, tensors
 from rankwise.parity.capture import live
 from rankwise.parity.capture.evidence import BACKWARD_DREW, Evidence
@@ -159,7 +159,7 @@ def _copied(value: Value) -> Value:
 
 def _observable(leaf: Any) -> Value:
     if isinstance(leaf, torch.Tensor):
-        return whole(leaf)
+        return full_tensor(leaf)
     if isinstance(leaf, float | numpy.ndarray | numpy.generic) and numpy.asarray(leaf).dtype.kind in "biufc":
         return torch.from_numpy(numpy.array(leaf))
     return repr(leaf) if isinstance(leaf, int | str | None) else type(leaf).__name__
@@ -169,4 +169,4 @@ def _scalar(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UsageError(f"loss() must return a scalar tensor, not {found}")
-    return whole(loss)
+    return full_tensor(loss)

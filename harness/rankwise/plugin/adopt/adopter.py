@@ -14,13 +14,13 @@ import pytest
 
 from rankwise.plugin import private
 from rankwise.plugin.adopt import without_gpus
-from rankwise.plugin.adopt.in_rank import Launch, RunProcess
+from rankwise.plugin.adopt.in_rank import ProcessCall, RunProcess
 from rankwise.plugin.adopt.own_processes import noting_starts
 from rankwise.plugin.controller import STARTUP, Controller, live_output, rank_facts, rerun_command
-from rankwise.plugin.imports import context_of
+from rankwise.plugin.imports import import_state_of
 from rankwise.plugin.marker import TORCHS_HARNESS, torchs_base
 from rankwise.plugin.needs import parts_to_warm
-from rankwise.ranks.ending import Ending, RankLog
+from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.pool import MAX_TIMEOUT
 from rankwise.ranks.supervisor import Supervisor
 from rankwise.ranks.variables import changes_between
@@ -106,7 +106,7 @@ class Adopter:
                 f"rankwise: {count} tests ask for GPUs, and ran on the CPU (--ranks-backend gloo)"
             )
 
-    def obstacle(self, cls: type, size: int) -> str:
+    def unsupported_reason(self, cls: type, size: int) -> str:
         """Why the current test must run torch's way, if it must."""
         if size < 1 and self.without_gpus:
             raise unittest.SkipTest(
@@ -125,28 +125,26 @@ class Adopter:
 
     @contextlib.contextmanager
     def ranks(
-        self, launches: Sequence[Launch], is_continuous: bool, environment: dict[str, str], timeout: float
+        self, calls: Sequence[ProcessCall], is_continuous: bool, environment: dict[str, str], timeout: float
     ) -> Iterator[Supervisor]:
         """They get `environment` and this process's path, as a spawned process would."""
         assert self.item
-        task = RunProcess(tuple(map(pickle.dumps, launches)), is_continuous, os.getcwd(), self.without_gpus)
+        task = RunProcess(tuple(map(pickle.dumps, calls)), is_continuous, os.getcwd(), self.without_gpus)
         variables = changes_between(self.config.stash[STARTUP].environment, environment)
-        context = replace(context_of(self.item, with_conftests=False), variables=variables, path=tuple(sys.path))
+        imports = replace(import_state_of(self.item, with_conftests=False), variables=variables, path=tuple(sys.path))
         folder, live = private.new_folder(self.config, "ranks"), live_output(self.config)
         warm = ("dtensor", *parts_to_warm(self.item)) if "torch.distributed.tensor" in sys.modules else ()
         self.seed = self.controller.new_seed()
-        options = {"seed": self.seed, "spawn": self.config.getoption("ranks_spawn"), "context": context}
+        options = {"seed": self.seed, "spawn": self.config.getoption("ranks_spawn"), "imports": imports}
         pool = self.controller.pool
         try:
-            with pool.job(
-                task, len(launches), folder, timeout, warm, live, describes_seat=False, **options
-            ) as supervisor:
+            with pool.job(task, len(calls), folder, timeout, warm, live, describes_seat=False, **options) as supervisor:
                 yield supervisor
         finally:
             if live:
                 live.flush()
 
-    def hear(self, logs: Sequence[RankLog], ending: Ending | None) -> RuntimeError | None:
+    def attach_output(self, logs: Sequence[RankLog], job_result: JobResult | None) -> RuntimeError | None:
         """Attach the ranks' output to the current test. torch's harness raises RuntimeError for any failure."""
         assert self.item
         for log in logs:
@@ -154,10 +152,10 @@ class Adopter:
                 if self.config.getoption("capture") != "no":
                     self.item.add_report_section("call", f"{stream} rank {log.rank}", data.decode(errors="replace"))
                 data.clear()
-        cause = next(iter(ending.faults), None) if ending else None
+        cause = next(iter(job_result.failures), None) if job_result else None
         rerun = rerun_command(self.item, self.seed)
         self.why_not, self.facts = "", rank_facts(logs, rerun, cause.rank if cause else None)
-        if not (ending and cause):
+        if not (job_result and cause):
             return None
-        context = "\n".join([*ending.aftermath(cause), f"rerun: {rerun}"])
+        context = "\n".join([*job_result.secondary_failures(cause), f"rerun: {rerun}"])
         return RuntimeError("\n\n".join(filter(None, [cause.headline, cause.detail, context])))

@@ -9,18 +9,18 @@ from unittest import mock
 
 from rankwise.plugin.adopt import stand_ins
 from rankwise.plugin.adopt.adopter import Adopter
-from rankwise.plugin.adopt.in_rank import Answer, inbox_of
-from rankwise.ranks.ending import Ending
+from rankwise.plugin.adopt.in_rank import ProcessResult, inbox_of
+from rankwise.ranks.job_result import JobResult
 
 
 @contextlib.contextmanager
 def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
     spawn, set_up = base._spawn_processes.__func__, base.setUp
-    obstacles: dict[type, str] = {}
+    unsupported_reasons: dict[type, str] = {}
 
     def start(cls: Any, size: int) -> None:
-        obstacles[cls] = adopter.obstacle(cls, int(size))
-        if obstacles[cls]:
+        unsupported_reasons[cls] = adopter.unsupported_reason(cls, int(size))
+        if unsupported_reasons[cls]:
             spawn(cls, size)
             return
         with mock.patch.multiple("torch.multiprocessing", Process=stand_ins.Process, Queue=stand_ins.Queue):
@@ -32,7 +32,7 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 
     def noting(test: Any) -> None:
         set_up(test)
-        adopter.why_not = obstacles.get(type(test)) or None
+        adopter.why_not = unsupported_reasons.get(type(test)) or None
 
     with mock.patch.multiple(base, _spawn_processes=classmethod(start), setUp=noting):
         yield
@@ -41,17 +41,15 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 class _Ranks:
     def __init__(self, adopter: Adopter, processes: list[stand_ins.Process]) -> None:
         self.adopter, self.processes, self.stack = adopter, processes, contextlib.ExitStack()
-        launches = [process.without_channels(2) for process in processes]
-        self.supervisor = self.stack.enter_context(
-            adopter.ranks(launches, True, dict(os.environ), adopter.timeout_of(""))
-        )
+        calls = [process.without_channels(2) for process in processes]
+        self.supervisor = self.stack.enter_context(adopter.ranks(calls, True, dict(os.environ), adopter.timeout_of("")))
         self.logs = list(self.supervisor.logs.values())
         self.inboxes = []
         for log in self.logs:
-            os.mkfifo(path := inbox_of(log.seat.folder, log.rank))
+            os.mkfifo(path := inbox_of(log.config.folder, log.rank))
             self.inboxes.append(self.stack.enter_context(open(path, "r+b", buffering=0)))  # noqa: SIM115
         self.supervisor.start()
-        self.ending: Ending | None = None
+        self.job_result: JobResult | None = None
         self.test: str | None = None
         self.answers: list[Any] = []
 
@@ -64,11 +62,11 @@ class _Ranks:
         # How the ranks really ended is raised below. torch only asks whether they have.
         for process in self.processes:
             process.exitcode = 0
-        if self.ending is None:
+        if self.job_result is None:
             self._send("")
-            self.ending = self.supervisor.conclude()
+            self.job_result = self.supervisor.conclude()
             self.stack.close()
-            if error := self.adopter.hear(self.logs, self.ending):
+            if error := self.adopter.attach_output(self.logs, self.job_result):
                 raise error
 
     def answer(self, rank: int, *_: Any, **__: Any) -> Any:
@@ -82,12 +80,14 @@ class _Ranks:
     def _run(self) -> list[Any]:
         assert self.test
         for log in self.logs:
-            log.notes.clear()
+            log.messages.clear()
         self._send(self.test)
         timeout = self.adopter.timeout_of(self.test)
-        self.ending = self.supervisor.run_until(timeout, lambda: all(log.notes for log in self.logs))
-        if self.ending:
+        self.job_result = self.supervisor.run_until(timeout, lambda: all(log.messages for log in self.logs))
+        if self.job_result:
             self.stack.close()
-        if error := self.adopter.hear(self.logs, self.ending) or (self.ending and RuntimeError("the ranks have left")):
+        if error := self.adopter.attach_output(self.logs, self.job_result) or (
+            self.job_result and RuntimeError("the ranks have left")
+        ):
             return [error] * len(self.logs)
-        return [note.value for log in self.logs for note in log.notes if isinstance(note, Answer)]
+        return [note.value for log in self.logs for note in log.messages if isinstance(note, ProcessResult)]

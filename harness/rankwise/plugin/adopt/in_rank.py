@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.plugin.adopt import without_gpus
-from rankwise.ranks.member import Member
+from rankwise.ranks.rank_context import RankContext
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessCall:
     """What torch gave one of its processes to do."""
 
     target: Callable[..., None]
@@ -24,7 +24,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProcessResult:
     """A process's exit code, or what a continuous class's worker says of one test."""
 
     value: Any
@@ -36,24 +36,24 @@ def inbox_of(folder: str, rank: int) -> Path:
 
 @dataclass(frozen=True)
 class RunProcess:
-    # For each rank, its pickled `Launch`, without the pipe or the two queues that end its arguments.
-    launches: tuple[bytes, ...]
+    # For each rank, its pickled `ProcessCall`, without the pipe or the two queues that end its arguments.
+    calls: tuple[bytes, ...]
     is_continuous: bool
     directory: str
     without_gpus: bool
 
-    def __call__(self, member: Member) -> None:
+    def __call__(self, context: RankContext) -> None:
         os.chdir(self.directory)
         multiprocessing.set_start_method("spawn", force=True)
         if self.without_gpus:
             without_gpus.install()
-        launch: Launch = pickle.loads(self.launches[member.seat.rank])  # This imports the test's module.
-        member.start_without_group()
-        inbox = _Inbox(member) if self.is_continuous else None
-        channels = (inbox, _Outbox(member)) if inbox else (_Pipe(member),)
+        call: ProcessCall = pickle.loads(self.calls[context.config.rank])  # This imports the test's module.
+        context.start_without_group()
+        inbox = _Inbox(context) if self.is_continuous else None
+        channels = (inbox, _Outbox(context)) if inbox else (_Pipe(context),)
         code = 0
         try:
-            launch.target(*launch.args, *channels, **launch.kwargs)
+            call.target(*call.args, *channels, **call.kwargs)
         except SystemExit as stop:
             code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         except (AssertionError, ValueError):
@@ -61,11 +61,11 @@ class RunProcess:
             if not (inbox and inbox.has_ended) or sys.modules["torch.distributed"].is_initialized():
                 raise
         if not self.is_continuous:
-            member.note(Answer(code))
+            context.send(ProcessResult(code))
 
 
-def _fail(member: Member, error: BaseException) -> None:
-    member.fail("".join(traceback.format_exception_only(error)).strip(), "".join(traceback.format_exception(error)))
+def _fail(context: RankContext, error: BaseException) -> None:
+    context.fail("".join(traceback.format_exception_only(error)).strip(), "".join(traceback.format_exception(error)))
 
 
 class _Pipe:
@@ -73,22 +73,22 @@ class _Pipe:
 
     closed = False
 
-    def __init__(self, member: Member) -> None:
-        self.member, self._silent = member, os.pipe()
+    def __init__(self, context: RankContext) -> None:
+        self.context, self._silent = context, os.pipe()
 
     def fileno(self) -> int:
         return self._silent[0]
 
     def send(self, text: str) -> None:
-        _fail(self.member, sys.exception() or RuntimeError(text))
+        _fail(self.context, sys.exception() or RuntimeError(text))
 
     def close(self) -> None:
         pass
 
 
 class _Inbox:
-    def __init__(self, member: Member) -> None:
-        self.lines = inbox_of(member.seat.folder, member.seat.rank).open(encoding="utf-8")
+    def __init__(self, context: RankContext) -> None:
+        self.lines = inbox_of(context.config.folder, context.config.rank).open(encoding="utf-8")
         self.has_ended = False
 
     def get(self) -> str | None:
@@ -98,12 +98,12 @@ class _Inbox:
 
 
 class _Outbox:
-    def __init__(self, member: Member) -> None:
-        self.member = member
+    def __init__(self, context: RankContext) -> None:
+        self.context = context
 
     def put(self, value: Any) -> None:
         if isinstance(value, RuntimeError):
-            _fail(self.member, value.__cause__ or value)
+            _fail(self.context, value.__cause__ or value)
         else:
             sys.stdout.flush()
-            self.member.note(Answer(value))
+            self.context.send(ProcessResult(value))

@@ -9,9 +9,9 @@ from typing import Any
 from unittest import mock
 
 from rankwise.plugin.adopt.adopter import Adopter
-from rankwise.plugin.adopt.in_rank import Answer
+from rankwise.plugin.adopt.in_rank import ProcessResult
 from rankwise.plugin.adopt.stand_ins import Process
-from rankwise.ranks.ending import Ending, RankLog
+from rankwise.ranks.job_result import JobResult, RankLog
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 
     def start_later(test: Any, process_class: Any) -> None:
         asked[:] = [(process_class, dict(os.environ))]
-        adopter.why_not = adopter.obstacle(type(test), int(test.world_size)) or None
+        adopter.why_not = adopter.unsupported_reason(type(test), int(test.world_size)) or None
         if process_class is multiprocessing.get_context("fork").Process:
             adopter.why_not = "it forks its processes"
         start(test, process_class if adopter.why_not else Process)
@@ -37,14 +37,14 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
             with mock.patch.dict(os.environ, environment, clear=True):
                 start(test, process_class)
             return join(test, function)  # type: ignore[no-any-return]
-        launches = [process.without_channels(1) for process in test.processes]
-        with adopter.ranks(launches, False, environment, adopter.timeout_of(test.id())) as supervisor:
-            ending = supervisor.run()
+        calls = [process.without_channels(1) for process in test.processes]
+        with adopter.ranks(calls, False, environment, adopter.timeout_of(test.id())) as supervisor:
+            job_result = supervisor.run()
         for pipe in test.pid_to_pipe.values():
             pipe.close()
-        if error := adopter.hear(ending.logs, ending) or _early_exit(ending, base):
+        if error := adopter.attach_output(job_result.logs, job_result) or _early_exit(job_result, base):
             raise error
-        for process, log in zip(test.processes, ending.logs, strict=True):
+        for process, log in zip(test.processes, job_result.logs, strict=True):
             process.exitcode = _exit_code(log)
         test._check_return_codes(function, 0)
 
@@ -53,14 +53,14 @@ def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
 
 
 def _exit_code(log: RankLog) -> int:
-    code: int = next(note.value for note in log.notes if isinstance(note, Answer))
+    code: int = next(note.value for note in log.messages if isinstance(note, ProcessResult))
     return code
 
 
-def _early_exit(ending: Ending, base: Any) -> RuntimeError | None:
+def _early_exit(job_result: JobResult, base: Any) -> RuntimeError | None:
     """torch looks only at the first rank's exit code."""
     harmless = {0, *(skip.exit_code for skip in sys.modules[base.__module__].TEST_SKIPS.values())}
-    for log in ending.logs:
+    for log in job_result.logs:
         if (code := _exit_code(log)) not in harmless:
             return RuntimeError(f"rank {log.rank} exited with status {code}")
     return None

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from rankwise.plugin.adopt.in_rank import Launch
+from rankwise.plugin.adopt.in_rank import ProcessCall
 
 
 class Process:
     def __init__(self, *, target: Callable[..., None], args: Any, kwargs: Any = None, **_: Any) -> None:
-        self.launch = Launch(target, tuple(args), kwargs or {})
+        self.call = ProcessCall(target, tuple(args), kwargs or {})
         self.exitcode: int | None = None
         # No number, so that no signal can go astray.
         self.pid = object()
@@ -21,8 +21,8 @@ class Process:
 
     join = terminate = kill = close = start
 
-    def without_channels(self, count: int) -> Launch:
-        return Launch(self.launch.target, self.launch.args[:-count], self.launch.kwargs)
+    def without_channels(self, count: int) -> ProcessCall:
+        return ProcessCall(self.call.target, self.call.args[:-count], self.call.kwargs)
 
 
 class Queue:

@@ -1,4 +1,4 @@
-"""How a job ended: what each rank did, and which fault was the cause."""
+"""How a job ended: what each rank did, and which failure was the cause."""
 
 import re
 import signal
@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankwise.ranks.protocol import Activity, Failure, Seat
+from rankwise.ranks.protocol import CommState, FailureReport, RankConfig
 from rankwise.ranks.stacks import describe_hang, main_thread_frames
+from rankwise.records.comm_log import CommLog, first_difference
 from rankwise.records.mesh import name_ranks
-from rankwise.records.traffic import Traffic, first_difference
 
 _PEER_IS_GONE = re.compile(
     r"gloo/transport/\S+\].*(Connection (closed|reset|refused)|Broken pipe|Socket (closed|unexpectedly closed))"
@@ -27,22 +27,22 @@ def lost_a_peer(error: str) -> bool:
 class RankLog:
     """All that the controller has heard from one rank."""
 
-    seat: Seat
-    notes: list[Any] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    config: RankConfig
+    messages: list[Any] = field(default_factory=list)
+    reported: list[FailureReport] = field(default_factory=list)
     stdout: bytearray = field(default_factory=bytearray)
     stderr: bytearray = field(default_factory=bytearray)
     stacks: bytearray = field(default_factory=bytearray)
     # How many bytes were dropped from the start of each stream.
     cut: Counter[str] = field(default_factory=Counter)
-    activity: Activity | None = None
+    comm_state: CommState | None = None
     # As of its end, or of the last inspection.
-    traffic: Traffic = field(default_factory=Traffic)
+    comm_log: CommLog = field(default_factory=CommLog)
     # Where the rank imported torch from, once it has joined the group.
     torch_path: str | None = None
     # Why it had to be a new interpreter.
-    new_because: str | None = None
-    withdrew: bool = False
+    spawn_reason: str | None = None
+    skipped: bool = False
     finished: bool = False
     stopped: bool = False
     exited_at: float | None = None
@@ -50,7 +50,7 @@ class RankLog:
 
     @property
     def rank(self) -> int:
-        return self.seat.rank
+        return self.config.rank
 
     @property
     def frames(self) -> tuple[str, ...]:
@@ -59,25 +59,25 @@ class RankLog:
     @property
     def is_out(self) -> bool:
         """Whether it has left the task, so that it will join none of its collectives."""
-        return self.withdrew or self.finished or bool(self.failures) or self.exited_at is not None
+        return self.skipped or self.finished or bool(self.reported) or self.exited_at is not None
 
     @property
     def blocked_on(self) -> frozenset[int]:
         """The peers of the collective in which the last inspection found it."""
-        if self.activity is None:
+        if self.comm_state is None:
             return frozenset()
-        file = self.activity.place[0]
+        file = self.comm_state.place[0]
         # Under NCCL the wait comes at any later line. Under Gloo, a rank on another line is still at work.
-        if self.activity.pending and ("torch/distributed/" in file or self.seat.backend == "nccl"):
-            return self.activity.awaited - {self.rank}
+        if self.comm_state.pending and ("torch/distributed/" in file or self.config.backend == "nccl"):
+            return self.comm_state.awaited - {self.rank}
         # Making a group is not in the flight recorder, and neither are Gloo's messages.
         if file.endswith("torch/distributed/distributed_c10d.py"):
-            return frozenset(range(self.seat.world_size)) - {self.rank}
+            return frozenset(range(self.config.world_size)) - {self.rank}
         return frozenset()
 
 
 @dataclass(frozen=True)
-class Fault:
+class RankFailure:
     rank: int
     kind: Literal["raised", "crash", "hang"]
     summary: str
@@ -96,44 +96,48 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     logs: tuple[RankLog, ...]
     # When the timeout struck, and after how many seconds.
     timeout: tuple[float, float] | None = None
 
     @property
-    def faults(self) -> list[Fault]:
+    def failures(self) -> list[RankFailure]:
         """Causes in order of time, then consequences. Empty only if every rank finished and exited cleanly."""
-        faults = [_raised(log.rank, failure) for log in self.logs for failure in log.failures]
-        faults += filter(None, map(_crash, self.logs))
+        failures = [_raised(log.rank, failure) for log in self.logs for failure in log.reported]
+        failures += filter(None, map(_crash, self.logs))
         stopped = [log for log in self.logs if log.stopped]
         if self.timeout and stopped:
             at, seconds = self.timeout
             headline, detail = describe_hang(self._snapshots(stopped), self._gone())
-            if parting := self.parting(finished=False):
-                headline += f"; {parting}"
-            faults.append(Fault(stopped[0].rank, "hang", f"timed out after {seconds:g} s: {headline}", detail, at))
+            if mismatch := self.collective_mismatch(finished=False):
+                headline += f"; {mismatch}"
+            failures.append(
+                RankFailure(stopped[0].rank, "hang", f"timed out after {seconds:g} s: {headline}", detail, at)
+            )
         else:
             for log in stopped:
-                where = f" in {log.activity.pending[0]}" if log.activity and log.activity.pending else ""
-                faults.append(Fault(log.rank, "hang", f"was stopped{where}", "", log.exited_at or 0, consequence=True))
-        return sorted(faults, key=lambda fault: (fault.consequence, fault.at))
+                where = f" in {log.comm_state.pending[0]}" if log.comm_state and log.comm_state.pending else ""
+                failures.append(
+                    RankFailure(log.rank, "hang", f"was stopped{where}", "", log.exited_at or 0, consequence=True)
+                )
+        return sorted(failures, key=lambda failure: (failure.consequence, failure.at))
 
-    def parting(self, finished: bool = True) -> str | None:
+    def collective_mismatch(self, finished: bool = True) -> str | None:
         """The first collective or message on which the ranks disagree."""
-        return first_difference({log.rank: log.traffic for log in self.logs}, finished)
+        return first_difference({log.rank: log.comm_log for log in self.logs}, finished)
 
-    def aftermath(self, cause: Fault | None) -> list[str]:
+    def secondary_failures(self, cause: RankFailure | None) -> list[str]:
         """One line for each thing that happened besides `cause`, with ranks that agree merged."""
         ranks_by_line: dict[str, list[int]] = {}
-        faults = self.faults
-        for fault in faults:
-            if fault != cause:
-                line = fault.summary.strip().partition("\n")[0][:200]
-                if fault.consequence:
-                    line = "(consequence) " + (line if fault.kind == "hang" else "lost the connection to a peer")
-                ranks_by_line.setdefault(line, []).append(fault.rank)
-        faulty = {fault.rank for fault in faults}
+        failures = self.failures
+        for failure in failures:
+            if failure != cause:
+                line = failure.summary.strip().partition("\n")[0][:200]
+                if failure.consequence:
+                    line = "(consequence) " + (line if failure.kind == "hang" else "lost the connection to a peer")
+                ranks_by_line.setdefault(line, []).append(failure.rank)
+        faulty = {failure.rank for failure in failures}
         for rank in self._gone():
             if rank not in faulty:
                 ranks_by_line.setdefault("had finished", []).append(rank)
@@ -143,18 +147,18 @@ class Ending:
         return [log.rank for log in self.logs if log.finished and not log.stopped]
 
     @staticmethod
-    def _snapshots(logs: list[RankLog]) -> dict[int, tuple[Activity | None, tuple[str, ...]]]:
-        return {log.rank: (log.activity, log.frames) for log in logs}
+    def _snapshots(logs: list[RankLog]) -> dict[int, tuple[CommState | None, tuple[str, ...]]]:
+        return {log.rank: (log.comm_state, log.frames) for log in logs}
 
 
-def _raised(rank: int, failure: Failure) -> Fault:
+def _raised(rank: int, failure: FailureReport) -> RankFailure:
     consequence = lost_a_peer(failure.summary)
-    return Fault(
+    return RankFailure(
         rank, "raised", failure.summary, failure.detail, failure.at, consequence, failure.payload, failure.expected
     )
 
 
-def _crash(log: RankLog) -> Fault | None:
+def _crash(log: RankLog) -> RankFailure | None:
     if log.exited_at is None or log.stopped or (log.finished and log.status == 0):
         return None
     if log.status is None:
@@ -172,4 +176,4 @@ def _crash(log: RankLog) -> Fault | None:
         detail += ["End of its stderr:", last_words]
     # Gloo and NCCL abort the process when a background thread loses a peer.
     consequence = log.status == -signal.SIGABRT and lost_a_peer(last_words)
-    return Fault(log.rank, "crash", summary, "\n".join(detail), log.exited_at or 0, consequence)
+    return RankFailure(log.rank, "crash", summary, "\n".join(detail), log.exited_at or 0, consequence)

@@ -10,7 +10,7 @@ ANY_RANK = -1
 
 
 @dataclass
-class GroupTraffic:
+class GroupCommLog:
     """One rank's account of one group."""
 
     label: str
@@ -26,9 +26,9 @@ class GroupTraffic:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class CommLog:
     # By the group's name, and by how many earlier groups had that name.
-    groups: dict[tuple[str, int], GroupTraffic] = field(default_factory=dict)
+    groups: dict[tuple[str, int], GroupCommLog] = field(default_factory=dict)
     # True if the flight recorder has dropped its oldest entries.
     overflowed: bool = False
 
@@ -37,7 +37,7 @@ class Traffic:
         return {backend for group in self.groups.values() for backend, _ in group.collectives}
 
 
-def first_difference(by_rank: Mapping[int, Traffic], finished: bool) -> str | None:
+def first_difference(by_rank: Mapping[int, CommLog], finished: bool) -> str | None:
     """The earliest in any group. Until the ranks have `finished`, a message may still find its partner."""
     partings, messages = [], []
     for key in dict.fromkeys(key for traffic in by_rank.values() for key in traffic.groups):
@@ -53,7 +53,7 @@ def first_difference(by_rank: Mapping[int, Traffic], finished: bool) -> str | No
     return next(filter(None, messages), None)
 
 
-def _other_collective(accounts: dict[int, GroupTraffic], forgetful: set[int]) -> tuple[int, str] | None:
+def _other_collective(accounts: dict[int, GroupCommLog], forgetful: set[int]) -> tuple[int, str] | None:
     """When the group's first collective that differs was issued, and the difference."""
     oldest = {rank: _oldest_numbers(account) for rank, account in accounts.items()}
     for key in sorted({key for account in accounts.values() for key in account.collectives}):
@@ -69,11 +69,11 @@ def _other_collective(accounts: dict[int, GroupTraffic], forgetful: set[int]) ->
     return None
 
 
-def _oldest_numbers(account: GroupTraffic) -> dict[str, int]:
+def _oldest_numbers(account: GroupCommLog) -> dict[str, int]:
     return dict(sorted(account.collectives, reverse=True))
 
 
-def _unmatched_message(accounts: dict[int, GroupTraffic]) -> str | None:
+def _unmatched_message(accounts: dict[int, GroupCommLog]) -> str | None:
     for receiver, theirs in accounts.items():
         unclaimed = {sender: own.sent[theirs.member] - theirs.received[own.member] for sender, own in accounts.items()}
         missing = [sender for sender, count in unclaimed.items() if count < 0]

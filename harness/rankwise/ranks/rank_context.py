@@ -19,23 +19,23 @@ from rankwise.internals.caches import compile_on_one_thread, use_graph_caches_in
 from rankwise.internals.generators import seed_rank
 from rankwise.ranks import shutdown
 from rankwise.ranks.interpreter import restart_as_new
-from rankwise.ranks.network import interface_between_nodes, seat_variables
+from rankwise.ranks.network import interface_between_nodes, rank_variables
 from rankwise.ranks.protocol import (
     BACKEND_CONFIGS,
     INSPECT_SIGNAL,
-    Activity,
-    Failure,
+    CommState,
+    FailureReport,
     Finished,
     Joined,
     Message,
-    Note,
     RankStart,
+    Skipped,
+    TaskMessage,
     TimeLimit,
-    Withdrew,
     frame,
 )
 from rankwise.ranks.variables import ReadVariables, set_environment
-from rankwise.records.traffic import Traffic
+from rankwise.records.comm_log import CommLog
 
 if TYPE_CHECKING:
     import torch
@@ -44,12 +44,12 @@ if TYPE_CHECKING:
 LINGER_SECONDS = 1.0
 
 
-class Member:
-    """This process's side of a job. A task receives it, and calls `join` before it communicates."""
+class RankContext:
+    """This process's side of a job. A task receives it, and calls `init_process_group` before it communicates."""
 
     def __init__(self, start: RankStart, inherited: ReadVariables | None) -> None:
         """A fork has `inherited`: the variables that its parent's libraries have read."""
-        self.seat, self.seed = start.seat, start.job.seed
+        self.config, self.seed = start.config, start.job.seed
         self._start, self._inherited = start, inherited
         self._messages = os.fdopen(start.messages, "wb")
         self._sending = threading.Lock()
@@ -67,13 +67,13 @@ class Member:
             for fd in (1, 2)
         )
         self._report_stacks()
-        Path(self.seat.folder).mkdir(parents=True, exist_ok=True)
-        seed_rank(self.seed, self.seat.rank)
+        Path(self.config.folder).mkdir(parents=True, exist_ok=True)
+        seed_rank(self.seed, self.config.rank)
 
     def _restart_if_stale(self) -> None:
         if self._inherited and (stale := self._inherited.stale_in(os.environ)):
             why = f"a library reads {stale[0]} at import, and each rank has its own"
-            restart_as_new(replace(self._start, new_because=why))
+            restart_as_new(replace(self._start, spawn_reason=why))
 
     def _report_stacks(self) -> None:
         """faulthandler needs no GIL, so it also answers for a rank that is stuck in C++."""
@@ -96,43 +96,43 @@ class Member:
     def device(self) -> "torch.device":
         import torch
 
-        return torch.device(self.seat.device)
+        return torch.device(self.config.device)
 
     @property
     def shared_folder(self) -> Path:
-        folder = Path(self.seat.folder, "shared")
+        folder = Path(self.config.folder, "shared")
         folder.mkdir(exist_ok=True)
         return folder
 
-    def join(self) -> None:
+    def init_process_group(self) -> None:
         import torch
         import torch.distributed as dist
 
         from rankwise.internals.startup import set_group_timeout
 
-        seat = self.seat
+        config = self.config
         self._prepare()
         # The controller's timeout must fire first: it is the one that explains the hang.
-        patience = timedelta(seconds=seat.timeout + 300)
+        patience = timedelta(seconds=config.timeout + 300)
         set_group_timeout(patience)
         store: dist.Store
-        if seat.store is None:
-            store = dist.FileStore(str(Path(seat.folder, "store")), seat.world_size)
+        if config.store is None:
+            store = dist.FileStore(str(Path(config.folder, "store")), config.world_size)
             store.set_timeout(patience)
         else:
-            host, port, prefix = seat.store
+            host, port, prefix = config.store
             store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
-        if not seat.one_machine and (interface := interface_between_nodes(seat, store)):
+        if not config.one_machine and (interface := interface_between_nodes(config, store)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if seat.gpu is not None:
-            torch.cuda.set_device(seat.gpu)
+        if config.gpu is not None:
+            torch.cuda.set_device(config.gpu)
         dist.init_process_group(
-            BACKEND_CONFIGS[seat.backend],
+            BACKEND_CONFIGS[config.backend],
             store=store,
-            rank=seat.rank,
-            world_size=seat.world_size,
+            rank=config.rank,
+            world_size=config.world_size,
             timeout=patience,
-            device_id=None if seat.gpu is None else self.device,
+            device_id=None if config.gpu is None else self.device,
         )
         # `device_id` has connected NCCL. Left bound, new groups would be split from this one, which hangs on a Gloo
         # group of some ranks (pytorch#145376), and on a mesh after any group of some ranks (pytorch#189073).
@@ -141,7 +141,7 @@ class Member:
         self._announce()
 
     def start_without_group(self) -> None:
-        """In place of `join`, for a task that makes its own process group."""
+        """In place of `init_process_group`, for a task that makes its own process group."""
         self._prepare()
         self._announce()
 
@@ -149,7 +149,7 @@ class Member:
         """After the task's modules were imported, which may have changed the environment."""
         self._restart_if_stale()
         if self._start.job.describes_seat:
-            os.environ.update(seat_variables(self.seat, os.environ))
+            os.environ.update(rank_variables(self.config, os.environ))
         self._report_stacks()  # pytest has pointed it elsewhere.
         import torch
 
@@ -157,7 +157,7 @@ class Member:
 
         torch.set_num_threads(1)
         compile_on_one_thread()
-        use_graph_caches_in(self.seat.scratch / f"graphs-{self.seat.rank}")
+        use_graph_caches_in(self.config.scratch / f"graphs-{self.config.rank}")
         watch_groups()
         threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
 
@@ -165,28 +165,28 @@ class Member:
         import torch
 
         self._joined = True
-        self._send(Joined(os.path.dirname(torch.__file__), self._start.new_because))
+        self._write(Joined(os.path.dirname(torch.__file__), self._start.spawn_reason))
 
-    def note(self, payload: Any) -> None:
-        self._send(Note(payload))
+    def send(self, payload: Any) -> None:
+        self._write(TaskMessage(payload))
 
     def fail(
         self, summary: str, detail: str = "", at: float | None = None, payload: Any = None, expected: bool = False
     ) -> None:
         """Report a failure. Unless it was expected, the job's other ranks then have a few seconds left."""
         self._failed = True
-        self._send(Failure(summary, detail, at or time.time(), payload, expected))
+        self._write(FailureReport(summary, detail, at or time.time(), payload, expected))
 
     def limit_time(self, seconds: float | None) -> None:
-        self._send(TimeLimit(seconds))
+        self._write(TimeLimit(seconds))
 
-    def withdraw(self) -> None:
-        self._send(Withdrew())
+    def mark_skipped(self) -> None:
+        self._write(Skipped())
 
     def finish(self) -> NoReturn:
         if os.getpid() != self._pid:
             os._exit(0)  # A process that the task forked has run on into the harness.
-        on_gpu = self._joined and self.seat.gpu is not None and self._start.job.describes_seat
+        on_gpu = self._joined and self.config.gpu is not None and self._start.job.describes_seat
         if on_gpu and not self._failed:
             import torch
 
@@ -194,38 +194,38 @@ class Member:
             torch.cuda.synchronize()
         _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
-        self._send(Finished(self._activity().traffic if self._joined else Traffic()))
+        self._write(Finished(self._comm_state().comm_log if self._joined else CommLog()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
         self._released.wait(LINGER_SECONDS)
-        if on_gpu and self.seat.backend == "nccl":
+        if on_gpu and self.config.backend == "nccl":
             from rankwise.internals.startup import abort_groups
 
             abort_groups()
         shutdown.finalize_and_exit()
 
-    def _send(self, message: Message) -> None:
+    def _write(self, message: Message) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # A process that the task forked has run on into the harness; it must not report.
         with self._sending:
             self._messages.write(frame(message))
             self._messages.flush()
 
-    def _activity(self) -> Activity:
-        from rankwise.internals.flight_recorder import read_activity
+    def _comm_state(self) -> CommState:
+        from rankwise.internals.flight_recorder import read_comm_state
 
         main = sys._current_frames()[threading.main_thread().ident or 0]
-        return Activity(*read_activity(self.seat.backend), (main.f_code.co_filename, main.f_lineno))
+        return CommState(*read_comm_state(self.config.backend), (main.f_code.co_filename, main.f_lineno))
 
     def _obey(self) -> None:
         while order := os.read(self._start.orders, 1):
             if order == b"r":
                 self._released.set()
             else:
-                self._send(self._activity())
+                self._write(self._comm_state())
 
 
-Task = Callable[[Member], None]
+Task = Callable[[RankContext], None]
 
 
 def _save_coverage() -> None:
