@@ -7,8 +7,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from rankwise import ParityError, UsageError, assert_parity
 from rankwise.internals.switches import tf32_off
+from rankwise.parity import scratch
 from rankwise.parity.budget import GpuBudget, GpuRoom
-from rankwise.parity.capture import scratch
 from rankwise.parity.programs import builder
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe

@@ -7,10 +7,12 @@ import torch
 
 from rankwise.audit.recording import Recording
 from rankwise.audit.rows import count_unmatched
-from rankwise.parity.judge.compare import Baseline, compare, findings_in
-from rankwise.parity.judge.piece import Key, Piece
-from rankwise.parity.judge.rule import Precision
-from rankwise.records.verdict import Finding, Pattern
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.rule import Precision
+from rankwise.judge.shard import Key, Shard
+from rankwise.records.findings import Finding, Reason, TensorKind
+from rankwise.records.patterns import Pattern
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class SelfCheck:
         if fault := self._unmoved():
             yield fault
 
-    def _pieces(self, step: int, rank: int, kind: str) -> list[Piece]:
+    def _pieces(self, step: int, rank: int, kind: str) -> list[Shard]:
         return [piece for piece in self.run.at(step, rank).of_kind(kind) if not self.ignores(piece.key)]
 
     def _unheld(self, step: int) -> Fault | None:
@@ -45,13 +47,13 @@ class SelfCheck:
         held = {name for record in records.values() for name in record.rates}
         ranks: dict[Key, list[int]] = {}
         for rank, record in records.items():
-            for key in (Key("weight", name) for name in sorted(record.unheld - held)):
+            for key in (Key(TensorKind.WEIGHT, name) for name in sorted(record.unheld - held)):
                 if not self.ignores(key):
                     ranks.setdefault(key, []).append(rank)
         message = "parameters get gradients, but no optimizer holds them"
         if self.run.strays:
             message += ": was the optimizer made before they were sharded or replaced?"
-        return _fault(step, message, ranks, "is in no optimizer")
+        return _fault(step, message, ranks, Reason.NO_OPTIMIZER)
 
     def _not_finite(self, step: int) -> Fault | None:
         ranks: dict[Key, list[int]] = {}
@@ -60,14 +62,14 @@ class SelfCheck:
                 self.tensors += piece.values is not None
                 if isinstance(piece.values, torch.Tensor) and not piece.values.isfinite().all():
                     ranks.setdefault(piece.key, []).append(rank)
-        return _fault(step, "training has left the finite numbers", ranks, "has NaN or Inf")
+        return _fault(step, "training has left the finite numbers", ranks, Reason.NONFINITE)
 
     def _other_data(self, step: int) -> Fault | None:
         for group in {tuple(group) for facts in self.run.in_effect.values() for group in facts["tensor_groups"]}:
             first, *others = (self.run.at(step, rank).rows for rank in group)
             if any(count_unmatched(first, rows) or count_unmatched(rows, first) for rows in others):
                 message = "the ranks of one tensor-parallel group got different data: is it split by the global rank?"
-                return _fault(step, message, {Key("input", ""): list(group)}, "differs between the ranks")
+                return _fault(step, message, {Key(TensorKind.INPUT, ""): list(group)}, Reason.RANKS_DIFFER)
         return None
 
     def _differing(self, step: int, kind: str) -> dict[str, Finding]:
@@ -79,7 +81,7 @@ class SelfCheck:
         ]
         # A weight's replicas take the same step, so they stay far closer than two gradients do.
         precision = self.precision if kind == "grad" else None
-        comparison = compare([[baseline.share(piece, precision) for piece in own] for own in by_rank], precision)
+        comparison = compare([[baseline.stats(piece, precision) for piece in own] for own in by_rank], precision)
         return {finding.name: finding for finding in findings_in(comparison)}
 
     def _unequal_replicas(self, step: int) -> Fault | None:
@@ -92,7 +94,7 @@ class SelfCheck:
             (self._differing(step, "weight"), "replicas took different steps from equal gradients"),
         ):
             if wrong := [finding for name, finding in found.items() if name not in self.each_ranks_own]:
-                return Fault(step, message, tuple(replace(f, words="differs between its replicas") for f in wrong))
+                return Fault(step, message, tuple(replace(f, reason=Reason.REPLICAS_DIFFER) for f in wrong))
         return None
 
     def _own_by_design(self, weights: dict[str, Finding], gradients: dict[str, Finding]) -> set[str]:
@@ -112,15 +114,15 @@ class SelfCheck:
                 before = start.get((piece.key, piece.box))
                 if before and self._should_have_moved(rank, before) and _equal(before, piece):
                     ranks.setdefault(piece.key, []).append(rank)
-        return _fault(last, "weights with a gradient and a learning rate have not moved", ranks, "has not moved")
+        return _fault(last, "weights with a gradient and a learning rate have not moved", ranks, Reason.NOT_MOVED)
 
-    def _should_have_moved(self, rank: int, weight: Piece) -> bool:
+    def _should_have_moved(self, rank: int, weight: Shard) -> bool:
         """Whether some step was large enough to outlast rounding, for SGD and for Adam alike."""
         if not isinstance(weight.values, torch.Tensor) or not weight.values.numel():
             return False
         rounding = torch.finfo(weight.values.dtype).eps * float(weight.values.abs().max())
         for step in (self.run.at(number, rank) for number in range(1, self.run.last_step + 1)):
-            gradient = step.pieces.get((Key("grad", weight.key.name), weight.box))
+            gradient = step.pieces.get((Key(TensorKind.GRAD, weight.key.name), weight.box))
             values = gradient.values if gradient else None
             largest = float(values.abs().max()) if isinstance(values, torch.Tensor) else 0.0
             if step.rates.get(weight.key.name, 0) * min(1.0, largest) > 4 * rounding:
@@ -128,7 +130,7 @@ class SelfCheck:
         return False
 
 
-def _equal(first: Piece, second: Piece) -> bool:
+def _equal(first: Shard, second: Shard) -> bool:
     return (
         isinstance(first.values, torch.Tensor)
         and isinstance(second.values, torch.Tensor)
@@ -136,6 +138,6 @@ def _equal(first: Piece, second: Piece) -> bool:
     )
 
 
-def _fault(step: int, message: str, ranks: dict[Key, list[int]], words: str) -> Fault | None:
-    findings = tuple(Finding(*key, tuple(sorted(set(own))), words=words) for key, own in ranks.items())
+def _fault(step: int, message: str, ranks: dict[Key, list[int]], reason: Reason) -> Fault | None:
+    findings = tuple(Finding(*key, tuple(sorted(set(own))), reason) for key, own in ranks.items())
     return Fault(step, message, findings) if findings else None

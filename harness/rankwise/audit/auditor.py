@@ -13,13 +13,14 @@ from rankwise.audit.launch.launcher import Launcher
 from rankwise.audit.launch.watch import ScriptFailed, output_of
 from rankwise.audit.recording import Recording
 from rankwise.audit.settings import Settings, messages
-from rankwise.parity.judge.compare import Comparison, findings_in
-from rankwise.parity.judge.confirm import settle
-from rankwise.parity.judge.ignore import Ignored
-from rankwise.parity.judge.pattern import patterns_in
-from rankwise.parity.judge.piece import Key
-from rankwise.parity.judge.rule import FULL, HALF, Level
+from rankwise.capture.ignore import Ignored
+from rankwise.judge.compare import Comparison, findings_in
+from rankwise.judge.confirm import confirm
+from rankwise.judge.patterns import patterns_in
+from rankwise.judge.rule import FULL, HALF, Level
+from rankwise.judge.shard import Key
 from rankwise.records.errors import UsageError
+from rankwise.records.findings import TensorKind
 from rankwise.records.verdict import Kind, Proof, Stage, Verdict
 
 _SHOWN_FILES = 8
@@ -79,7 +80,7 @@ class Auditor:
         run = Run("as given", self.command)
         self.first = recording = self._record(run)
         self.steps = min(self.steps, recording.last_step)
-        self.precision = replace(HALF, in_parts=True) if recording.anywhere("is_coarse") else FULL
+        self.precision = replace(HALF, mixed=True) if recording.anywhere("low_precision") else FULL
         own_fault = self._by_itself(recording)
         if own_fault and (not self.against or not recording.whole(1, "weight") or recording.strays):
             return own_fault
@@ -97,7 +98,7 @@ class Auditor:
 
     def _by_itself(self, recording: Recording) -> Fault | None:
         keys = [key for kind in ("buffer", "grad") for key in recording.whole(1, kind)]
-        keys += [Key("weight", name) for rank in recording.ranks for name in recording.at(1, rank).unheld]
+        keys += [Key(TensorKind.WEIGHT, name) for rank in recording.ranks for name in recording.at(1, rank).unheld]
         self._left_out = self.ignored.among(keys)
         check = SelfCheck(recording, self.precision, self.ignored.covers)
         fault = next(check.faults(), None)
@@ -143,8 +144,8 @@ class Auditor:
         self.stage = "reference"
         reference = self._record(other)
         self.stage = "parallel"
-        if reference.anywhere("is_coarse"):
-            self.precision = replace(HALF, in_parts=self.precision is not FULL)
+        if reference.anywhere("low_precision"):
+            self.precision = replace(HALF, mixed=self.precision is not FULL)
         return self._compare((run, recording), (other, reference))
 
     def _record(self, run: Run) -> Recording:
@@ -160,7 +161,7 @@ class Auditor:
             draws=run.draws,
             nudged=run.nudged,
             round=run.round,
-            is_coarse=self.precision is not FULL,
+            low_precision=self.precision is not FULL,
         )
         title, started = f"run {len(self.runs) + 1}, {run.name}", time.monotonic()
         self.runs.append({"name": run.name, "command": shlex.join(run.command)})
@@ -203,7 +204,7 @@ class Auditor:
 
         for step in steps:
             comparison = _with_steady_suspects_convicted(by_step, step)
-            comparison = settle(comparison, lambda n, s=step: replay(n).gradients_and_buffers(s, self._noise))  # type: ignore[misc]
+            comparison = confirm(comparison, lambda n, s=step: replay(n).gradients_and_buffers(s, self._noise))  # type: ignore[misc]
             if fault := self._fault(comparison, step, "", subject[1]):
                 return fault
             if fault := self._fault(pair.updates(step), step, pair.other_rate(step), subject[1]):

@@ -9,14 +9,16 @@ import torch
 
 from rankwise.audit.recording import Recording
 from rankwise.audit.rows import count_unmatched
-from rankwise.parity.judge.compare import Baseline, Comparison, Share, compare, without_common_factor
-from rankwise.parity.judge.moments import moments_of
-from rankwise.parity.judge.piece import ABSENT, Key, Piece, Value
-from rankwise.parity.judge.rule import FULL, Precision
+from rankwise.judge.baseline import Baseline, ShardStats
+from rankwise.judge.compare import Comparison, compare, without_common_scaling
+from rankwise.judge.rule import FULL, Precision
+from rankwise.judge.shard import ABSENT, Key, Shard, Value
+from rankwise.judge.sums import error_sums
 from rankwise.records.errors import UsageError
+from rankwise.records.findings import TensorKind
 
 # Equal gradients give equal steps, but for the rounding in an optimizer's own kernels.
-_UPDATES = replace(FULL, floor=1e-3, bias=1e-3, promise=2e-3)
+_UPDATES = replace(FULL, floor=1e-3, suspect_scaling=1e-3, caught_scaling=2e-3)
 _REMEDY = (
     "Both commands must draw the same global batch. With accelerate, set use_seedable_sampler=True; with Lightning,"
     " set use_distributed_sampler=False and give it a DistributedSampler(shuffle=False); with torchtitan, use a data"
@@ -62,21 +64,23 @@ class Pair:
             like = self.reference.whole(step, kind)
             working, nudged = (run.whole(step, kind) for run in noise) if noise else (like, like)
             shares = self._shares(step, kind, like, functools.partial(self._share, working, nudged))
-            shares = without_common_factor(shares, self.precision.bias) if kind == "grad" else shares
+            shares = without_common_scaling(shares, self.precision.suspect_scaling) if kind == "grad" else shares
             comparison |= compare(
                 shares, self.precision, [key for key in reversed(list(like)) if not self.ignores(key)]
             )
         return comparison
 
-    def _share(self, working: Mapping[Key, Value], nudged: Mapping[Key, Value], piece: Piece, peer: Piece) -> Share:
-        return Baseline(working, nudged, {(piece.key, piece.box): peer}, ()).share(piece, self.precision)
+    def _share(
+        self, working: Mapping[Key, Value], nudged: Mapping[Key, Value], piece: Shard, peer: Shard
+    ) -> ShardStats:
+        return Baseline(working, nudged, {(piece.key, piece.box): peer}, ()).stats(piece, self.precision)
 
     def updates(self, step: int) -> Comparison:
         """What the step changed. Beside the weights themselves, a wrong learning rate would be tiny."""
         earlier = [self.first.whole(number, "weight") for number in reversed(range(step))]
 
-        def share(piece: Piece, peer: Piece) -> Share:
-            key = Key("update", piece.key.name)
+        def share(piece: Shard, peer: Shard) -> ShardStats:
+            key = Key(TensorKind.UPDATE, piece.key.name)
             before = piece.counterpart(next((whole[piece.key] for whole in earlier if piece.key in whole), ABSENT))
             parts = [
                 p.values.double()
@@ -84,19 +88,19 @@ class Pair:
                 if isinstance(p.values, torch.Tensor) and p.shape == piece.shape
             ]
             if len(parts) < 3 or not isinstance(piece.values, torch.Tensor):
-                return Share(key, piece.shape, piece.box, moments_of(piece, [peer], peer, peer, 0))
+                return ShardStats(key, piece.shape, piece.box, error_sums(piece, [peer], peer, peer, 0))
             own, theirs, start = parts
             # The weight's last place is the update's noise.
             blurred = theirs * (1 + torch.finfo(piece.values.dtype).eps / 4)
             value, like, noisy = (replace(piece, key=key, values=each - start) for each in (own, theirs, blurred))
-            return Share(key, piece.shape, piece.box, moments_of(value, [like], like, noisy, 0))
+            return ShardStats(key, piece.shape, piece.box, error_sums(value, [like], like, noisy, 0))
 
         return compare(self._shares(step, "weight", self.reference.whole(step, "weight"), share), _UPDATES)
 
     def _shares(
-        self, step: int, kind: str, like: Mapping[Key, Value], share: Callable[[Piece, Piece], Share]
-    ) -> list[list[Share]]:
-        by_rank: list[list[Share]] = [[] for _ in range(self.subject.ranks[-1] + 1)]
+        self, step: int, kind: str, like: Mapping[Key, Value], share: Callable[[Shard, Shard], ShardStats]
+    ) -> list[list[ShardStats]]:
+        by_rank: list[list[ShardStats]] = [[] for _ in range(self.subject.ranks[-1] + 1)]
         for rank in self.subject.ranks:
             twin = self.reference.at(step, rank).pieces if self.same_ranks else {}
             for piece in self.subject.at(step, rank).of_kind(kind):

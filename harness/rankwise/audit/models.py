@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from rankwise.capture import live
+from rankwise.capture.live import LocalParameter
 from rankwise.internals import distributed
 from rankwise.internals.distributed import plain_name
-from rankwise.parity.capture import live
-from rankwise.parity.capture.live import Held
-from rankwise.parity.judge.piece import Key, Piece
+from rankwise.judge.shard import Key, Shard
+from rankwise.records.findings import TensorKind
 
 _TENSOR_AXES = ("tp", "tensor", "tensor_parallel", "model", "mp")
 
@@ -36,11 +37,14 @@ class Model:
                 return f"{self.prefix}{path}.{name.removeprefix(f'{path}.module.')}"
         return self.prefix + name
 
-    def held(self) -> list[Held]:
-        return [replace(h, names=tuple(map(self._name, h.names))) for h in live.held_parameters(self.module)]
+    def held(self) -> list[LocalParameter]:
+        return [replace(h, names=tuple(map(self._name, h.names))) for h in live.local_parameters(self.module)]
 
-    def buffers(self) -> list[Piece]:
-        return [replace(piece, key=Key("buffer", self._name(piece.key.name))) for piece in live.buffers(self.module)]
+    def buffers(self) -> list[Shard]:
+        return [
+            replace(piece, key=Key(TensorKind.BUFFER, self._name(piece.key.name)))
+            for piece in live.buffers(self.module)
+        ]
 
     def names(self) -> dict[int, list[str]]:
         """By the id of what an optimizer would hold: a parameter, or one of FSDP1's flat ones."""

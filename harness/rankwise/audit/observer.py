@@ -24,7 +24,7 @@ class Observer:
         self.settings = settings
         self.calls = CallCounts()
         self.graphs: set[dynamo.Graph] = set()
-        self.drew = self.is_coarse = False
+        self.drew = self.low_precision = False
         self.rows: list[Row] = []
         self.exchanges = Exchanges()
         self._hooked: set[nn.Module] = set()
@@ -44,7 +44,7 @@ class Observer:
         def noting(autocast: Any) -> Any:
             result = enter(autocast)
             if not torch.compiler.is_compiling():
-                self.is_coarse |= torch.is_autocast_enabled(autocast.device)
+                self.low_precision |= torch.is_autocast_enabled(autocast.device)
             return result
 
         return noting
@@ -102,7 +102,7 @@ class Observer:
             "compiled_calls_bypassed": self.calls.compiled,
             "checkpoint_calls": self.calls.checkpointed + sum(graph.checkpointed for graph in self.graphs),
             "drew": self.drew,
-            "is_coarse": self.is_coarse or may_use_tf32 or not dtypes.isdisjoint(HALF_TYPES),
+            "low_precision": self.low_precision or may_use_tf32 or not dtypes.isdisjoint(HALF_TYPES),
             "torch": str(torch.__version__),
             "group_backend": str(torch.distributed.get_backend()) if torch.distributed.is_initialized() else "",
         }

@@ -19,10 +19,10 @@ from rankwise.audit.observer import Observer
 from rankwise.audit.recording import Recording, save
 from rankwise.audit.settings import Settings
 from rankwise.audit.startup import own_work, rank_and_size, wait_for_the_end
+from rankwise.capture import live
 from rankwise.internals.distributed import keywords_of_module_call, reshard
-from rankwise.parity.capture import live
-from rankwise.parity.judge.piece import Piece
-from rankwise.parity.programs.jitter import jittered, last_place_changed
+from rankwise.judge.nudge import moved_by_rounding, nudged
+from rankwise.judge.shard import Shard
 
 
 def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -80,12 +80,12 @@ class Recorder:
             self._follow(0, new)
             self._save(0, [] if self.settings.follows else new)
 
-    def _weights(self, names: set[str] | None = None) -> list[Piece]:
+    def _weights(self, names: set[str] | None = None) -> list[Shard]:
         for model in self.models:
             reshard(model.module)
         return _named(live.weights([held for model in self.models for held in model.held()]), names)
 
-    def _follow(self, step: int, pieces: Iterable[Piece]) -> None:
+    def _follow(self, step: int, pieces: Iterable[Shard]) -> None:
         """Overwrite the pieces with the first run's, as far as that has them."""
         if self.first_run is None:
             return
@@ -98,13 +98,13 @@ class Recorder:
                 continue
             values = source.values
             if piece.key.kind == "weight" and settings.nudged:
-                values = last_place_changed(values, settings.is_coarse)
+                values = moved_by_rounding(values, settings.low_precision)
             elif piece.key.kind == "weight" and settings.round:
-                values = jittered(values, settings.round, settings.is_coarse)
+                values = nudged(values, settings.round, settings.low_precision)
             if values.shape == piece.values.shape:
                 piece.values.copy_(values)
 
-    def _save(self, step: int, pieces: Sequence[Piece], **facts: Any) -> None:
+    def _save(self, step: int, pieces: Sequence[Shard], **facts: Any) -> None:
         save(self.settings.own_folder() / f"{next(self._files):06}.pt", step, pieces, **facts)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -177,5 +177,5 @@ class Recorder:
         wait_for_the_end()
 
 
-def _named(pieces: list[Piece], names: set[str] | None) -> list[Piece]:
+def _named(pieces: list[Shard], names: set[str] | None) -> list[Shard]:
     return [piece for piece in pieces if names is None or piece.key.name in names]

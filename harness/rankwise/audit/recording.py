@@ -1,6 +1,6 @@
 """What the recorders of one run have left on disk. Tensors are mapped, and joined from their pieces one at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from torch.utils import serialization
 
 from rankwise.audit.rows import Row
 from rankwise.audit.settings import messages
-from rankwise.parity.judge.piece import Box, Key, Piece, Value
+from rankwise.judge.shard import Box, Key, Shard, WholeTensors
+from rankwise.records.findings import TensorKind
 
 _SAVING: Any = serialization.config
 
 
-def save(file: Path, step: int, pieces: Sequence[Piece], **facts: Any) -> None:
-    plain = [(*piece.key, piece.values, piece.shape, piece.offset) for piece in pieces]
+def save(file: Path, step: int, pieces: Sequence[Shard], **facts: Any) -> None:
+    plain = [(piece.key.kind.value, piece.key.name, piece.values, piece.shape, piece.offset) for piece in pieces]
     try:
         with _SAVING.patch({"save.compute_crc32": False}):  # It would take longer than the writing.
             torch.save({"step": step, "pieces": plain, **facts}, file)
@@ -31,42 +32,14 @@ class Step:
     Step 0 has only the weights that training started from.
     """
 
-    pieces: dict[tuple[Key, Box], Piece] = field(default_factory=dict)
+    pieces: dict[tuple[Key, Box], Shard] = field(default_factory=dict)
     rates: dict[str, float] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     # The parameters that had a gradient and were in no optimizer.
     unheld: set[str] = field(default_factory=set)
 
-    def of_kind(self, kind: str) -> list[Piece]:
+    def of_kind(self, kind: str) -> list[Shard]:
         return [piece for piece in self.pieces.values() if piece.key.kind == kind]
-
-
-class Whole(Mapping[Key, Value]):
-    """Whole tensors from several ranks' pieces. Of replicas it takes the first rank's."""
-
-    def __init__(self, by_rank: Sequence[Sequence[Piece]]) -> None:
-        self._pieces: dict[Key, list[Piece]] = {}
-        for piece in (piece for pieces in by_rank for piece in pieces):
-            self._pieces.setdefault(piece.key, []).append(piece)
-
-    def __getitem__(self, key: Key) -> Value:
-        parts = [(p, p.values) for p in self._pieces[key] if isinstance(p.values, torch.Tensor)]
-        if not parts:
-            return self._pieces[key][0].values
-        first, values = parts[0]
-        if values.shape == first.shape:
-            return values
-        whole = torch.zeros(first.shape, dtype=values.dtype)
-        for piece, values in reversed(parts):
-            if piece.shape == first.shape:
-                whole[piece.box.slices] = values
-        return whole
-
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._pieces)
-
-    def __len__(self) -> int:
-        return len(self._pieces)
 
 
 class Recording:
@@ -86,7 +59,7 @@ class Recording:
     def _read(self, rank: int, record: dict[str, Any]) -> None:
         step = self.steps.setdefault(record["step"], {}).setdefault(rank, Step())
         for kind, name, values, shape, offset in record["pieces"]:
-            piece = Piece(Key(kind, name), values, shape, offset)
+            piece = Shard(Key(TensorKind(kind), name), values, shape, offset)
             step.pieces[piece.key, piece.box] = piece
         step.rates |= record.get("rates", {})
         step.rows += record.get("rows", [])
@@ -104,8 +77,8 @@ class Recording:
     def at(self, step: int, rank: int) -> Step:
         return self.steps.get(step, {}).get(rank, Step())
 
-    def whole(self, step: int, kind: str) -> Whole:
-        return Whole([self.at(step, rank).of_kind(kind) for rank in self.ranks])
+    def whole(self, step: int, kind: str) -> WholeTensors:
+        return WholeTensors([self.at(step, rank).of_kind(kind) for rank in self.ranks])
 
     def anywhere(self, fact: str) -> Any:
         """The largest value of something that was in effect."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rankwise.internals.trees import tensors
-from rankwise.parity.capture.scratch import raw_bytes
+from rankwise.judge.checksum import raw_bytes
 
 # The checksums of a row as it is, and without what may be padding at either end.
 Row = Sequence[int]

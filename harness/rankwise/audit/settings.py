@@ -24,10 +24,10 @@ class Settings:
     compiles: bool = True
     checkpoints: bool = True
     draws: bool = True
-    # Move the weights by one rounding error, or as a round of confirmation does. `is_coarse` is for half precision.
+    # Move the weights by one rounding error, or as a round of confirmation does. `low_precision` is for half precision.
     nudged: bool = False
     round: int = 0
-    is_coarse: bool = False
+    low_precision: bool = False
 
     def as_text(self) -> str:
         return json.dumps(asdict(self))

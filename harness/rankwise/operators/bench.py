@@ -10,8 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from rankwise.capture.live import shards_of
 from rankwise.internals import distributed, dynamo
 from rankwise.internals.declines import declining_plain_operands, is_declined
+from rankwise.judge.baseline import Baseline, ShardStats
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.shard import ABSENT, Key, Shard, Value
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.placing import place, placements_of, shard_gradients
@@ -28,13 +32,11 @@ from rankwise.operators.plain import (
 )
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.operators.trials import Trial
-from rankwise.parity.capture.live import pieces_of
 from rankwise.parity.errors import describe_error
-from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
-from rankwise.parity.judge.piece import ABSENT, Key, Piece, Value
 from rankwise.parity.programs.devices import Device
 from rankwise.ranks.rank_context import RankContext
-from rankwise.records.verdict import Finding, Stage
+from rankwise.records.findings import Finding, TensorKind
+from rankwise.records.verdict import Stage
 
 # A tensor that is zero in exact arithmetic is held against this size. Samples are of order 1.
 LEAST_SIZE = 1e-4
@@ -56,7 +58,7 @@ class Entered:
 @dataclass(frozen=True)
 class _Report:
     error: Outcome | None
-    shares: list[Share]
+    shares: list[ShardStats]
     collectives: list[int]
     # Whether a kernel has ended this rank's CUDA context.
     lost_device: bool
@@ -135,7 +137,7 @@ class Bench:
             outputs.update(
                 {key: distributed.reduce_masked_partial(v) for key, v in outputs_of(function(*inputs)).items()}
             )
-            changed = {Key("buffer", tensor_name(number)): tensor for number, tensor in enumerate(inputs)}
+            changed = {Key(TensorKind.BUFFER, tensor_name(number)): tensor for number, tensor in enumerate(inputs)}
             return outputs | {key: tensor for key, tensor in changed.items() if key in expected.forward}
 
         def backward() -> Mapping[Key, Any]:
@@ -172,11 +174,11 @@ class Bench:
             expected = expected_of(sample, self.context.device, nudge)
             return part(expected) if expected else {}
 
-        working, pieces = reference(0), list[Piece]()
+        working, shards = reference(0), list[Shard]()
 
-        def first_look() -> list[Share]:
-            pieces.extend(piece for key, value in compute().items() for piece in _pieces(key, value, working.get(key)))
-            return _shares(pieces, working, working, open_keys)
+        def first_look() -> list[ShardStats]:
+            shards.extend(shard for key, value in compute().items() for shard in _shards(key, value, working.get(key)))
+            return _shares(shards, working, working, open_keys)
 
         if not self._findings(where, first_look):
             return False
@@ -184,14 +186,14 @@ class Bench:
             key: _farthest(value, [reference(n).get(key, value) for n in (1, -1)]) for key, value in working.items()
         }
         tied = {key for key, value in working.items() if _is_tied(value, nudged[key])}
-        findings = self._findings(where, lambda: _shares(pieces, working, nudged, open_keys | tied))
+        findings = self._findings(where, lambda: _shares(shards, working, nudged, open_keys | tied))
         if findings:
             ranks = tuple(sorted({rank for finding in findings for rank in finding.ranks}))
             outcome = Outcome("mismatch", self.stage, where, ranks=ranks, findings=tuple(findings))
             raise _Ended(replace(outcome, random_outputs=_random_outputs(expected_of(sample, self.context.device))))
         return True
 
-    def _findings(self, where: str, shares: Callable[[], list[Share]]) -> list[Finding]:
+    def _findings(self, where: str, shares: Callable[[], list[ShardStats]]) -> list[Finding]:
         error, own = None, []
         try:
             own = shares()
@@ -225,30 +227,30 @@ class Bench:
 
 
 def _random_outputs(expected: Expected | None) -> tuple[int, ...]:
-    keys = [key for key in expected.forward if key.kind == "output"] if expected else []
+    keys = [key for key in expected.forward if key.kind == TensorKind.OUTPUT] if expected else []
     return tuple(number for number, key in enumerate(keys) if expected and key in expected.random)
 
 
-def _pieces(key: Key, value: Any, like: Value) -> list[Piece]:
-    if value is None and isinstance(like, torch.Tensor) and key.is_gradient and not like.any():
+def _shards(key: Key, value: Any, like: Value) -> list[Shard]:
+    if value is None and isinstance(like, torch.Tensor) and key.kind.is_gradient and not like.any():
         value = like  # No gradient and a gradient of zeros mean the same.
     if not isinstance(value, torch.Tensor):
-        return [Piece.whole(key, as_value(value))]
-    if like is None and key.is_gradient and not distributed.full_tensor(value).any():
-        return [Piece(key, None)]
+        return [Shard.whole(key, as_value(value))]
+    if like is None and key.kind.is_gradient and not distributed.full_tensor(value).any():
+        return [Shard(key, None)]
     if isinstance(like, torch.Tensor) and value.shape != like.shape:
-        return [Piece(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
-    return pieces_of(key, distributed.local_shard(value))
+        return [Shard(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
+    return shards_of(key, distributed.local_shard(value))
 
 
-def _shares(pieces: list[Piece], working: Values, nudged: Values, open_keys: set[Key]) -> list[Share]:
+def _shares(shards: list[Shard], working: Values, nudged: Values, open_keys: set[Key]) -> list[ShardStats]:
     """Of `open_keys`, only the shapes and dtypes count."""
     blank = functools.partial(_blanked, open_keys)
     working, nudged = ({key: blank(key, value) for key, value in each.items()} for each in (working, nudged))
     baseline = Baseline(working, nudged, agrees_with=("working",))
-    present = {piece.key for piece in pieces}
-    pieces = [*pieces, *(Piece(key, ABSENT) for key in working if key not in present)]
-    return [baseline.share(replace(piece, values=blank(piece.key, piece.values)), None) for piece in pieces]
+    present = {shard.key for shard in shards}
+    shards = [*shards, *(Shard(key, ABSENT) for key in working if key not in present)]
+    return [baseline.stats(replace(shard, values=blank(shard.key, shard.values)), None) for shard in shards]
 
 
 def _blanked(keys: set[Key], key: Key, value: Value) -> Value:

@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from rankwise.capture.live import shards_of
 from rankwise.internals import distributed
 from rankwise.internals.modes import AroundDTensorOperators, draws
 from rankwise.internals.trees import map_tensors, tensors
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.shard import Key, Shard
 from rankwise.operators.bench import LEAST_SIZE, Bench
 from rankwise.operators.placing import shard_gradients
 from rankwise.operators.plain import function_of, gradients_of
 from rankwise.operators.trials import Trial
-from rankwise.parity.capture.live import pieces_of
-from rankwise.parity.judge.compare import Baseline, compare, findings_in
-from rankwise.parity.judge.piece import Key, Piece
+from rankwise.records.findings import TensorKind
 
 
 class _Found(BaseException):
@@ -57,12 +59,12 @@ def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
 def _differs(seen: torch.Tensor, expected: torch.Tensor | None, is_random: bool) -> bool:
     if expected is None or not isinstance(seen, DTensor) or seen.shape != expected.shape:
         return expected is not None and seen.shape != expected.shape
-    key = Key("output", "")
-    (piece,) = pieces_of(key, distributed.local_shard(seen))
+    key = Key(TensorKind.OUTPUT, "")
+    (shard,) = shards_of(key, distributed.local_shard(seen))
     if is_random:
-        return not isinstance(piece.values, torch.Tensor)  # A shard of the wrong shape is given in words.
-    like = piece.counterpart(expected).values
-    own = Piece.whole(key, piece.values)
+        return not isinstance(shard.values, torch.Tensor)  # A shard of the wrong shape is given in words.
+    like = shard.counterpart(expected).values
+    own = Shard.whole(key, shard.values)
     return bool(
-        findings_in(compare([[Baseline({key: like}, {key: like}).share(own, None)]], None, least_size=LEAST_SIZE))
+        findings_in(compare([[Baseline({key: like}, {key: like}).stats(own, None)]], None, least_size=LEAST_SIZE))
     )

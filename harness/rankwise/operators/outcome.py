@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from rankwise.records.findings import Finding
 from rankwise.records.signature import signature
-from rankwise.records.verdict import Finding, Stage
+from rankwise.records.verdict import Stage
 
 Kind = Literal["pass", "mismatch", "error", "hang", "crash", "unsupported"]
 # An operator gets the first of these that one of its trials has.

@@ -11,10 +11,11 @@ import torch
 
 from rankwise.internals.modes import BeforeEachDraw, NoRandomness, Probe
 from rankwise.internals.trees import leaves
+from rankwise.judge.shard import Key, Value
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
-from rankwise.parity.judge.piece import Key, Value
 from rankwise.parity.programs.devices import Device
+from rankwise.records.findings import TensorKind
 
 Function = Callable[..., Any]
 Values = dict[Key, Value]
@@ -37,7 +38,7 @@ def _without_randomness(function: Function, *inputs: torch.Tensor) -> Any:
 
 
 def outputs_of(result: Any) -> dict[Key, Any]:
-    return {Key("output", path): leaf for path, leaf in leaves(result)}
+    return {Key(TensorKind.OUTPUT, path): leaf for path, leaf in leaves(result)}
 
 
 def loss_of(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -49,7 +50,9 @@ def loss_of(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def gradients_of(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> dict[Key, torch.Tensor | None]:
-    wanted = {Key("input grad", tensor_name(n)): tensor for n, tensor in enumerate(inputs) if tensor.requires_grad}
+    wanted = {
+        Key(TensorKind.INPUT_GRAD, tensor_name(n)): tensor for n, tensor in enumerate(inputs) if tensor.requires_grad
+    }
     if not (differentiable := [output for output in outputs if output.requires_grad]):
         return dict.fromkeys(wanted)
     found = torch.autograd.grad(loss_of(differentiable), list(wanted.values()), allow_unused=True)
@@ -90,7 +93,7 @@ class _Run:
         forward = {key: as_value(value) for key, value in outputs.items()}
         for number, (before, after) in enumerate(zip(start, inputs, strict=True)):
             if not _is_same(before, after.detach()):
-                forward[Key("buffer", tensor_name(number))] = after.detach()
+                forward[Key(TensorKind.BUFFER, tensor_name(number))] = after.detach()
         return cls(inputs, outputs, forward)
 
     def backward(self, not_in_loss: frozenset[Key]) -> Values:

@@ -10,12 +10,12 @@ import jinja2
 import torch
 
 from rankwise.internals.modes import source_of_no_randomness
+from rankwise.judge.rule import FULL, HALF
 from rankwise.operators import placing
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.sample import Sample, written
 from rankwise.operators.trials import PARTIAL, Trial
-from rankwise.parity.judge.rule import FULL, HALF
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 
 

@@ -7,14 +7,14 @@ from torch import nn
 from rankwise.internals.distributed import fake_world
 from rankwise.internals.trees import tensors
 from rankwise.parity.budget import Budget, Room
-from rankwise.parity.capture.evidence import is_on_tensor_axis
-from rankwise.parity.capture.scratch import Shelf, scratch_root
 from rankwise.parity.case import Case
 from rankwise.parity.errors import ModelError, model_code
+from rankwise.parity.evidence import is_on_tensor_axis
 from rankwise.parity.layout import Layout
 from rankwise.parity.programs.builder import build_if_small, size_without_building
 from rankwise.parity.programs.recipe import apply_case
 from rankwise.parity.programs.targets import device_class
+from rankwise.parity.scratch import Shelf, scratch_root
 from rankwise.parity.world import device_mesh
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe

@@ -14,33 +14,33 @@ from rankwise.internals.allocator import release_memory, return_large_blocks_at_
 from rankwise.internals.dynamo import strict_compiler
 from rankwise.internals.startup import backend_of
 from rankwise.internals.trees import tensors
-from rankwise.parity.capture.evidence import Evidence, Gap
-from rankwise.parity.capture.scratch import Scratch
+from rankwise.judge.compare import Comparison, findings_in
+from rankwise.judge.patterns import patterns_in
+from rankwise.judge.tally import Tally, has_gradients
 from rankwise.parity.case import Case
 from rankwise.parity.defaults import settle
 from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, torch_frames
-from rankwise.parity.judge.compare import Comparison, findings_in
-from rankwise.parity.judge.pattern import patterns_in
+from rankwise.parity.evidence import Evidence, Gap
 from rankwise.parity.layout import Layout
-from rankwise.parity.plan import Plan, Planner
-from rankwise.parity.programs.moved import with_moved_weights
-from rankwise.parity.referee import Referee
-from rankwise.parity.setup import UNTIED_BY_PLAN, Setup
-from rankwise.parity.stage import ParallelStage, StageRun
-from rankwise.parity.stages import Stages
-from rankwise.parity.tally import (
-    Tally,
-    has_gradients,
+from rankwise.parity.notes import (
     limits_of_a_pass,
     notes_on,
     nothing_to_compare,
     zero_gradients_note,
 )
+from rankwise.parity.plan import Plan, Planner
+from rankwise.parity.programs.moved import with_moved_weights
+from rankwise.parity.referee import Referee
+from rankwise.parity.scratch import Scratch
+from rankwise.parity.setup import UNTIED_BY_PLAN, Setup
+from rankwise.parity.stage import ParallelStage, StageRun
+from rankwise.parity.stages import Stages
 from rankwise.parity.turns import Turn
 from rankwise.parity.world import World
 from rankwise.records.errors import InternalError, UsageError
+from rankwise.records.findings import Finding, TensorKind
 from rankwise.records.recipe import Recipe
-from rankwise.records.verdict import Finding, Kind, Proof, Stage, StepRecord, Verdict
+from rankwise.records.verdict import Kind, Proof, Stage, StepRecord, Verdict
 
 T = TypeVar("T")
 Progress = Callable[[Stage, str], None]
@@ -82,6 +82,7 @@ class Check:
         self.plan: Plan | None = None
         self.evidence: Evidence | None = None
         self.tallies: dict[Stage, Tally] = {stage: Tally() for stage in ("reference", "parallel", "compiled")}
+        self.steps: list[StepRecord] = []
         self.notes: list[str] = []
         self.proof = Proof()
 
@@ -201,8 +202,10 @@ class Check:
 
     def _record_step(self, run: StageRun, step: int, comparison: Comparison) -> None:
         losses = [loss for loss in run.setup.world.everyone(run.objective) if loss is not None]
-        ratio = max((judged.measure.ratio for key, judged in comparison.items() if key.kind == "grad"), default=0.0)
-        self.tallies[self.stage].steps.append(StepRecord(self.stage, step, sum(losses) / len(losses), ratio))
+        ratio = max(
+            (judged.measure.ratio for key, judged in comparison.items() if key.kind == TensorKind.GRAD), default=0.0
+        )
+        self.steps.append(StepRecord(self.stage, step, sum(losses) / len(losses), ratio))
 
     def _enter(self, stage: Stage, where: str, turn: Turn | None = None) -> None:
         self.stage, self.where, self.turn = stage, where, turn
@@ -225,12 +228,12 @@ class Check:
         patterns = patterns_in(comparison, layout.axes | {"data": layout.data_ranks}, agreed_before)
         patterns += [pattern for key, pattern in run.rows.items() if key in wrong]
         ties = run.broken_ties() if isinstance(run, ParallelStage) else []
-        ties = [names for names in ties if any(("grad", name) in wrong for name in names)]
+        ties = [names for names in ties if any((TensorKind.GRAD, name) in wrong for name in names)]
         lines = [f"the tie between {' and '.join(names)} was broken" for names in ties]
         if setup.builds_differ and self.stage == "parallel" and setup.is_fsdp:
             lines.append("build() gives the dp ranks different weights, and FSDP joins a shard of each")
         clues = set(self.evidence.clues if self.evidence else ())
-        if ties and wrong <= {("grad", name) for names in ties for name in names}:
+        if ties and wrong <= {(TensorKind.GRAD, name) for names in ties for name in names}:
             clues.add(BROKEN_TIE)
         if ties and UNTIED_BY_PLAN not in clues:
             clues.add(UNTIED_BY_SHARDING)
@@ -277,12 +280,12 @@ class Check:
     def _verdict(self, kind: Kind, **details: Any) -> Verdict:
         setup, plan = self.setup, self.plan
         tallies = [self.tallies["parallel"], self.tallies["compiled"]]
-        worst = max((tally.worst for tally in tallies if tally.worst), key=lambda pair: pair[0], default=None)
+        worst = max(tallies, key=lambda tally: tally.worst_ratio).worst
         proof = replace(
             self.proof,
             calls=len(setup.turns) if setup else 0,
             tensors=sum(tally.tensors for tally in tallies),
-            worst=worst and worst[1],
+            worst=worst,
             backends=self.evidence.proof().backends if self.evidence else (),
             by_case=setup.done_by_case().words if setup else (),
             weighted_losses=bool(setup and setup.calls.loss_weights),
@@ -293,10 +296,10 @@ class Check:
             self.where,
             self.turn.step if self.turn else None,
             self.turn.call + 1 if self.turn else None,
-            too_noisy=tuple(dict.fromkeys(name for tally in tallies for name in tally.noisy)),
+            too_noisy=tuple(dict.fromkeys(name for tally in tallies for name in tally.too_noisy)),
             notes=tuple(dict.fromkeys([*(notes_on(setup, plan, proof) if setup and plan else ()), *self.notes])),
             proof=proof,
-            steps=tuple(record for tally in self.tallies.values() for record in tally.steps),
+            steps=tuple(self.steps),
             recipe=self.recipe.as_json(),
             torch=str(torch.__version__),
             ranks_backend=backend_of(dist.get_backend(), self.device.type),
@@ -332,7 +335,7 @@ class _OnMovedWeights(Check):
         return replace(passed, notes=(*passed.notes, note), proof=proof, too_noisy=too_noisy)
 
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
-        trained = {key.name for key in self.first.nonzero if key.kind == "grad"}
+        trained = {key.name for key in self.first.nonzero if key.kind == TensorKind.GRAD}
         return "parallelize() sets weights itself" if self.case.parallelize and trained & run.zero_weights() else None
 
     def _describe(self, turn: Turn) -> str:

@@ -2,23 +2,31 @@
 
 import contextlib
 import linecache
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
+from rankwise.capture.source import PACKAGE, is_model_file, is_user_file
 from rankwise.internals.autograd import ANOMALY_WARNING, forward_line_in
 from rankwise.internals.dynamo import traced_stack, unwrap_error
 from rankwise.records.errors import UsageError
 
-_PACKAGE = str(Path(__file__).parents[1])
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # These observe the model in the midst of its work. What fails in them is rankwise's own fault,
-_OBSERVERS = tuple(f"{_PACKAGE}/{path}" for path in ("parity/capture/", "parity/judge/", "internals/distributed.py"))
+_OBSERVERS = tuple(
+    f"{PACKAGE}/{path}"
+    for path in (
+        "capture/",
+        "judge/",
+        "parity/evidence.py",
+        "parity/shapes.py",
+        "parity/scratch.py",
+        "parity/table.py",
+        "internals/distributed.py",
+    )
+)
 # except in these functions, which only hand over to the model, or ask DTensor or FSDP to do their part.
 _HANDING_OVER = ("_call_unit", "full_tensor", "placed_like", "_awaited", "reshard")
 _shown: dict[object, object] = {}
@@ -60,7 +68,7 @@ def model_code() -> Iterator[list[str]]:
     except (UsageError, ModelError):
         raise
     except (Exception, SystemExit, CheckpointException) as error:
-        last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(_PACKAGE)][-1]
+        last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(PACKAGE)][-1]
         if last.filename.startswith(_OBSERVERS) and last.name not in _HANDING_OVER:
             raise
         raise ModelError(error, warned) from error
@@ -94,19 +102,9 @@ def _shortened(line: str) -> str:
     return line if len(line) < 700 else f"{line[:400]} ... {line[-300:]}"
 
 
-def is_users(filename: str) -> bool:
-    if filename.startswith(_PACKAGE):
-        return filename.startswith(f"{_PACKAGE}/models")
-    return not filename.startswith(("<", *_LIBRARIES)) and "/torch/" not in filename and "torchinductor" not in filename
-
-
-def is_models(filename: str) -> bool:
-    return is_users(filename) or "/transformers/models/" in filename
-
-
 def user_line(error: BaseException) -> str | None:
     frames = [*traceback.extract_tb(error.__traceback__), *traced_stack(error)]
-    own = [f for f in frames if is_users(f.filename)] or [f for f in frames if is_models(f.filename)]
+    own = [f for f in frames if is_user_file(f.filename)] or [f for f in frames if is_model_file(f.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else None
 
 

@@ -1,29 +1,25 @@
 """Find the first module whose output, or whose gradient on the way back, goes wrong."""
 
-import contextlib
 import functools
-import inspect
-import sys
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import nn
 
+from rankwise.capture.blame import blame, sequential_names
+from rankwise.capture.source import SourceLines, definition_line
+from rankwise.capture.taps import Taps, plain_modules
 from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.internals.dynamo import strict_compiler
-from rankwise.parity.capture.evidence import Evidence
-from rankwise.parity.capture.taps import Taps
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
-from rankwise.parity.errors import is_users
-from rankwise.parity.judge.compare import Baseline, compare, findings_in
-from rankwise.parity.judge.piece import Key, Piece, Value
+from rankwise.parity.evidence import Evidence
 from rankwise.parity.programs.model import ModelRun
-from rankwise.parity.setup import Setup, Version
+from rankwise.parity.setup import Version
 from rankwise.parity.stage import ParallelStage
 from rankwise.parity.stages import Stages
-from rankwise.parity.turns import Turn
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Location
 
@@ -56,58 +52,22 @@ def _locate(taps: Taps, compiles: bool, last: int, stages: Stages) -> Location |
         if compiles:
             good, bad = bad, tapped(setup.parallel(plan.recipe, None, compiles=True))
         # A rank's part of a sharded activation has no counterpart in the plain model.
-        likes = [Piece.whole(key, value) for key, value in good.items() if _shape(bad.get(key)) == _shape(value)]
-        baseline = Baseline(working, exact, {(like.key, like.box): like for like in likes}, ())
-        shares = [baseline.share(Piece.whole(like.key, bad[like.key]), plan.precision) for like in likes]
+        likes = [Shard.whole(key, value) for key, value in good.items() if _shape(bad.get(key)) == _shape(value)]
+        baseline = Baseline(working, exact, {like.place: like for like in likes}, ())
+        shares = [baseline.stats(Shard.whole(like.key, bad[like.key]), plan.precision) for like in likes]
         wrong = [Key(finding.kind, finding.name) for finding in findings_in(compare([shares], plan.precision))]
         if not any(setup.world.everyone(wrong)):
             evidence = Evidence(plan.recipe, compiles)
             wrong = results(stages.compiled(plan.recipe, evidence) if compiles else stages.parallel(evidence))
-    suspect = next(filter(None, setup.world.everyone(_first_wrong(wrong, list(good), plain.model))), None)
-    line = _source_line(plain, setup, turns[-1], suspect[0] if suspect else "")
-    return suspect and Location(*suspect, line)
+    modules = plain_modules(plain.model)
+    own = blame(wrong[0], list(good), sequential_names(modules)) if wrong else None
+    location = next(filter(None, setup.world.everyone(own)), None)
+    source = SourceLines(modules)
+    plain.run(turns[-1])
+    if location is None:
+        return None
+    return replace(location, source=source.lines.get(location.module) or definition_line(setup.case.build))
 
 
 def _shape(value: object) -> object:
     return value.shape if isinstance(value, torch.Tensor) else None
-
-
-def _first_wrong(wrong: list[Key], order: list[Key], model: nn.Module) -> tuple[str, str] | None:
-    """The module at fault, and what went wrong there. `order` is that of execution in eager."""
-    if not wrong:
-        return None
-    first = wrong[0]
-    if first.kind == "output":
-        return (first.name if first in order else ""), "output"
-    if first.kind == "gradient":
-        # The gradient arriving at this output is wrong, so blame whatever handled it last: the module that ran next,
-        # if that took this very output, or else the code around them.
-        outputs = [key.name for key in order if key.kind == "output"]
-        later = outputs[outputs.index(first.name) + 1 :] if first.name in outputs else []
-        parent = first.name.rpartition(".")[0]
-        following = next((name for name in later if not first.name.startswith(f"{name}.") and name), None)
-        in_sequence = isinstance(model.get_submodule(parent), nn.Sequential)
-        if following and in_sequence:
-            return following, "backward"
-        return first.name, "gradient of the output"
-    owner, _, own_name = first.name.rpartition(".")
-    return (owner, f"{first.kind} {own_name}") if first.kind in ("grad", "buffer") else ("", str(first))
-
-
-def _source_line(plain: ModelRun, setup: Setup, turn: Turn, name: str) -> str | None:
-    """The module's own forward if the user wrote it; else the user's line that calls it, or that builds the model."""
-    module = plain.model.get_submodule(name)
-    places: list[tuple[str, int]] = []
-
-    def note_caller(*_: Any) -> None:
-        frames = inspect.getouterframes(sys._getframe(), 0)
-        places.extend((f.filename, f.lineno) for f in frames if is_users(f.filename) and f.function == "forward")
-
-    module.register_forward_pre_hook(note_caller)
-    plain.run(turn)
-    for function, position in ((type(module).forward, 0), (setup.case.build, len(places) + 1)):
-        with contextlib.suppress(AttributeError):
-            code = inspect.unwrap(function).__code__
-            if is_users(code.co_filename) or "/transformers/" in code.co_filename:
-                places.insert(position, (code.co_filename, code.co_firstlineno))
-    return f"{places[0][0]}:{places[0][1]}" if places else None

@@ -8,18 +8,20 @@ import torch
 from rankwise.internals.allocator import release_memory
 from rankwise.internals.modes import Probe, rounded
 from rankwise.internals.trees import tensors
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import findings_in
+from rankwise.judge.rule import FULL, HALF, Level, Precision
 from rankwise.parity.errors import ModelError
-from rankwise.parity.judge.compare import Baseline, findings_in
-from rankwise.parity.judge.rule import FULL, HALF, Level, Precision
 from rankwise.parity.programs.reference import Reference, References
 from rankwise.parity.referee import Referee
 from rankwise.parity.setup import Setup, Version
 from rankwise.parity.turns import Turn, schedule
+from rankwise.records.findings import Finding, TensorKind
 from rankwise.records.recipe import Recipe
-from rankwise.records.verdict import Finding, Stage
+from rankwise.records.verdict import Stage
 
 # FSDP's casts of inputs are a fault if they alone move a tensor by this much, and by four times the other rounding.
-_CAST_DAMAGE = replace(HALF, floor=0.03, bias=0.03)
+_CAST_DAMAGE = replace(HALF, floor=0.03, suspect_scaling=0.03)
 _DAMAGE_ROUNDS = 4
 
 
@@ -43,16 +45,16 @@ class Plan:
     cast_damage: tuple[Turn, tuple[Finding, ...]] | None
 
     @property
-    def is_coarse(self) -> bool:
+    def low_precision(self) -> bool:
         return self.precision.rounding > FULL.rounding
 
     def exact(self, draws: bool) -> Version:
-        return _exact_version(draws, self.no_float64, self.is_coarse)
+        return _exact_version(draws, self.no_float64, self.low_precision)
 
 
-def _exact_version(draws: bool, no_float64: str | None, is_coarse: bool) -> Version:
+def _exact_version(draws: bool, no_float64: str | None, low_precision: bool) -> Version:
     if no_float64:
-        return Version(draws, stand_in=torch.bfloat16 if is_coarse else torch.float32)
+        return Version(draws, stand_in=torch.bfloat16 if low_precision else torch.float32)
     return Version(draws, float64=True)
 
 
@@ -72,14 +74,14 @@ class Planner:
         ignored = self.referee.ignored.among(
             list(dict.fromkeys(k for t in self.turns for k in working.table(t).all_keys))
         )
-        is_coarse = probe.half_precision or setup.lowering.is_in_effect
-        precision = replace(HALF, in_parts=setup.lowering.overall is None) if is_coarse else FULL
+        low_precision = probe.half_precision or setup.lowering.is_in_effect
+        precision = replace(HALF, mixed=setup.lowering.overall is None) if low_precision else FULL
 
         exact = self._reference(Version(float64=True))
         no_float64 = self._obstacle_to_float64(References(working, exact), probe, precision)
         if no_float64:
             exact.forget()
-            exact = self._reference(_exact_version(True, no_float64, is_coarse))
+            exact = self._reference(_exact_version(True, no_float64, low_precision))
         references, recipe = References(working, exact), setup.done_by_case().remainder(setup.recipe)
         plan = Plan(
             recipe=recipe,
@@ -137,19 +139,19 @@ class Planner:
                 return obstacle
             if any(self.world.everyone(working.random_states.get(turn) != exact.random_states.get(turn))):
                 return "it draws other random numbers"
-            outputs = [piece for piece in working.table(turn).pieces() if piece.key.kind == "output"]
-            own = {piece.key: piece.values for piece in outputs}
+            outputs = [shard for shard in working.table(turn).shards() if shard.key.kind == TensorKind.OUTPUT]
+            own = {shard.key: shard.values for shard in outputs}
             comparison = self.referee.compare(outputs, Baseline(own, exact.table(turn)), precision)
-            if any((judged.measure.eager or 0) > precision.unlike for judged in comparison.values()):
+            if any((judged.measure.noise or 0) > precision.max_float64_distance for judged in comparison.values()):
                 return "its outputs differ by more than rounding"
         return None
 
     def _is_steady(self, references: References, precision: Precision) -> bool:
         for turn in self.turns:
             working, exact = (reference.table(turn) for reference in references.both)
-            second = [p if p.key.is_gradient else p.cast_like(working.get(p.key)) for p in exact.pieces()]
+            second = [p if p.key.kind.is_gradient else p.cast_like(working.get(p.key)) for p in exact.shards()]
             # With no noise to go by, only the floor is allowed, and in a model that is partly float32, the lower one.
-            strict = FULL if precision.in_parts else precision
+            strict = FULL if precision.mixed else precision
             if findings_in(self.referee.compare(second, Baseline(working, working, None, ("working",)), strict)):
                 return False
         return True
@@ -166,7 +168,8 @@ class Planner:
             baseline = Baseline(references.working.table(turn), references.exact.table(turn))
             comparison = self.referee.compare(trial.run(turn), baseline, precision)
             if any(
-                key.kind in ("output", "buffer") and j.measure.level > Level.AGREES for key, j in comparison.items()
+                key.kind in (TensorKind.OUTPUT, TensorKind.BUFFER) and j.measure.level > Level.AGREES
+                for key, j in comparison.items()
             ):
                 return True
         return False
@@ -208,7 +211,7 @@ class Planner:
         moved = []
         for ordinary in (unrounded, references.working):
             baseline = Baseline(ordinary.table(turn), references.exact.table(turn), None, ("exact",))
-            findings = findings_in(self.referee.compare(uncast.table(turn).pieces(), baseline, _CAST_DAMAGE))
+            findings = findings_in(self.referee.compare(uncast.table(turn).shards(), baseline, _CAST_DAMAGE))
             # Rounding an input may rightly move an argmax, which has no figures.
             moved.append({f.label: f for f in findings if (f.error or 0) > (f.allowed or 0)})
         uncast.forget()

@@ -11,27 +11,28 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from rankwise.capture import live
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, default_group, plain_name
 from rankwise.internals.modes import BeforeEachFunction, NoRandomness, float64_throughout, widen, without_modes
 from rankwise.internals.switches import CallCounts, compile_off, recomputation_off, tf32_off
+from rankwise.judge.checksum import checksum
+from rankwise.judge.nudge import moved_by_rounding
 from rankwise.parity.budget import Budget, GpuBudget, GpuRoom, Room
-from rankwise.parity.capture import live
-from rankwise.parity.capture.evidence import Evidence
-from rankwise.parity.capture.scratch import Scratch, digest
 from rankwise.parity.case import Case
 from rankwise.parity.errors import model_code
+from rankwise.parity.evidence import Evidence
 from rankwise.parity.programs.blocks import blocks
 from rankwise.parity.programs.builder import Builder, size_of, size_without_building
 from rankwise.parity.programs.calls import Calls, loss_weights, own_calls
 from rankwise.parity.programs.devices import Device
-from rankwise.parity.programs.jitter import last_place_changed
 from rankwise.parity.programs.model import Context, ModelRun
 from rankwise.parity.programs.plain import PlainRun, widen_all_but_parameters
 from rankwise.parity.programs.precision import Casts, Lowering, lowered
 from rankwise.parity.programs.recipe import DoneByCase, apply_case, apply_recipe
 from rankwise.parity.programs.size import Size
 from rankwise.parity.programs.targets import device_class
+from rankwise.parity.scratch import Scratch
 from rankwise.parity.turns import schedule
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
@@ -99,7 +100,7 @@ class Setup:
 
     def _differs_between_leads(self, model: nn.Module | None) -> bool:
         weights = distributed.local_weights(model) if model is not None and self.world.leads else None
-        digests = None if weights is None else tuple(digest(weight) for weight in weights if not weight.is_meta)
+        digests = None if weights is None else tuple(checksum(weight) for weight in weights if not weight.is_meta)
         return len(set(self.world.everyone(digests)) - {None}) > 1
 
     def _first_model(self, announce: Callable[[str], None], on_gpus: bool) -> nn.Module | None:
@@ -186,7 +187,7 @@ class Setup:
             convert = widen
             widen_all_but_parameters(model)
         elif version.stand_in:
-            convert = functools.partial(last_place_changed, half_precision=version.stand_in != torch.float32)
+            convert = functools.partial(moved_by_rounding, low_precision=version.stand_in != torch.float32)
         if version.casts:
             self.lowering.add_casts(model, self.casts.imitate if version.float64 else self.casts.make)
 

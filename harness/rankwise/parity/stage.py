@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from rankwise.capture import live
 from rankwise.internals.distributed import clear_sharding_cache
-from rankwise.parity.capture import live
-from rankwise.parity.capture.table import Table
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import Comparison, compare
+from rankwise.judge.confirm import confirm
+from rankwise.judge.rule import Level
+from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.errors import model_code
-from rankwise.parity.judge.compare import Baseline, Comparison, compare
-from rankwise.parity.judge.confirm import settle
-from rankwise.parity.judge.piece import Key, Piece, Value
-from rankwise.parity.judge.rule import Level
 from rankwise.parity.plan import Plan
 from rankwise.parity.programs import training
 from rankwise.parity.programs.model import ModelRun
@@ -23,8 +23,10 @@ from rankwise.parity.programs.reference import Reference, References
 from rankwise.parity.programs.twin import Twin
 from rankwise.parity.referee import Referee
 from rankwise.parity.setup import Setup
+from rankwise.parity.table import Table
 from rankwise.parity.turns import Turn
-from rankwise.records.verdict import Pattern
+from rankwise.records.findings import TensorKind
+from rankwise.records.patterns import Pattern
 
 
 class StageRun:
@@ -37,7 +39,7 @@ class StageRun:
         self.subject, self.references = subject, references
         self.precision = plan.precision
         # Of the last turn.
-        self.pieces: list[Piece] = []
+        self.shards: list[Shard] = []
         self.objective: float | None = None
         self.rows: dict[Key, Pattern] = {}
 
@@ -45,24 +47,24 @@ class StageRun:
         """Play a turn, and settle every suspect: afterwards a key agrees, or it is wrong."""
         comparison, baseline = self._play(turn)
         self.objective = self.subject.objective
-        self.rows = self.referee.rows_at_fault(comparison, self.pieces, baseline)
+        self.rows = self.referee.rows_at_fault(comparison, self.shards, baseline)
         self._after_first_play(turn, comparison)
 
         def replay(number: int) -> Comparison:
             progress("confirming a difference")
-            again = replace(turn, round=number, is_coarse=self.plan.is_coarse) if number else turn
+            again = replace(turn, round=number, low_precision=self.plan.low_precision) if number else turn
             result, _ = self._play(again)
             if number:
                 self._forget(again)
             return result
 
-        return settle(comparison, replay)
+        return confirm(comparison, replay)
 
     def _play(self, turn: Turn) -> tuple[Comparison, Baseline]:
-        self.pieces = []
+        self.shards = []
         baseline = self._baseline(turn)
-        self.pieces = self.subject.run(turn)
-        return self.referee.compare(self.pieces, baseline, self.precision), baseline
+        self.shards = self.subject.run(turn)
+        return self.referee.compare(self.shards, baseline, self.precision), baseline
 
     def _baseline(self, turn: Turn) -> Baseline:
         working: list[Any] = [references.working.table(turn) for references in self.references]
@@ -112,7 +114,7 @@ class ReferenceStage(StageRun):
     def step(self) -> Comparison:
         assert self._turn
         gradients = self.again.table(self._turn)
-        stepped = self.steps.step(Piece.whole(key, gradients[key]) for key in gradients) if self.steps else {}
+        stepped = self.steps.step(Shard.whole(key, gradients[key]) for key in gradients) if self.steps else {}
         weights = Table.of_shards(self.setup.scratch, list(stepped.values()))
         self._adopt(weights)
         self.again.adopt(weights)
@@ -138,14 +140,14 @@ class ParallelStage(StageRun):
         assert self.run.evidence
         self.twin.entered[turn.number] = self.run.evidence.entered
         if self.setup.recipe.backend and not (self.setup.recipe.steps or self.plan.recipe_changes_draws):
-            self.twin.remember(turn, [piece for piece in self.pieces if self._is_worth_keeping(piece, comparison)])
+            self.twin.remember(turn, [shard for shard in self.shards if self._is_worth_keeping(shard, comparison)])
 
-    def _is_worth_keeping(self, piece: Piece, comparison: Comparison) -> bool:
+    def _is_worth_keeping(self, shard: Shard, comparison: Comparison) -> bool:
         """For a large model's float32 gradient that is close to the reference's, the reference serves as well."""
-        if self.plan.is_coarse or not self.setup.builder.is_large or piece.key not in comparison:
+        if self.plan.low_precision or not self.setup.builder.is_large or shard.key not in comparison:
             return True
-        measure = comparison[piece.key].measure
-        return piece.key.kind != "grad" or measure.noisy or measure.ratio > 0.25
+        measure = comparison[shard.key].measure
+        return shard.key.kind != TensorKind.GRAD or measure.noisy or measure.ratio > 0.25
 
     def unequal_replicas(self) -> Comparison:
         """Weights, and tables such as a fixed random projection. A count or a scalar may well be a rank's own."""
@@ -160,19 +162,19 @@ class ParallelStage(StageRun):
 
     def zero_weights(self) -> set[str]:
         """A collective. The names of the weights that are zero on all ranks."""
-        pieces = training.current_weights(self.run)
-        own = [(p.key.name, bool(p.values.any())) for p in pieces if isinstance(p.values, torch.Tensor)]
+        shards = training.current_weights(self.run)
+        own = [(p.key.name, bool(p.values.any())) for p in shards if isinstance(p.values, torch.Tensor)]
         seen = [pair for theirs in self.setup.world.everyone(own) for pair in theirs]
         return {name for name, _ in seen} - {name for name, is_nonzero in seen if is_nonzero}
 
     def broken_ties(self) -> list[tuple[str, ...]]:
         with model_code():
-            together = [set(held.names) for held in live.held_parameters(self.run.model)]
+            together = [set(held.names) for held in live.local_parameters(self.run.model)]
         return [names for names in self.setup.ties if not any(group >= set(names) for group in together)]
 
     def step(self) -> Comparison:
         """The weights must be what the same step gives on plain tensors, and the same on all replicas."""
-        expected = self.plain_steps.step(self.pieces)
+        expected = self.plain_steps.step(self.shards)
         with model_code():
             self.optimizer.step()
             self.run.device.finish_step()
@@ -190,7 +192,9 @@ class ParallelStage(StageRun):
     def save_and_load(self) -> Comparison:
         setup, world = self.setup, self.setup.world
         folder = training.save(self.run, setup.scratch)
-        buffers = world.to_judge({piece.key.name: piece.values for piece in self.pieces if piece.key.kind == "buffer"})
+        buffers = world.to_judge(
+            {shard.key.name: shard.values for shard in self.shards if shard.key.kind == TensorKind.BUFFER}
+        )
         model = setup.builder.on_leads()
         comparison: Comparison = {}
         if model is not None and self._weights is not None and world.is_judge:
@@ -207,10 +211,10 @@ class ParallelStage(StageRun):
         attempts: list[Comparison] = []
         for theirs in buffers:
             state = {**(weights if not attempts else {}), **theirs}
-            expected = {Key("saved", name): value for name, value in state.items() if name in loaded}
+            expected = {Key(TensorKind.SAVED, name): value for name, value in state.items() if name in loaded}
             expected = {key: value for key, value in expected.items() if not self.referee.ignored.covers(key)}
-            pieces = [Piece.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
-            attempts.append(compare([Baseline(expected, expected).shares(pieces, None)], None))
+            shards = [Shard.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
+            attempts.append(compare([Baseline(expected, expected).all_stats(shards, None)], None))
         judged = {key: [attempt[key] for attempt in attempts if key in attempt] for key in attempts[0]}
         return {key: min(each, key=lambda j: (j.measure.level, j.measure.ratio)) for key, each in judged.items()}
 
@@ -219,7 +223,7 @@ class CompiledStage(ParallelStage):
     """The recipe compiled, against its twin in eager, and against the references if they draw the same numbers."""
 
     def _baseline(self, turn: Turn) -> Baseline:
-        baseline = replace(super()._baseline(turn), twin=self.twin.pieces(turn))
+        baseline = replace(super()._baseline(turn), twin=self.twin.shards(turn))
         clear_sharding_cache()
         return replace(baseline, agrees_with=()) if self.plan.recipe_changes_draws else baseline
 

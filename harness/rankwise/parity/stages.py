@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from rankwise.parity.capture.evidence import Evidence
+from rankwise.parity.evidence import Evidence
 from rankwise.parity.plan import Plan
 from rankwise.parity.programs.calls import JoinedCalls, joined_calls
 from rankwise.parity.programs.reference import Reference, References

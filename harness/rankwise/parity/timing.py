@@ -10,12 +10,12 @@ import torch
 
 from rankwise.internals.distributed import full_tensor
 from rankwise.internals.trees import tensors
-from rankwise.parity.capture.scratch import Scratch
 from rankwise.parity.case import Call, Case, split_call
 from rankwise.parity.defaults import settle
 from rankwise.parity.errors import model_code
 from rankwise.parity.layout import Layout
 from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.scratch import Scratch
 from rankwise.parity.setup import Setup, Version
 from rankwise.parity.world import World
 from rankwise.records.recipe import Recipe

@@ -14,7 +14,7 @@ class Turn:
     step: int | None = None
     round: int = 0
     # Whether a round nudges by enough to show in half precision.
-    is_coarse: bool = False
+    low_precision: bool = False
 
     def seed(self, data_rank: int) -> int:
         return ((self.number * 100 + self.round) * 100 + data_rank) + 10_000

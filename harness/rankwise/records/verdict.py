@@ -3,45 +3,14 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from rankwise.records.findings import Finding, TensorKind
 from rankwise.records.mesh import name_ranks
+from rankwise.records.patterns import Pattern
 
 SCHEMA = 1
 Kind = Literal["pass", "mismatch", "error", "recompile", "uncompiled", "nondeterministic", "hang", "crash"]
 Stage = Literal["reference", "parallel", "compiled"]
 _SHOWN = 4
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One tensor that disagrees. The figures are RMS errors, relative to the tensor's own size."""
-
-    kind: str
-    name: str
-    ranks: tuple[int, ...]
-    error: float | None = None
-    allowed: float | None = None
-    eager: float | None = None
-    words: str = ""
-    # Set if it is the reference's times this, and little else is wrong.
-    factor: float | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.kind} {self.name}".strip()
-
-    def __str__(self) -> str:
-        figures = ""
-        if self.error is not None:
-            figures = f"error {self.error:.1e}   allowed {self.allowed:.1e}   (eager: {self.eager:.1e})"
-        return "   ".join(filter(None, [self.label, figures, self.words]))
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """Something regular about a mismatch. `kind` is factor, rows, shard or later call."""
-
-    kind: str
-    text: str
 
 
 @dataclass(frozen=True)
@@ -83,7 +52,7 @@ class StepRecord:
 class Location:
     module: str
     what: str
-    source: str | None
+    source: str | None = None
 
     def __str__(self) -> str:
         module = f"module {self.module}" if self.module else "the model's own forward"
@@ -128,7 +97,11 @@ class Verdict:
         return self.verdict == "pass"
 
     def as_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self)}
+        stored = {"schema": SCHEMA, **asdict(self)}
+        stored["findings"] = [finding.as_json() for finding in self.findings]
+        stored["patterns"] = [pattern.as_json() for pattern in self.patterns]
+        stored["proof"]["worst"] = self.proof.worst and self.proof.worst.as_json()
+        return stored
 
     @property
     def is_audit(self) -> bool:
@@ -177,7 +150,8 @@ class Verdict:
 
     @property
     def outputs_agree(self) -> bool:
-        return bool(self.findings) and {finding.kind for finding in self.findings} <= {"grad", "input grad", "buffer"}
+        after_forward = (TensorKind.GRAD, TensorKind.INPUT_GRAD, TensorKind.BUFFER)
+        return bool(self.findings) and all(finding.kind in after_forward for finding in self.findings)
 
     def _proven(self) -> list[str]:
         proof = self.proof

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from commands import RANKWISE, assert_refused, rankwise
 from rankwise import UsageError
 from rankwise.models import llama, mlp
+from rankwise.parity import scratch
 from rankwise.parity.budget import Budget, Room
-from rankwise.parity.capture import scratch
 from rankwise.parity.programs import builder
 from rankwise.parity.programs.size import Size
 from rankwise.records.recipe import Recipe

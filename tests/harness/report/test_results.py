@@ -7,10 +7,11 @@ from importlib.metadata import version
 import pytest
 
 from commands import assert_refused, rankwise
+from rankwise.records.findings import Finding
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import read_results
 from rankwise.records.signature import verdict_signature
-from rankwise.records.verdict import Finding, Verdict
+from rankwise.records.verdict import Verdict
 from stored_results import STORED, report
 
 WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(

@@ -17,9 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwise.capture.live import shards_of
 from rankwise.internals import distributed, dynamo
 from rankwise.internals.declines import is_declined
 from rankwise.internals.lockstep import Lockstep
+from rankwise.judge.baseline import Baseline, ShardStats
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.shard import ABSENT, Key, Shard
 from rankwise.operators.bench import LEAST_SIZE, Entered
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
@@ -28,12 +32,10 @@ from rankwise.operators.programs.program import TENSORS, Call, Program
 from rankwise.operators.programs.reduction import Search
 from rankwise.operators.programs.runtime import IMPORTS, build_module, run_call
 from rankwise.operators.tasks import unknown_backend
-from rankwise.parity.capture.live import pieces_of
 from rankwise.parity.errors import describe_error, torch_frames
-from rankwise.parity.judge.compare import Baseline, Share, compare, findings_in
-from rankwise.parity.judge.piece import ABSENT, Key, Piece
 from rankwise.ranks.rank_context import RankContext
-from rankwise.records.verdict import Finding, Stage
+from rankwise.records.findings import Finding, TensorKind
+from rankwise.records.verdict import Stage
 
 Results = dict[Key, torch.Tensor]
 # More than float64's rounding leaves of a value that is zero in exact arithmetic. Inputs are of order 1.
@@ -126,7 +128,7 @@ class ProgramRunner:
             placed = dict(zip(TENSORS, map(placements_of, call.placements), strict=True)) if is_distributed else None
             size = call.rows, call.columns
             results = run_call(function, modules, self.mesh, size, placed, call.backward, around_backward)
-            return {Key(*key): value for key, value in results.items()}
+            return {Key(TensorKind(kind), name): value for (kind, name), value in results.items()}
 
         return run
 
@@ -140,7 +142,7 @@ class ProgramRunner:
 
     def _failure(self, stage: Stage, compute: Callable[[], Results], expected: Results) -> Outcome | None:
         error: Exception | None = None
-        pieces: list[Piece] = []
+        pieces: list[Shard] = []
         try:
             for key, value in compute().items():
                 pieces += _pieces(key, value, expected.get(key))
@@ -208,15 +210,15 @@ def _is_rounding(finding: Finding) -> bool:
     return finding.error is not None and finding.allowed is not None and finding.error <= finding.allowed
 
 
-def _pieces(key: Key, value: torch.Tensor, expected: torch.Tensor | None) -> list[Piece]:
+def _pieces(key: Key, value: torch.Tensor, expected: torch.Tensor | None) -> list[Shard]:
     if expected is not None and value.shape != expected.shape:
-        return [Piece(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
-    return pieces_of(key, distributed.local_shard(value))
+        return [Shard(key, torch.empty(0), tuple(value.shape), (0,))]  # To gather it could crash.
+    return shards_of(key, distributed.local_shard(value))
 
 
-def _shares(pieces: list[Piece], expected: Results) -> list[Share]:
+def _shares(pieces: list[Shard], expected: Results) -> list[ShardStats]:
     working = {key: value.detach() for key, value in expected.items()}
     baseline = Baseline(working, {key: value + NOISE for key, value in working.items()}, agrees_with=("working",))
     present = {piece.key for piece in pieces}
-    absent = [Piece(key, ABSENT) for key in expected if key not in present]
-    return [baseline.share(piece, None) for piece in (*pieces, *absent)]
+    absent = [Shard(key, ABSENT) for key in expected if key not in present]
+    return [baseline.stats(piece, None) for piece in (*pieces, *absent)]

@@ -8,13 +8,13 @@ from importlib.resources import files
 import jinja2
 
 from rankwise.internals import lockstep
+from rankwise.judge.rule import FULL, NOISE_MULTIPLE
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.operators.placing import place
 from rankwise.operators.programs import runtime
 from rankwise.operators.programs.program import Program
 from rankwise.operators.programs.runner import NOISE
-from rankwise.parity.judge.rule import FULL, NOISE_MULTIPLE
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 
 

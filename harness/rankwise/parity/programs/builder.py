@@ -13,12 +13,12 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from rankwise.internals.allocator import release_memory
-from rankwise.parity.capture.scratch import Scratch, Shelf
 from rankwise.parity.case import Case
 from rankwise.parity.errors import is_out_of_memory
 from rankwise.parity.programs.blocks import blocks
 from rankwise.parity.programs.draws import RememberedDraws
 from rankwise.parity.programs.size import Size
+from rankwise.parity.scratch import Scratch, Shelf
 from rankwise.records.errors import UsageError
 
 # A model is large if its parameters, once for each rank, are more than this.

@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from rankwise.internals.trees import copy_with, tensors, zip_leaves
-from rankwise.parity.capture.scratch import digest
+from rankwise.judge.checksum import checksum
+from rankwise.judge.nudge import nudged
+from rankwise.judge.shard import Key, Value
 from rankwise.parity.case import Call, Case
-from rankwise.parity.judge.piece import Key, Value
-from rankwise.parity.programs.jitter import jittered
 from rankwise.parity.turns import Turn
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
@@ -38,7 +38,7 @@ class Calls:
 
     def at(self, turn: Turn) -> Call:
         call = self.calls[turn.call]
-        return copy_with(call, lambda tensor: jittered(tensor, turn.round, turn.is_coarse)) if turn.round else call
+        return copy_with(call, lambda tensor: nudged(tensor, turn.round, turn.low_precision)) if turn.round else call
 
     def projection(self, outputs: Mapping[Key, Value], turn: Turn) -> torch.Tensor:
         """The outputs along a random direction. A plain sum would hide faults, such as any behind a softmax."""
@@ -108,7 +108,7 @@ def loss_weights(calls: list[Call], world: World, is_joined: bool) -> tuple[floa
     Empty if no call needs them. Their mean is 1, so one process on the joined batches, if all are equal, needs none.
     """
     ranks = world.layout.data_ranks
-    digests = world.everyone([tuple(digest(tensor.to_dense()) for _, tensor in tensors(call)) for call in calls])
+    digests = world.everyone([tuple(checksum(tensor.to_dense()) for _, tensor in tensors(call)) for call in calls])
     batches = [len(set(of_call)) for of_call in zip(*digests, strict=True)]
     repeats = [count < ranks and (count == 1 or not is_joined) for count in batches]
     if not any(repeats):

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from rankwise.internals.modes import TorchDispatchMode
-from rankwise.parity.capture.scratch import Shelf, digest, mapped, raw_bytes, writing
+from rankwise.judge.checksum import checksum, raw_bytes
+from rankwise.parity.scratch import Shelf, mapped, writing
 
 _FILLS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
 
@@ -36,6 +37,6 @@ class RememberedDraws(TorchDispatchMode):
         self.shelf.keep(tensor)
         with writing():
             draft = note.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(digest(tensor).encode() + b"\n" + raw_bytes(generator.get_state()))
+            draft.write_bytes(checksum(tensor).encode() + b"\n" + raw_bytes(generator.get_state()))
             draft.replace(note)
         return args[0]

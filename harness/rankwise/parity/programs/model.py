@@ -11,22 +11,24 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from rankwise.capture import live
+from rankwise.capture.source import is_model_file
 from rankwise.internals import distributed
 from rankwise.internals.autograd import noting_forward_lines
 from rankwise.internals.distributed import full_tensor, snapshot
 from rankwise.internals.trees import copy_with, leaves, tensors
-from rankwise.parity.capture import live
-from rankwise.parity.capture.evidence import BACKWARD_DREW, Evidence
-from rankwise.parity.capture.scratch import Shelf
+from rankwise.judge.nudge import nudged
+from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.case import Call, seed_all, split_call
-from rankwise.parity.errors import is_models, model_code
-from rankwise.parity.judge.piece import Key, Piece, Value
+from rankwise.parity.errors import model_code
+from rankwise.parity.evidence import BACKWARD_DREW, Evidence
 from rankwise.parity.programs.calls import Calls
 from rankwise.parity.programs.devices import Device
-from rankwise.parity.programs.jitter import jittered
 from rankwise.parity.programs.state import History
+from rankwise.parity.scratch import Shelf
 from rankwise.parity.turns import Turn
 from rankwise.records.errors import UsageError
+from rankwise.records.findings import TensorKind
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -49,18 +51,18 @@ class ModelRun:
     warnings: list[str] = field(default_factory=list)
     history: History = field(default_factory=History)
 
-    def run(self, turn: Turn) -> list[Piece]:
+    def run(self, turn: Turn) -> list[Shard]:
         with self.history.at(turn, self.model), self._nudged_weights(turn) if turn.round else contextlib.nullcontext():
             given, sharded = self.prepare(turn)
             outputs = self._execute(sharded, turn)
             with model_code():
-                pieces = [Piece.whole(key, _copied(value)) for key, value in outputs.items()]
+                shards = [Shard.whole(key, _copied(value)) for key, value in outputs.items()]
                 if turn.training:
-                    pieces += self._gradients() + self._input_gradients(given, sharded)
-                return pieces + live.buffers(self.model)
+                    shards += self._gradients() + self._input_gradients(given, sharded)
+                return shards + live.buffers(self.model)
 
-    def _gradients(self) -> list[Piece]:
-        return live.gradients(live.held_parameters(self.model))
+    def _gradients(self) -> list[Shard]:
+        return live.gradients(live.local_parameters(self.model))
 
     def prepare(self, turn: Turn) -> tuple[Call, Call]:
         """This version's own copy of the call, and that copy as the model takes it."""
@@ -84,13 +86,13 @@ class ModelRun:
             self.evidence.begin()
         with model_code() as self.warnings:
             self.model.zero_grad()
-            with self.surroundings(turn.training), noting_forward_lines(is_models):
+            with self.surroundings(turn.training), noting_forward_lines(is_model_file):
                 seed_all(turn.seed(self.calls.data_rank))
                 self.device.seed(turn.seed(self.calls.data_rank))
                 output = self.model(*args, **kwargs)
-                outputs = {Key("output", path.lstrip(".")): _observable(leaf) for path, leaf in leaves(output)}
+                outputs = {Key(TensorKind.OUTPUT, path.lstrip(".")): _observable(leaf) for path, leaf in leaves(output)}
                 if self.loss:
-                    outputs[Key("loss", "")] = objective = _scalar(self.loss(output))
+                    outputs[Key(TensorKind.LOSS, "")] = objective = _scalar(self.loss(output))
                 else:
                     objective = self.calls.projection(outputs, turn)
                 if goes_back := objective.requires_grad and turn.training:
@@ -120,9 +122,9 @@ class ModelRun:
         if self.evidence and self.device.random_state() != before:
             self.evidence.clues.add(BACKWARD_DREW)
 
-    def _input_gradients(self, given: Call, sharded: Call) -> list[Piece]:
+    def _input_gradients(self, given: Call, sharded: Call) -> list[Shard]:
         originals = dict(_inputs(given))
-        pieces = []
+        shards = []
         for name, tensor in _inputs(sharded):
             original = originals.get(name)
             if original is None or not original.requires_grad:
@@ -131,14 +133,14 @@ class ModelRun:
             if tensor.shape != original.shape and not isinstance(tensor, DTensor) and original.grad is not None:
                 # A plain slice: each tp rank holds the gradient of its own part.
                 dist.all_reduce(gradient := original.grad, group=self.tp_group)
-            pieces.append(Piece.whole(Key("input grad", name), _copied(gradient)))
-        return pieces
+            shards.append(Shard.whole(Key(TensorKind.INPUT_GRAD, name), _copied(gradient)))
+        return shards
 
     @contextlib.contextmanager
     def _nudged_weights(self, turn: Turn) -> Iterator[None]:
         """Each version nudges its own weights, so that a difference between them survives."""
         saved = [self.shelf.copy(weight) for weight in distributed.local_weights(self.model)]
-        self.assign(jittered(weight, turn.round, turn.is_coarse) for weight in saved)
+        self.assign(nudged(weight, turn.round, turn.low_precision) for weight in saved)
         yield
         self.assign(iter(saved))
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from rankwise.capture.live import parameter_names
 from rankwise.internals.distributed import own_buffers, plain_name, without_ddp
 from rankwise.internals.modes import widen, without_modes
-from rankwise.parity.capture.live import parameter_names
-from rankwise.parity.capture.table import Table
-from rankwise.parity.judge.piece import Key, Piece, Value
-from rankwise.parity.programs.jitter import jittered
+from rankwise.judge.nudge import nudged
+from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.table import Table
 from rankwise.parity.turns import Turn
+from rankwise.records.findings import TensorKind
 
 
 def widen_all_but_parameters(model: nn.Module) -> None:
@@ -54,18 +55,18 @@ class PlainRun(ModelRun):
             for parameter in names if self.shelf.folder else ():
                 if parameter.requires_grad:  # So that a large model never holds more than one gradient.
                     hooks.callback(parameter.register_post_accumulate_grad_hook(hand_over).remove)
-            pieces = self.run(turn)
+            shards = self.run(turn)
         for parameter in names:
             hand_over(parameter)
-        results = [] if only_gradients else pieces
-        for piece in (piece for piece in results if piece.key.kind in ("output", "loss")):
-            table.put(piece)
+        results = [] if only_gradients else shards
+        for shard in (shard for shard in results if shard.key.kind in (TensorKind.OUTPUT, TensorKind.LOSS)):
+            table.put(shard)
         # Last layer first: the first wrong gradient is then the one nearest to the fault.
         in_order = [name for name, _ in without_ddp(self.model).named_parameters(remove_duplicate=False)]
         for name in reversed(in_order) if turn.training else ():
-            table.declare(Key("grad", plain_name(name)))
-        for piece in (piece for piece in results if piece.key.kind not in ("output", "loss")):
-            table.put(piece)
+            table.declare(Key(TensorKind.GRAD, plain_name(name)))
+        for shard in (shard for shard in results if shard.key.kind not in (TensorKind.OUTPUT, TensorKind.LOSS)):
+            table.put(shard)
 
     def _hand_over(
         self, table: Table, weight: float, names: dict[nn.Parameter, list[str]], parameter: nn.Parameter
@@ -75,15 +76,15 @@ class PlainRun(ModelRun):
             source = self._working.get(parameter, gradient) if self.shelf.folder else gradient
             dtype = torch.promote_types(source.dtype, torch.float32)
             with without_modes():
-                table.add([Key("grad", name) for name in names[parameter]], gradient.to_dense(), weight, dtype)
+                table.add([Key(TensorKind.GRAD, name) for name in names[parameter]], gradient.to_dense(), weight, dtype)
             parameter.grad = None
 
-    def _gradients(self) -> list[Piece]:
+    def _gradients(self) -> list[Shard]:
         return []
 
     def adopt(self, weights: Mapping[Key, Value]) -> None:
         for parameter, (name, *_) in parameter_names(self.model).items():
-            value = weights[Key("weight", name)]
+            value = weights[Key(TensorKind.WEIGHT, name)]
             assert isinstance(value, torch.Tensor)
             working = self.shelf.copy(value.to(self._working.get(parameter, parameter).dtype))
             self._set(parameter, working, self.shelf.copy)
@@ -93,8 +94,8 @@ class PlainRun(ModelRun):
         """Into new memory: writing to the mapped weights would pull them all into this process's own."""
         saved, working = {parameter: parameter.data for parameter in self.model.parameters()}, dict(self._working)
         for parameter, data in saved.items():
-            nudged = jittered(working.get(parameter, data), turn.round, turn.is_coarse)
-            self._set(parameter, self.shelf.copy(nudged), self.shelf.copy)
+            moved = nudged(working.get(parameter, data), turn.round, turn.low_precision)
+            self._set(parameter, self.shelf.copy(moved), self.shelf.copy)
         yield
         self._working = working
         for parameter, data in saved.items():

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rankwise.parity.judge.piece import Piece
+from rankwise.judge.shard import Shard
 from rankwise.parity.turns import Turn
 
 
@@ -13,5 +13,5 @@ class Program(Protocol):
     objective: float | None
     warnings: list[str]
 
-    def run(self, turn: Turn) -> list[Piece]:
+    def run(self, turn: Turn) -> list[Shard]:
         """A turn that has been run before starts from the same buffers as it did then."""

@@ -20,11 +20,11 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, checkpoint_wrapper, plain_name
 from rankwise.internals.dynamo import compiled_modules, make_traceable
-from rankwise.parity.capture.evidence import Evidence
-from rankwise.parity.capture.scratch import Shelf
 from rankwise.parity.case import Case
+from rankwise.parity.evidence import Evidence
 from rankwise.parity.layout import TENSOR
 from rankwise.parity.programs.blocks import blocks, replace_blocks
+from rankwise.parity.scratch import Shelf
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rankwise.parity.capture.scratch import Scratch
-from rankwise.parity.capture.table import Table
+from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.errors import ModelError
-from rankwise.parity.judge.piece import Key, Piece, Value
 from rankwise.parity.programs.plain import PlainRun
+from rankwise.parity.scratch import Scratch
+from rankwise.parity.table import Table
 from rankwise.parity.turns import Turn
 from rankwise.records.errors import UsageError
 
@@ -61,9 +61,9 @@ class Reference:
         self.random_states[turn] = self.plain.device.random_state()
         return table
 
-    def run(self, turn: Turn) -> list[Piece]:
+    def run(self, turn: Turn) -> list[Shard]:
         self.forget()
-        return self.table(turn).pieces()
+        return self.table(turn).shards()
 
     def forget(self, only: Turn | None = None) -> None:
         """Once every rank is done with those tables."""

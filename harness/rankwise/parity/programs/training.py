@@ -10,13 +10,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
+from rankwise.capture import live
 from rankwise.internals.distributed import plain_name, reshard, snapshot
-from rankwise.parity.capture import live
-from rankwise.parity.capture.scratch import Scratch, writing
+from rankwise.judge.shard import Key, Place, Shard, Value
 from rankwise.parity.errors import model_code
-from rankwise.parity.judge.piece import Box, Key, Piece, Value
 from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.scratch import Scratch, writing
 from rankwise.records.errors import UsageError
+from rankwise.records.findings import TensorKind
 
 _SENT_AT_ONCE = 1 << 26
 
@@ -34,38 +35,38 @@ def optimizer_for(model: nn.Module) -> torch.optim.AdamW:
 
 
 class PlainSteps:
-    """The same optimizer, on plain copies of some pieces of the weights."""
+    """The same optimizer, on plain copies of some shards of the weights."""
 
-    def __init__(self, weights: Sequence[Piece]) -> None:
-        self.pieces = {
-            (piece.key, piece.box): replace(piece, values=piece.values.to("cpu", copy=True))
-            for piece in weights
-            if isinstance(piece.values, torch.Tensor)
+    def __init__(self, weights: Sequence[Shard]) -> None:
+        self.shards = {
+            shard.place: replace(shard, values=shard.values.to("cpu", copy=True))
+            for shard in weights
+            if isinstance(shard.values, torch.Tensor)
         }
-        self._optimizers = {place: _adamw([piece.values]) for place, piece in self.pieces.items()}  # type: ignore[list-item]
+        self._optimizers = {place: _adamw([shard.values]) for place, shard in self.shards.items()}  # type: ignore[list-item]
 
-    def step(self, gradients: Iterable[Piece]) -> dict[tuple[Key, Box], Piece]:
+    def step(self, gradients: Iterable[Shard]) -> dict[Place, Shard]:
         for gradient in gradients:
-            optimizer = self._optimizers.get((Key("weight", gradient.key.name), gradient.box))
-            if optimizer and gradient.key.kind == "grad" and isinstance(gradient.values, torch.Tensor):
+            optimizer = self._optimizers.get((Key(TensorKind.WEIGHT, gradient.key.name), gradient.box))
+            if optimizer and gradient.key.kind == TensorKind.GRAD and isinstance(gradient.values, torch.Tensor):
                 (weight,) = optimizer.param_groups[0]["params"]
                 weight.grad = gradient.values.cpu().to(weight.dtype)
                 optimizer.step()
                 weight.grad = None
-        return self.pieces
+        return self.shards
 
-    def follow(self, weights: Sequence[Piece]) -> None:
+    def follow(self, weights: Sequence[Shard]) -> None:
         """So that rounding does not add up over the steps."""
-        for piece in weights:
-            own = self.pieces.get((piece.key, piece.box))
-            if own and isinstance(own.values, torch.Tensor) and isinstance(piece.values, torch.Tensor):
-                own.values.copy_(piece.values.cpu())
+        for shard in weights:
+            own = self.shards.get(shard.place)
+            if own and isinstance(own.values, torch.Tensor) and isinstance(shard.values, torch.Tensor):
+                own.values.copy_(shard.values.cpu())
 
 
-def current_weights(run: ModelRun) -> list[Piece]:
+def current_weights(run: ModelRun) -> list[Shard]:
     with model_code():
         reshard(run.model)
-        return live.weights(live.held_parameters(run.model))
+        return live.weights(live.local_parameters(run.model))
 
 
 def save(run: ModelRun, scratch: Scratch) -> Path:

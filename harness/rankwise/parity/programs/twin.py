@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from rankwise.internals.distributed import local_weights
-from rankwise.parity.capture.scratch import Shelf
-from rankwise.parity.judge.piece import Box, Key, Piece
+from rankwise.judge.shard import Place, Shard
 from rankwise.parity.programs.model import ModelRun
+from rankwise.parity.scratch import Shelf
 from rankwise.parity.turns import Turn
 
-Pieces = dict[tuple[Key, Box], Piece]
+Shards = dict[Place, Shard]
 
 
 class Twin:
@@ -21,27 +21,27 @@ class Twin:
         self.make, self.turns, self.shelf = make, turns, shelf
         # The blocks that each turn enters.
         self.entered: dict[int, set[str]] = {}
-        self._kept: dict[Turn, Pieces] = {}
+        self._kept: dict[Turn, Shards] = {}
         self._run: ModelRun | None = None
 
-    def remember(self, turn: Turn, pieces: Sequence[Piece]) -> None:
-        self._kept[turn] = self._copied(pieces)
+    def remember(self, turn: Turn, shards: Sequence[Shard]) -> None:
+        self._kept[turn] = self._copied(shards)
 
-    def _copied(self, pieces: Sequence[Piece]) -> Pieces:
+    def _copied(self, shards: Sequence[Shard]) -> Shards:
         copies = (
-            replace(p, values=self.shelf.copy(p.values)) if isinstance(p.values, torch.Tensor) else p for p in pieces
+            replace(p, values=self.shelf.copy(p.values)) if isinstance(p.values, torch.Tensor) else p for p in shards
         )
-        return {(piece.key, piece.box): piece for piece in copies}
+        return {shard.place: shard for shard in copies}
 
-    def pieces(self, turn: Turn) -> Pieces:
+    def shards(self, turn: Turn) -> Shards:
         if turn in self._kept:
             return self._kept[turn]
         run = self._alive()
         for earlier in self.turns[: turn.number] if not run.history.knows(turn) else ():
             run.run(earlier)
-        pieces = self._copied(run.run(turn))
+        shards = self._copied(run.run(turn))
         run.model.zero_grad()
-        return pieces
+        return shards
 
     def _alive(self) -> ModelRun:
         self._run = self._run or self.make()

@@ -3,12 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from properties import seeded
-from rankwise.parity.programs.jitter import jittered
+from rankwise.judge.nudge import nudged
 
 
 @seeded
 @given(st.integers(1, 8), st.booleans())
 def test_jitter_does_not_depend_on_the_shard(salt, half):
     values = torch.randn(64, generator=torch.Generator().manual_seed(salt))
-    assert torch.equal(jittered(values, salt, half)[40:], jittered(values[40:], salt, half))
-    assert not torch.equal(jittered(values, salt, half), values)
+    assert torch.equal(nudged(values, salt, half)[40:], nudged(values[40:], salt, half))
+    assert not torch.equal(nudged(values, salt, half), values)

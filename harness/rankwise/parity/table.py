@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
-from rankwise.parity.capture.scratch import Scratch, mapped, raw_bytes, writing
-from rankwise.parity.judge.piece import Box, Key, Piece, Value
+from rankwise.judge.checksum import raw_bytes
+from rankwise.judge.shard import Key, Misshapen, Place, Shard, Value
+from rankwise.parity.scratch import Scratch, mapped, writing
 
 _CHUNK = 1 << 19
 _SENT_AT_ONCE = 1 << 24
@@ -36,21 +37,21 @@ class Table(Mapping[Key, Value]):
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.world = scratch, scratch.world
         self.folder = scratch.new_folder()
-        self._index: dict[_Slot, _Stored | str | None] = {}
+        self._index: dict[_Slot, _Stored | Misshapen | str | None] = {}
 
     @classmethod
-    def of_shards(cls, scratch: Scratch, pieces: Sequence[Piece]) -> "Table":
+    def of_shards(cls, scratch: Scratch, shards: Sequence[Shard]) -> "Table":
         """A collective. Of replicas, it takes the first rank's."""
         table, world = cls(scratch), scratch.world
-        boxes = world.everyone([(piece.key, piece.box) for piece in pieces])
-        taken: set[tuple[Key, Box]] = {box for theirs in boxes[: world.rank] for box in theirs}
-        for piece in pieces:
-            if (piece.key, piece.box) not in taken:
-                table.put(piece)
+        boxes = world.everyone([shard.place for shard in shards])
+        taken: set[Place] = {box for theirs in boxes[: world.rank] for box in theirs}
+        for shard in shards:
+            if shard.place not in taken:
+                table.put(shard)
         return table.complete()
 
     def _slot(self, key: Key) -> _Slot:
-        return key, None if key.is_shared else self.world.data_rank
+        return key, None if key.kind.is_shared else self.world.data_rank
 
     def _file(self, key: Key) -> str:
         return hashlib.sha256(repr(self._slot(key)).encode()).hexdigest()[:24]
@@ -60,19 +61,19 @@ class Table(Mapping[Key, Value]):
         os.ftruncate(descriptor, stored.nbytes)
         return descriptor
 
-    def put(self, piece: Piece) -> None:
+    def put(self, shard: Shard) -> None:
         """No other rank may put the same box."""
-        values = piece.values
+        values = shard.values
         if not isinstance(values, torch.Tensor):
-            self._index[self._slot(piece.key)] = values
+            self._index[self._slot(shard.key)] = values
             return
-        stored = self._index[self._slot(piece.key)] = _Stored(self._file(piece.key), piece.shape, values.dtype)
+        stored = self._index[self._slot(shard.key)] = _Stored(self._file(shard.key), shard.shape, values.dtype)
         with writing(), open(self._open(stored), "r+b") as file:
-            if piece.shape == values.shape:
+            if shard.shape == values.shape:
                 file.write(raw_bytes(values.cpu().contiguous()))
             elif values.numel():
                 os.posix_fallocate(file.fileno(), 0, stored.nbytes)  # On a full disk, a mapping would die of SIGBUS.
-                mapped(self.folder / stored.file, piece.shape, values.dtype, shared=True)[piece.box.slices] = (
+                mapped(self.folder / stored.file, shard.shape, values.dtype, shared=True)[shard.box.slices] = (
                     values.cpu()
                 )
 
@@ -142,10 +143,10 @@ class Table(Mapping[Key, Value]):
     def all_keys(self) -> list[Key]:
         return list(dict.fromkeys(key for key, _ in self._index))
 
-    def pieces(self) -> list[Piece]:
+    def shards(self) -> list[Shard]:
         """The table as a program's result, with the shared tensors dealt out among the ranks."""
-        dealt = set([key for key in self if key.is_shared][self.world.rank :: self.world.size])
-        return [Piece.whole(key, self[key]) for key in self if key in dealt or not key.is_shared]
+        dealt = set([key for key in self if key.kind.is_shared][self.world.rank :: self.world.size])
+        return [Shard.whole(key, self[key]) for key in self if key in dealt or not key.kind.is_shared]
 
     def discard(self) -> None:
         self.scratch.discard(self.folder)

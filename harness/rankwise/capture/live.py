@@ -9,11 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from rankwise.internals import distributed
 from rankwise.internals.distributed import LocalShard, plain_name
-from rankwise.parity.judge.piece import Key, Piece
+from rankwise.judge.shard import Key, Misshapen, Shard
+from rankwise.records.findings import TensorKind
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class LocalParameter:
     """This rank's part of one parameter. It has several names if it is tied."""
 
     names: tuple[str, ...]
@@ -29,11 +30,11 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     return names
 
 
-def held_parameters(model: nn.Module) -> list[Held]:
+def local_parameters(model: nn.Module) -> list[LocalParameter]:
     """In the plain model's order. A collective, if a gradient is still a partial sum."""
     model = distributed.without_ddp(model)
     flat = distributed.flat_parameters(model)
-    held = [Held(tuple(map(plain_name, names)), weight, gradient) for names, weight, gradient in flat]
+    held = [LocalParameter(tuple(map(plain_name, names)), weight, gradient) for names, weight, gradient in flat]
     taken = {name for each in held for name in each.names}
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -44,34 +45,38 @@ def held_parameters(model: nn.Module) -> list[Held]:
         if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
             gradient = distributed.placed_like(gradient, parameter)
         local_gradient = None if gradient is None else distributed.local_shard(gradient)
-        held.append(Held(tuple(own), distributed.local_shard(parameter), local_gradient))
+        held.append(LocalParameter(tuple(own), distributed.local_shard(parameter), local_gradient))
     return held
 
 
-def weights(held: list[Held]) -> list[Piece]:
-    return [piece for each in held for name in each.names for piece in pieces_of(Key("weight", name), each.weight)]
+def weights(held: list[LocalParameter]) -> list[Shard]:
+    return [
+        shard for each in held for name in each.names for shard in shards_of(Key(TensorKind.WEIGHT, name), each.weight)
+    ]
 
 
-def gradients(held: list[Held]) -> list[Piece]:
-    return [piece for each in held for name in each.names for piece in pieces_of(Key("grad", name), each.gradient)]
+def gradients(held: list[LocalParameter]) -> list[Shard]:
+    return [
+        shard for each in held for name in each.names for shard in shards_of(Key(TensorKind.GRAD, name), each.gradient)
+    ]
 
 
-def pieces_of(key: Key, local: LocalShard | None) -> list[Piece]:
+def shards_of(key: Key, local: LocalShard | None) -> list[Shard]:
     """At least one, so that a rank with an empty shard still has its say."""
     if local is None:
-        return [Piece(key, None)]
+        return [Shard(key, None)]
     if local.flat_start is None:
         if local.values.shape != local.extent:
-            return [Piece(key, f"a shard of shape {tuple(local.values.shape)} where {local.extent} belongs")]
-        return [Piece(key, local.values, local.shape, local.offset)]
-    pieces, done = [], 0
+            return [Shard(key, Misshapen(tuple(local.values.shape), local.extent))]
+        return [Shard(key, local.values, local.shape, local.offset)]
+    shards, done = [], 0
     for start, extent in boxes_of_range(local.extent, local.flat_start, local.flat_start + local.values.numel()):
         offset = tuple(outer + inner for outer, inner in zip(local.offset, start, strict=True))
-        pieces.append(Piece(key, local.values[done : done + math.prod(extent)].view(extent), local.shape, offset))
+        shards.append(Shard(key, local.values[done : done + math.prod(extent)].view(extent), local.shape, offset))
         done += math.prod(extent)
-    if pieces or not local.shape:
-        return pieces
-    return [Piece(key, local.values.view((0,) * len(local.shape)), local.shape, local.offset)]
+    if shards or not local.shape:
+        return shards
+    return [Shard(key, local.values.view((0,) * len(local.shape)), local.shape, local.offset)]
 
 
 def boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -92,9 +97,11 @@ def boxes_of_range(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tu
             start = row * size + end
 
 
-def buffers(model: nn.Module) -> list[Piece]:
+def buffers(model: nn.Module) -> list[Shard]:
     named = distributed.without_ddp(model).named_buffers(remove_duplicate=False)
-    return [Piece.whole(Key("buffer", plain_name(name)), distributed.snapshot(buffer)) for name, buffer in named]
+    return [
+        Shard.whole(Key(TensorKind.BUFFER, plain_name(name)), distributed.snapshot(buffer)) for name, buffer in named
+    ]
 
 
 def ties(model: nn.Module) -> list[tuple[str, ...]]:

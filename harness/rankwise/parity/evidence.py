@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 from rankwise.internals import dynamo
 from rankwise.internals.distributed import AsyncCollectiveTensor, own_tensors
 from rankwise.internals.trees import leaves, marked_dynamic, tensors
-from rankwise.parity.capture.shapes import ShapeHistory, Signature
 from rankwise.parity.layout import TENSOR, Layout
+from rankwise.parity.shapes import ShapeHistory, Signature
 from rankwise.parity.turns import Turn
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Proof

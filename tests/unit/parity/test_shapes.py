@@ -1,6 +1,6 @@
 import pytest
 
-from rankwise.parity.capture.shapes import ShapeHistory, Signature
+from rankwise.parity.shapes import ShapeHistory, Signature
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,13 @@ import shutil
 import socket
 import tempfile
 import uuid
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 from rankwise.internals.distributed import unlisted_gloo_group
+from rankwise.judge.checksum import checksum, raw_bytes
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 from rankwise.records.files import SCRATCH_VARIABLE
@@ -77,19 +77,6 @@ def writing() -> Iterator[None]:
         raise UsageError(f"cannot write scratch files in {scratch_root()}: {error.strerror}; set TMPDIR") from error
 
 
-def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """Of a contiguous tensor on the CPU. A single element counts as that whatever its stride."""
-    flat = tensor.detach().resolve_conj().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
-
-
-def digest(tensor: torch.Tensor) -> str:
-    """A checksum for each half. It guards against accidents, at several gigabytes a second."""
-    content = raw_bytes(tensor.detach().cpu().contiguous())
-    middle = len(content) // 2
-    return f"{len(content)}-{zlib.crc32(content[:middle]):08x}{zlib.crc32(content[middle:]):08x}"
-
-
 def mapped(path: Path, shape: tuple[int, ...], dtype: torch.dtype, shared: bool = False) -> torch.Tensor:
     """Unless `shared`, writing to it makes a private copy of the page."""
     if 0 in shape:
@@ -112,7 +99,7 @@ class Shelf:
         """An equal tensor, which is the same one unless the shelf takes it."""
         if self.folder is None or not self.takes(tensor):
             return tensor
-        path = self.folder / digest(tensor)
+        path = self.folder / checksum(tensor)
         with writing(), path.open("ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if not file.seek(0, os.SEEK_END):

@@ -1,4 +1,4 @@
-"""The judge needs no process group: it gets pieces, and gives one answer however a tensor was split."""
+"""The judge needs no process group: it gets shards, and gives one answer however a tensor was split."""
 
 import itertools
 import math
@@ -10,14 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from properties import seeded
-from rankwise.parity.capture.live import boxes_of_range
-from rankwise.parity.judge.compare import Baseline, compare
-from rankwise.parity.judge.moments import chunks
-from rankwise.parity.judge.pattern import patterns_in, row_errors, wrong_rows
-from rankwise.parity.judge.piece import Key, Piece
-from rankwise.parity.judge.rule import FULL, HALF, Level
+from rankwise.capture.live import boxes_of_range
+from rankwise.judge.baseline import Baseline
+from rankwise.judge.compare import compare
+from rankwise.judge.patterns import patterns_in, row_errors, wrong_rows
+from rankwise.judge.rule import FULL, HALF, Level
+from rankwise.judge.shard import Key, Shard, chunks
+from rankwise.records.findings import TensorKind
 
-GRAD = Key("grad", "w")
+GRAD = Key(TensorKind.GRAD, "w")
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
 FAULTS = {
     "none": lambda t: t.nextafter(t * 2),
@@ -36,17 +37,17 @@ def references(shape, seed=0, scale=1.0, key=GRAD):
 
 
 def cut(tensor, cuts, key=GRAD):
-    """At these positions in each dimension. Equal positions give empty pieces."""
+    """At these positions in each dimension. Equal positions give empty shards."""
     spans = [itertools.pairwise([0, *sorted(at), size]) for at, size in zip(cuts, tensor.shape, strict=True)]
     return [
-        Piece(key, tensor[tuple(slice(*span) for span in box)], tuple(tensor.shape), tuple(start for start, _ in box))
+        Shard(key, tensor[tuple(slice(*span) for span in box)], tuple(tensor.shape), tuple(start for start, _ in box))
         for box in itertools.product(*spans)
     ]
 
 
-def judged(baseline, pieces, precision=FULL):
-    """Each piece is on a rank of its own."""
-    return compare([[baseline.share(piece, precision)] for piece in pieces], precision)[pieces[0].key]
+def judged(baseline, shards, precision=FULL):
+    """Each shard is on a rank of its own."""
+    return compare([[baseline.stats(shard, precision)] for shard in shards], precision)[shards[0].key]
 
 
 def numbers(moments):
@@ -58,12 +59,12 @@ def numbers(moments):
 def test_any_split_gives_the_same_moments_and_the_same_answer(data, shape, fault, exponent):
     eager, baseline = references(shape, data.draw(st.integers(0, 999)), 10.0**exponent)
     value = FAULTS[fault](eager)
-    pieces = cut(value, [data.draw(st.lists(st.integers(0, size), max_size=2)) for size in shape])
-    whole = Piece.whole(GRAD, value)
+    shards = cut(value, [data.draw(st.lists(st.integers(0, size), max_size=2)) for size in shape])
+    whole = Shard.whole(GRAD, value)
 
-    first, *rest = (baseline.share(piece, FULL).moments for piece in pieces)
-    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.share(whole, FULL).moments), rel=1e-6, abs=0)
-    split, unsplit = judged(baseline, pieces).measure, judged(baseline, [whole]).measure
+    first, *rest = (baseline.stats(shard, FULL).moments for shard in shards)
+    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.stats(whole, FULL).moments), rel=1e-6, abs=0)
+    split, unsplit = judged(baseline, shards).measure, judged(baseline, [whole]).measure
     assert (split.level, split.words, split.noisy) == (unsplit.level, unsplit.words, unsplit.noisy)
     assert (split.level == Level.AGREES) == (fault == "none")
 
@@ -93,46 +94,46 @@ def test_a_flat_run_and_the_chunks_cover_their_elements_in_order(data, shape):
 
 def test_one_wrong_replica_among_many_is_not_diluted():
     eager, baseline = references((8, 4))
-    replicas = [piece for number in range(30) for piece in cut(eager * (1.001 if number == 29 else 1), [[4], []])]
+    replicas = [shard for number in range(30) for shard in cut(eager * (1.001 if number == 29 else 1), [[4], []])]
     assert judged(baseline, replicas).ranks == (58, 59)
 
 
 def test_what_is_missing_is_wrong():
     eager, baseline = references((8, 4))
     assert "has shards of 16 elements in all, not 32" in judged(baseline, cut(eager, [[4], []])[:1]).measure.words
-    assert judged(baseline, [Piece(GRAD, None)]).measure.level == Level.WRONG
+    assert judged(baseline, [Shard(GRAD, None)]).measure.level == Level.WRONG
     assert compare([[]], FULL, [GRAD])[GRAD].measure.level == Level.WRONG
-    _, outputs = references((2,), key=Key("output", ""))
-    assert [j.measure.level for j in compare([outputs.shares([], FULL)], FULL).values()] == [Level.WRONG]
+    _, outputs = references((2,), key=Key(TensorKind.OUTPUT, ""))
+    assert [j.measure.level for j in compare([outputs.all_stats([], FULL)], FULL).values()] == [Level.WRONG]
 
 
 def test_a_twin_that_rounds_alike_settles_a_noisy_tensor():
     exact = torch.randn(200, generator=torch.Generator().manual_seed(0))
     twin = (exact + 0.1 * exact.roll(1)).bfloat16()
-    piece = Piece.whole(GRAD, twin)
+    shard = Shard.whole(GRAD, twin)
     alone = Baseline({GRAD: (exact + 0.1 * exact.roll(2)).bfloat16()}, {GRAD: exact})
-    beside = Baseline(alone.working, alone.exact, {(GRAD, piece.box): piece})
-    scaled = Piece.whole(GRAD, twin * 1.02)
+    beside = Baseline(alone.working, alone.exact, {(GRAD, shard.box): shard})
+    scaled = Shard.whole(GRAD, twin * 1.02)
     assert (judged(alone, [scaled], HALF).measure.level, judged(alone, [scaled], HALF).measure.noisy) == (0, True)
-    assert (judged(beside, [piece], HALF).measure.level, judged(beside, [piece], HALF).measure.noisy) == (0, False)
+    assert (judged(beside, [shard], HALF).measure.level, judged(beside, [shard], HALF).measure.noisy) == (0, False)
     assert judged(beside, [scaled], HALF).measure.factor == pytest.approx(1.02, abs=2e-3)
 
 
 def test_patterns():
     eager, baseline = references((8, 4))
     doubled = judged(baseline, cut(eager * 2, [[4], []]))
-    (pattern,) = patterns_in({Key("grad", name): doubled for name in "ab"}, {"dp": 2}, 0)
+    (pattern,) = patterns_in({Key(TensorKind.GRAD, name): doubled for name in "ab"}, {"dp": 2}, 0)
     assert (
         pattern.text
         == "all 2 gradients are 2.000 times the reference's: a sum over the 2 dp ranks where a mean was meant?"
     )
 
-    pieces = cut(eager.index_fill(0, torch.tensor([5, 6]), 9), [[4], []])
-    texts = [pattern.text for pattern in patterns_in({GRAD: judged(baseline, pieces)}, {"dp": 2}, 2)]
+    shards = cut(eager.index_fill(0, torch.tensor([5, 6]), 9), [[4], []])
+    texts = [pattern.text for pattern in patterns_in({GRAD: judged(baseline, shards)}, {"dp": 2}, 2)]
     assert texts[0] == "only the shards of rank 1 are wrong" and texts[1].startswith("the first 2 calls agreed")
-    errors = [row_errors(piece, piece.counterpart(eager)) for piece in pieces]
+    errors = [row_errors(shard, shard.counterpart(eager)) for shard in shards]
     assert wrong_rows(GRAD, errors).text == "only 2 of the 8 rows of grad w are wrong: 5-6"
-    assert wrong_rows(GRAD, [row_errors(Piece.whole(GRAD, eager * 2), Piece.whole(GRAD, eager))]) is None
+    assert wrong_rows(GRAD, [row_errors(Shard.whole(GRAD, eager * 2), Shard.whole(GRAD, eager))]) is None
 
 
 @pytest.mark.parametrize(("factor", "agrees"), [(0, True), (1, True), (2, True), (1.001, False)])
@@ -141,6 +142,6 @@ def test_a_gradient_that_is_all_noise_may_be_other_noise_but_no_scaled_copy(fact
     baseline = Baseline(
         {GRAD: noise.roll(1)},
         {GRAD: noise.double() * 0},
-        {(GRAD, Piece.whole(GRAD, noise).box): Piece.whole(GRAD, noise)},
+        {(GRAD, Shard.whole(GRAD, noise).box): Shard.whole(GRAD, noise)},
     )
-    assert (judged(baseline, [Piece.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees
+    assert (judged(baseline, [Shard.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees

@@ -1,60 +1,20 @@
-"""What a stage has shown so far, and the notes that a verdict makes of it."""
+"""The notes in a check's verdict: how it judged, and what it left open."""
 
-from dataclasses import dataclass, field
-
-from rankwise.parity.judge.compare import Comparison
-from rankwise.parity.judge.piece import Key
+from rankwise.judge.compare import Comparison
+from rankwise.judge.shard import Key
+from rankwise.judge.tally import has_tensors, is_all_nonfinite
 from rankwise.parity.plan import Plan
 from rankwise.parity.setup import Setup
-from rankwise.records.verdict import Finding, Proof, StepRecord
-
-
-@dataclass
-class Tally:
-    tensors: int = 0
-    # The tensor that came closest to its limit, after the fraction of it that it used.
-    worst: tuple[float, Finding] | None = None
-    noisy: dict[str, None] = field(default_factory=dict)
-    # Each gradient, and whether the reference's was ever anything but zero.
-    nonzero: dict[Key, bool] = field(default_factory=dict)
-    steps: list[StepRecord] = field(default_factory=list)
-
-    @property
-    def zero_gradients(self) -> list[Key]:
-        return [key for key, nonzero in self.nonzero.items() if not nonzero]
-
-    def add(self, comparison: Comparison) -> None:
-        self.tensors += sum(judged.measure.is_tensor for judged in comparison.values())
-        for key, judged in comparison.items():
-            if judged.measure.noisy and key.kind not in ("weight", "saved"):
-                self.noisy[str(key)] = None
-            if key.is_gradient and judged.measure.size is not None:
-                self.nonzero[key] = self.nonzero.get(key, False) or judged.nonzero
-            if judged.measure.ratio > (self.worst[0] if self.worst else 0):
-                self.worst = judged.measure.ratio, judged.finding(key)
+from rankwise.records.findings import TensorKind
+from rankwise.records.verdict import Proof
 
 
 def nothing_to_compare(comparison: Comparison) -> str | None:
-    """Agreement shows nothing where the reference itself gives nothing to agree with."""
-    for kind in ("output", "grad"):
-        floats = [
-            j.measure
-            for key, j in comparison.items()
-            if key.kind == kind and _is_float(j.measure.eager, j.measure.noisy)
-        ]
-        if floats and not any(measure.informative for measure in floats):
+    """Why agreement would show nothing, if that is so."""
+    for kind in (TensorKind.OUTPUT, TensorKind.GRAD):
+        if is_all_nonfinite(comparison, kind):
             return f"every {kind} of the plain model is NaN or Inf"
-    if not any(judged.measure.is_tensor for judged in comparison.values()):
-        return "the model gave no tensor to compare"
-    return None
-
-
-def has_gradients(comparison: Comparison) -> bool:
-    return any(key.is_gradient and judged.measure.is_tensor for key, judged in comparison.items())
-
-
-def _is_float(noise: float | None, noisy: bool) -> bool:
-    return noise is not None or noisy
+    return None if has_tensors(comparison) else "the model gave no tensor to compare"
 
 
 def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
@@ -79,7 +39,7 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         notes.append(f"the references ran on the CPU, and TF32 was off: {setup.gpu_shortage}")
     if plan.no_float64:
         notes.append(f"the working dtype stands in for float64 ({plan.no_float64})")
-    if plan.precision.in_parts:
+    if plan.precision.mixed:
         notes.append("parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach")
     if setup.idle_autocast:
         notes.append(f"context()'s autocast is for another device, and had no effect on {setup.world.device.type}")
