@@ -52,7 +52,7 @@ def test_a_model_that_leaves_a_tensor_on_the_cpu_is_an_error():
 
 def take_out(module_name, path, text):
     """Remove `text` from one of rankwise's functions, in this rank."""
-    module = importlib.import_module(f"rankwise.parity.{module_name}")
+    module = importlib.import_module(f"rankwise.{module_name}")
     function = module
     for name in path.split("."):
         function = getattr(function, name)
@@ -67,11 +67,11 @@ def take_out(module_name, path, text):
 @pytest.mark.parametrize(
     ("mistake", "error", "words"),
     [
-        (("capture.scratch", "digest", ".cpu()"), InternalError, "to numpy"),
-        (("judge.moments", "_of_floats", ".cpu()"), InternalError, "same device"),
-        (("programs.calls", "Calls.projection", ".to(part.device)"), ParityError, "same device"),
+        (("judge.checksum", "checksum", ".cpu()"), InternalError, "tensor on the CPU"),
+        (("judge.sums", "_of_floats", ".cpu()"), InternalError, "same device"),
+        (("parity.programs.calls", "Calls.projection", ".to(part.device)"), ParityError, "same device"),
     ],
-    ids=["digest", "moments", "projection"],
+    ids=["checksum", "sums", "projection"],
 )
 def test_a_planted_mistake_that_the_cpu_would_hide_fails(mistake, error, words):
     take_out(*mistake)

@@ -157,10 +157,10 @@ def test_the_default_mesh_has_tp_only_if_the_case_uses_it(name, mesh):
         assert str(runner.resolve_recipe(CaseSource(str(CASES / f"{name}.py")), Recipe()).mesh) == mesh
 
 
-@pytest.mark.parametrize("victim", ["judge.compare.measure", "capture.evidence.leaves", "capture.live.pieces_of"])
+@pytest.mark.parametrize("victim", ["judge.compare.measure", "parity.evidence.leaves", "capture.live.shards_of"])
 def test_a_bug_in_rankwise_is_not_the_models(tmp_path, monkeypatch, capsys, victim):
     module, _, name = victim.rpartition(".")
-    sabotage = f"import rankwise.parity.{module} as part\npart.{name} = None\n"
+    sabotage = f"import rankwise.{module} as part\npart.{name} = None\n"
     (tmp_path / "case.py").write_text(GOOD + sabotage)
     status, lines = run_main(monkeypatch, capsys, tmp_path, "--mesh=dp=1 --backend=eager")
     assert status == 2

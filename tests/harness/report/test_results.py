@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 
 from commands import assert_refused, rankwise
-from rankwise.records.findings import Finding
+from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import read_results
 from rankwise.records.signature import verdict_signature
@@ -214,7 +214,7 @@ def test_a_shard_with_no_test_leaves_a_file(pytester):
 
 def test_mismatches_of_one_stage_are_told_apart_and_old_signatures_still_compare(tmp_path):
     def signed(name, factor):
-        finding = Finding("grad", name, (0,), 0.5, 1e-5, 1e-7, "words", factor)
+        finding = Finding(TensorKind.GRAD, name, (0,), Reason.SCALED if factor else Reason.VALUES, factor=factor)
         return {"signature": verdict_signature(Verdict("mismatch", "compiled", findings=(finding,)))}
 
     old, first = {"signature": "mismatch in the compiled stage"}, signed("a.weight", 2.0001)

@@ -15,8 +15,9 @@ from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import compare
 from rankwise.judge.patterns import patterns_in, row_errors, wrong_rows
 from rankwise.judge.rule import FULL, HALF, Level
-from rankwise.judge.shard import Key, Shard, chunks
-from rankwise.records.findings import TensorKind
+from rankwise.judge.shard import Key, Misshapen, Shard, WholeTensors, chunks
+from rankwise.records.findings import Details, Reason, TensorKind
+from rankwise.records.patterns import CommonFactor, LaterCall, WrongRows, WrongShards
 
 GRAD = Key(TensorKind.GRAD, "w")
 shapes = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
@@ -50,22 +51,22 @@ def judged(baseline, shards, precision=FULL):
     return compare([[baseline.stats(shard, precision)] for shard in shards], precision)[shards[0].key]
 
 
-def numbers(moments):
-    return [x for value in astuple(moments)[4:] for x in (value if isinstance(value, tuple) else [value])]
+def numbers(sums):
+    return [x for value in astuple(sums)[4:] for x in (value if isinstance(value, tuple) else [value])]
 
 
 @seeded
 @given(st.data(), shapes, st.sampled_from(list(FAULTS)), st.integers(-9, 4))
-def test_any_split_gives_the_same_moments_and_the_same_answer(data, shape, fault, exponent):
+def test_any_split_gives_the_same_sums_and_the_same_answer(data, shape, fault, exponent):
     eager, baseline = references(shape, data.draw(st.integers(0, 999)), 10.0**exponent)
     value = FAULTS[fault](eager)
     shards = cut(value, [data.draw(st.lists(st.integers(0, size), max_size=2)) for size in shape])
     whole = Shard.whole(GRAD, value)
 
-    first, *rest = (baseline.stats(shard, FULL).moments for shard in shards)
-    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.stats(whole, FULL).moments), rel=1e-6, abs=0)
+    first, *rest = (baseline.stats(shard, FULL).sums for shard in shards)
+    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.stats(whole, FULL).sums), rel=1e-6, abs=0)
     split, unsplit = judged(baseline, shards).measure, judged(baseline, [whole]).measure
-    assert (split.level, split.words, split.noisy) == (unsplit.level, unsplit.words, unsplit.noisy)
+    assert (split.level, split.reason, split.noisy) == (unsplit.level, unsplit.reason, unsplit.noisy)
     assert (split.level == Level.AGREES) == (fault == "none")
 
 
@@ -75,7 +76,7 @@ def test_a_large_tensor_is_judged_as_its_small_pieces_are(fault, scale):
     eager, baseline = references((600, 500), scale=scale)
     value = FAULTS[fault](eager)
     large, small = (judged(baseline, cut(value, cuts)).measure for cuts in ([[], []], [[200, 400], [250]]))
-    assert (large.level, large.words) == (small.level, small.words)
+    assert (large.level, large.reason) == (small.level, small.reason)
     assert (large.error or 0) == pytest.approx(small.error or 0, rel=1e-3)
     assert (large.level == Level.AGREES) == (fault == "none")
 
@@ -100,7 +101,8 @@ def test_one_wrong_replica_among_many_is_not_diluted():
 
 def test_what_is_missing_is_wrong():
     eager, baseline = references((8, 4))
-    assert "has shards of 16 elements in all, not 32" in judged(baseline, cut(eager, [[4], []])[:1]).measure.words
+    half = judged(baseline, cut(eager, [[4], []])[:1]).measure
+    assert (half.reason, half.details) == (Reason.INCOMPLETE, Details(count=16, total=32))
     assert judged(baseline, [Shard(GRAD, None)]).measure.level == Level.WRONG
     assert compare([[]], FULL, [GRAD])[GRAD].measure.level == Level.WRONG
     _, outputs = references((2,), key=Key(TensorKind.OUTPUT, ""))
@@ -123,16 +125,12 @@ def test_patterns():
     eager, baseline = references((8, 4))
     doubled = judged(baseline, cut(eager * 2, [[4], []]))
     (pattern,) = patterns_in({Key(TensorKind.GRAD, name): doubled for name in "ab"}, {"dp": 2}, 0)
-    assert (
-        pattern.text
-        == "all 2 gradients are 2.000 times the reference's: a sum over the 2 dp ranks where a mean was meant?"
-    )
+    assert (type(pattern), pattern.count, pattern.total, pattern.factor) == (CommonFactor, 2, 2, pytest.approx(2))
 
     shards = cut(eager.index_fill(0, torch.tensor([5, 6]), 9), [[4], []])
-    texts = [pattern.text for pattern in patterns_in({GRAD: judged(baseline, shards)}, {"dp": 2}, 2)]
-    assert texts[0] == "only the shards of rank 1 are wrong" and texts[1].startswith("the first 2 calls agreed")
+    assert patterns_in({GRAD: judged(baseline, shards)}, {"dp": 2}, 2) == [WrongShards((1,)), LaterCall(2)]
     errors = [row_errors(shard, shard.counterpart(eager)) for shard in shards]
-    assert wrong_rows(GRAD, errors).text == "only 2 of the 8 rows of grad w are wrong: 5-6"
+    assert wrong_rows(GRAD, errors) == WrongRows("grad w", frozenset({5, 6}), 8)
     assert wrong_rows(GRAD, [row_errors(Shard.whole(GRAD, eager * 2), Shard.whole(GRAD, eager))]) is None
 
 
@@ -145,3 +143,48 @@ def test_a_gradient_that_is_all_noise_may_be_other_noise_but_no_scaled_copy(fact
         {(GRAD, Shard.whole(GRAD, noise).box): Shard.whole(GRAD, noise)},
     )
     assert (judged(baseline, [Shard.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees
+
+
+ONES = torch.ones(4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "actual", "expected", "reason"),
+    [
+        (TensorKind.OUTPUT, ONES, ONES, None),
+        (TensorKind.OUTPUT, "text", "text", None),
+        (TensorKind.OUTPUT, torch.tensor([1.0, -1, 1, -1]), ONES, Reason.VALUES),
+        (TensorKind.OUTPUT, ONES * 2, ONES, Reason.SCALED),
+        (TensorKind.OUTPUT, ONES * 0, ONES, Reason.ALL_ZERO),
+        (TensorKind.OUTPUT, torch.arange(4), ONES.long(), Reason.INTEGERS),
+        (TensorKind.OUTPUT, ONES / 0, ONES, Reason.NONFINITE_ACTUAL),
+        (TensorKind.OUTPUT, ONES, ONES / 0, Reason.NONFINITE_EXPECTED),
+        (TensorKind.OUTPUT, ONES[:3], ONES, Reason.SHAPE),
+        (TensorKind.OUTPUT, Misshapen((3,), (2,)), ONES, Reason.LOCAL_SHAPE),
+        (TensorKind.OUTPUT, ONES.double(), ONES, Reason.DTYPE),
+        (TensorKind.OUTPUT, None, ONES, Reason.OTHER_VALUE),
+        (TensorKind.GRAD, None, ONES, Reason.MISSING_GRADIENT),
+        (TensorKind.GRAD, ONES, None, Reason.UNEXPECTED_GRADIENT),
+        (TensorKind.GRAD, ONES * 0, None, Reason.UNEXPECTED_ZERO_GRADIENT),
+    ],
+)
+def test_each_fault_gets_its_reason(kind, actual, expected, reason):
+    key = Key(kind, "w")
+    judgement = judged(Baseline({key: expected}, {key: expected}), [Shard.whole(key, actual)])
+    assert (judgement.measure.reason, judgement.agrees) == (reason, reason is None)
+
+
+@pytest.mark.parametrize("cuts", [[[3], []], [[], [1, 2]], [[], []]], ids=["alike", "columns", "whole"])
+def test_the_reference_may_be_sharded_in_any_way(cuts):
+    eager, _ = references((8, 4))
+    whole = WholeTensors([shard] for shard in cut(eager, cuts))
+    assert torch.equal(whole[GRAD], eager)
+    assert judged(Baseline(whole, whole), cut(eager, [[3], []])).agrees
+    assert not judged(Baseline(whole, whole), cut(eager.roll(1, 0), [[3], []])).agrees
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.03, False)])
+def test_a_large_tensor_in_half_precision(factor, agrees):
+    exact, _ = references((600, 500))
+    baseline = Baseline({GRAD: exact.bfloat16()}, {GRAD: exact})
+    assert judged(baseline, [Shard.whole(GRAD, (exact * factor).bfloat16())], HALF).agrees == agrees
