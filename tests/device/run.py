@@ -14,6 +14,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rankwise.system.atomic import replacing
+
 HERE = Path(__file__).resolve().parent
 SITE = HERE / "site"
 SOURCE = SITE / "pretend_cuda" / "device.cpp"
@@ -52,11 +54,10 @@ def built_library(build):
     key = hashlib.sha256(SOURCE.read_bytes() + f"{TORCH} {build['git_version']}".encode()).hexdigest()[:16]
     library = Path(sys.prefix, f"pretend_cuda-{key}.so")
     if not library.exists():
-        unfinished = library.with_suffix(f".{os.getpid()}")
         options = ["-std=c++20", "-shared", "-fPIC", f"-I{TORCH}/include"]
         linking = [f"-L{TORCH}/lib", f"-Wl,-rpath,{TORCH}/lib", "-ltorch_cpu", "-lc10"]
-        subprocess.run([COMPILER, *options, SOURCE, "-o", unfinished, *linking], check=True)
-        unfinished.rename(library)
+        with replacing(library) as temporary:
+            subprocess.run([COMPILER, *options, SOURCE, "-o", temporary, *linking], check=True)
     return library
 
 

@@ -2,24 +2,24 @@
 
 import functools
 import inspect
-import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+
+from rankwise.system.origins import Origin, origin_of
 from typing import Any
 
 import torch
 from torch import nn
 
 PACKAGE = str(Path(__file__).parents[1])
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def is_user_file(filename: str) -> bool:
     """Whether the file is the user's own. The built-in models count as that."""
     if filename.startswith(f"{PACKAGE}/"):
         return filename.startswith(f"{PACKAGE}/models/")
-    return not filename.startswith(("<", *_LIBRARIES)) and "/torch/" not in filename and "torchinductor" not in filename
+    return origin_of(filename) is Origin.USER and "/torch/" not in filename and "torchinductor" not in filename
 
 
 def is_model_file(filename: str) -> bool:

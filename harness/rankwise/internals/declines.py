@@ -2,13 +2,10 @@
 
 import contextlib
 import dis
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-import torch
 from torch._dynamo.exc import InternalTorchDynamoError, TorchDynamoException, TorchRuntimeError, Unsupported, UserError
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -20,10 +17,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from rankwise.internals.modes import AroundDTensorOperators
 from rankwise.internals.trees import tensors
+from rankwise.system.origins import Origin, origin_of
 
-_TORCH = f"{Path(torch.__file__).parent}/"
-_RANKWISE = f"{Path(__file__).parents[1]}/"
-_PYTHON = sysconfig.get_path("stdlib")
 _DTENSOR = "distributed/tensor/"
 # These say so by their type, wherever torch raises them.
 _DECLINING_TYPES = (
@@ -110,11 +105,9 @@ def _in_torch(entry: TracebackType) -> str | None:
     return _file(entry).rpartition("/torch/")[2] if module.partition(".")[0] == "torch" else None
 
 
-def _is_foreign(entry: TracebackType) -> bool:
-    """A user's code may be installed, so this is all but torch, rankwise, Python's own and generated code."""
-    file = _file(entry)
-    is_pythons = file.startswith(_PYTHON) and "-packages/" not in file
-    return not (is_pythons or file.startswith(("<", _TORCH, _RANKWISE)) or _in_torch(entry))
+def _is_user_frame(entry: TracebackType) -> bool:
+    """Whether a frame may be the user's. Their code may be installed, so any package but torch and rankwise counts."""
+    return origin_of(_file(entry)) in (Origin.USER, Origin.INSTALLED) and not _in_torch(entry)
 
 
 def _is_raise_statement(entry: TracebackType) -> bool:
@@ -127,9 +120,9 @@ def _is_users(error: BaseException) -> bool:
     is_in_propagation = False
     for entry in entries:
         is_in_propagation |= _in_torch(entry) == f"{_DTENSOR}_sharding_prop.py"
-        if is_in_propagation and _is_foreign(entry):
+        if is_in_propagation and _is_user_frame(entry):
             return True
-    return bool(entries) and _is_foreign(entries[-1]) and _is_raise_statement(entries[-1])
+    return bool(entries) and _is_user_frame(entries[-1]) and _is_raise_statement(entries[-1])
 
 
 def _declines(error: BaseException) -> bool:

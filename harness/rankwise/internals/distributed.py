@@ -18,6 +18,8 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate
 
+from rankwise.internals.versions import torch_is_at_least
+
 __all__ = ["AsyncCollectiveTensor", "checkpoint_wrapper"]
 
 _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
@@ -94,8 +96,8 @@ def clear_sharding_cache() -> None:
     """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
     from torch.distributed.tensor import debug
 
-    if clear := getattr(debug, "_clear_sharding_prop_cache", None):
-        clear()
+    if torch_is_at_least("2.11"):
+        debug._clear_sharding_prop_cache()
 
 
 def collectives_issued(mesh: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """Read what this rank has sent through c10d. This works from a side thread while the main thread is stuck."""
 
-import contextlib
 import functools
 import json
 import math
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d as c10d
 
+from rankwise.internals.versions import torch_is_at_least
 from rankwise.records.comm_log import ANY_RANK, CommLog, GroupCommLog
 
 # In these, every rank gives the same amount of data.
@@ -65,7 +65,7 @@ def _entries(backend: str) -> list[dict[str, Any]]:
     dumps = [bindings._dump_fr_trace_json()]
     if backend == "nccl":
         dumps.append(bindings._dump_nccl_trace_json())
-        with contextlib.suppress(TypeError):  # Before torch 2.16 it takes no backend.
+        if torch_is_at_least("2.16"):
             dumps += [bindings._dump_fr_trace_json(backend=name) for name in ("nccl2", "nccl-lazy")]
     recorders = [json.loads(dump).get("entries", []) for dump in dumps]
     for entries in recorders:

@@ -2,22 +2,21 @@
 
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+from rankwise.system.origins import Origin, origin_of
 
 
 def is_library(name: str, module: object) -> bool:
-    """Whether it is installed. torch and rankwise count as that even when they run from a checkout."""
+    """Whether an entry of `sys.modules` is anything but a module of the user's project."""
     if name.partition(".")[0] in ("torch", "rankwise", "__main__", "__mp_main__") or not isinstance(module, ModuleType):
         return True
     # Asking a lazy module for anything would load it.
     file = object.__getattribute__(module, "__dict__").get("__file__")
-    return not file or file.startswith(_STANDARD_LIBRARY) or "/site-packages/" in file or "/dist-packages/" in file
+    return not file or origin_of(file) is not Origin.USER
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:

@@ -2,13 +2,15 @@
 
 import contextlib
 import importlib
+import importlib.util
 import logging
 import warnings
 from datetime import timedelta
 
 from rankwise.internals.caches import compile_on_one_thread
 
-# What torch imports lazily during a first compile. Importing a module that some version lacks is no error.
+# What torch imports lazily during a first compile. Modules come and go between releases, and between the
+# commits of one release, so each is looked up first.
 _LAZY_MODULES = {
     "compile": """
         torch._dynamo torch.distributed.fsdp torch.distributed.tensor.parallel torch.distributed.tensor.experimental
@@ -38,30 +40,45 @@ _LAZY_MODULES = {
 
 
 def warm_up_torch() -> None:
+    """Import torch, and set it up so that this process can still be forked."""
     import torch
 
     # With more threads, a forked process hangs if its parent ever ran a parallel operator.
     torch.set_num_threads(1)
-    warm_up("rankwise.internals.flight_recorder")
+    importlib.import_module("rankwise.internals.flight_recorder")
 
 
 def warm_up(part: str) -> None:
-    """Load one part of the compile stack, or any module by name. It compiles nothing: that would leave threads.
+    """Import one part of torch's compile stack (`compile`, `dtensor` or `inductor`), or any module by its name.
 
-    Errors are left for the rank to meet, where they reach the user with a traceback.
+    It compiles nothing, since that would leave threads behind.
     """
     compile_on_one_thread()
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for name in _LAZY_MODULES.get(part, part).split():
+        if part in _LAZY_MODULES:
+            _warm_up_compile_stack(part)
+        else:
+            # The user's library. A rank imports it again, and there the error reaches the user with its traceback.
             with contextlib.suppress(Exception):
-                importlib.import_module(name)
-        with contextlib.suppress(Exception):
-            if part == "compile":
-                _fill_dynamo_tables()
-            elif part == "inductor":
-                _probe_toolchain()
+                importlib.import_module(part)
+
+
+def _warm_up_compile_stack(part: str) -> None:
+    for name in filter(_module_exists, _LAZY_MODULES[part].split()):
+        importlib.import_module(name)
+    if part == "compile":
+        _fill_dynamo_tables()
+    elif part == "inductor":
+        _probe_toolchain()
+
+
+def _module_exists(name: str) -> bool:
+    package = name.rpartition(".")[0]
+    if package and not _module_exists(package):
+        return False
+    return importlib.util.find_spec(name) is not None
 
 
 def _fill_dynamo_tables() -> None:
@@ -75,9 +92,11 @@ def _fill_dynamo_tables() -> None:
 def _probe_toolchain() -> None:
     from torch._inductor.codecache import torch_key
     from torch._inductor.cpu_vec_isa import pick_vec_isa
+    from torch._inductor.exc import InvalidCxxCompiler
 
     torch_key()
-    pick_vec_isa()
+    with contextlib.suppress(InvalidCxxCompiler):  # Only a test that builds a kernel needs a compiler.
+        pick_vec_isa()
 
 
 def hide_structured_trace() -> None:

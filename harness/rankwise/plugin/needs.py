@@ -1,17 +1,15 @@
 """Guess which parts of torch a test will load, so that the parent loads them once. A wrong guess only costs time."""
 
 import inspect
-import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 import pytest
 
+from rankwise.system.origins import Origin, origin_of
+
 _COMPILES = {"compile", "_dynamo", "assert_parity", "fully_shard", "parallelize_module", "DTensor", "distribute_tensor"}
 _LIGHT_BACKENDS = {"eager", "aot_eager", "aot_eager_decomp_partition"}
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OWN = str(Path(__file__).parents[1])
 
 
 def parts_to_warm(item: pytest.Item) -> tuple[str, ...]:
@@ -37,7 +35,7 @@ def _read(value: object, words: set[str], seen: set[int]) -> None:
         return
     seen.add(id(value))
     function = inspect.unwrap(value)
-    if not isinstance(function, FunctionType) or function.__code__.co_filename.startswith((*_INSTALLED, _OWN)):
+    if not isinstance(function, FunctionType) or origin_of(function.__code__.co_filename) is not Origin.USER:
         return
     own = set(_words(function.__code__))
     words |= own

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import pytest
 
 from rankwise.ranks.leases import hold_lifeline
 from rankwise.ranks.pool import LIFELINE
+from rankwise.system.atomic import write_atomically
 
 SHARED = "rankwise_shared"
 _NOTICE = "notice.json"
@@ -18,9 +18,7 @@ _NOTICE = "notice.json"
 
 def leave_for_leader(shared: Path, header: str | None, refusal: str | None) -> None:
     """In a worker: only workers collect, so only they know the backend."""
-    draft = shared / f"{os.getpid()}.draft"
-    draft.write_text(json.dumps([header, refusal]))
-    draft.replace(shared / _NOTICE)
+    write_atomically(shared / _NOTICE, json.dumps([header, refusal]))
 
 
 class XdistLeader:

@@ -15,8 +15,8 @@ from multiprocessing.connection import wait
 from typing import Protocol
 
 from rankwise.ranks import interpreter
-from rankwise.ranks.processes import kill_group
 from rankwise.ranks.protocol import Chunk, Command, Event, Exited, ImportState, Job, ParentIsStale, Started, Startup
+from rankwise.system.processes import kill_group
 
 
 class Host(Protocol):

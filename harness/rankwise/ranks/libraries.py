@@ -69,7 +69,11 @@ class Libraries:
         self._for_tests |= {package for package in _packages(job.imports) if package not in sys.modules}
         gc.disable()
         for part in parts:
-            warm_up(part)
+            try:
+                warm_up(part)
+            except Exception as error:
+                # A fork would inherit modules that are half imported. The summary of the run gives this reason.
+                self.fork_hazard = f"importing torch's {part} modules ahead failed: {error!r}"
         self._note_imports(environment)
 
     def _note_imports(self, before: Mapping[str, str]) -> None:

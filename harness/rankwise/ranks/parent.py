@@ -18,7 +18,6 @@ from rankwise.ranks.interpreter import restart_as_new
 from rankwise.ranks.leases import lifeline_is_cut
 from rankwise.ranks.libraries import Libraries
 from rankwise.ranks.network import rank_variables
-from rankwise.ranks.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
 from rankwise.ranks.protocol import (
     INSPECT_SIGNAL,
     STREAMS,
@@ -35,6 +34,7 @@ from rankwise.ranks.protocol import (
 )
 from rankwise.ranks.rank_context import RankContext
 from rankwise.ranks.variables import ReadVariables
+from rankwise.system.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
 
 _POLL_SECONDS = 0.1
 

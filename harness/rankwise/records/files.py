@@ -1,11 +1,11 @@
 """Read what users save and what the package ships, and replace a file without ever leaving half of one."""
 
-import os
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankwise.records.errors import UsageError
+from rankwise.system.atomic import write_atomically
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -35,11 +35,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    """Write a file in one step, so that a crash leaves its old content or its new."""
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        write_atomically(path, text)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 

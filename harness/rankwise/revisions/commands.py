@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rankwise.records.errors import UsageError
+from rankwise.system.processes import killing_group_on_exit
 
 
 def git(folder: Path, *arguments: str, stdin: str = "", check: bool = True) -> subprocess.CompletedProcess[str]:
@@ -46,15 +46,8 @@ def run_logged(
             )
         except OSError as error:
             return 127, f"cannot run {command[0]}: {error.strerror}"
-        # It reads a pipe that closes however rankwise ends, SIGKILL included, and then ends the command's group.
-        keeper = ["sh", "-c", 'read _; kill -s KILL -- "-$0" 2>/dev/null', str(process.pid)]
         status = None
-        with subprocess.Popen(keeper, stdin=subprocess.PIPE, start_new_session=True):
-            try:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    status = process.wait(seconds)
-            finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        with killing_group_on_exit(process.pid), contextlib.suppress(subprocess.TimeoutExpired):
+            status = process.wait(seconds)
+        process.wait()
     return status, log.read_text(encoding="utf-8", errors="replace")

@@ -2,15 +2,15 @@
 
 import functools
 import hashlib
-import site
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
 from typing import Any
+
+from rankwise.system.origins import Origin, origin_of
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,12 @@ class Imported:
 
 def note_imports(note: Callable[[Imported], None]) -> None:
     """Runs in a rank. Each file is noted as it is loaded, since the rank may crash on what is in it."""
-    libraries = _library_folders()
 
     def noting(load: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(load)
         def noted(loader: Any, *args: Any) -> Any:
             path = Path(loader.path).absolute()
-            if not str(path).startswith(libraries) and not _is_generated():
+            if origin_of(str(path)) is Origin.USER and not _is_generated():
                 note(Imported(str(path), _digest(path)))
             return load(loader, *args)
 
@@ -43,12 +42,6 @@ def _is_generated() -> bool:
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
     importer = next((name for name in callers if name != __name__ and "importlib" not in name), "")
     return importer.startswith(("torch._inductor.", "triton."))
-
-
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    folders += [folder for name in ("torch", "rankwise") for folder in sys.modules[name].__path__]
-    return tuple(f"{Path(folder).absolute()}/" for folder in folders)
 
 
 def imported_files(notes: Iterable[object]) -> dict[str, str]:

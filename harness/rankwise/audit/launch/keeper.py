@@ -15,8 +15,8 @@ from rankwise.audit.launch.protocol import End, Exited, Ready, Start
 from rankwise.audit.launch.report import describe_conflicts
 from rankwise.audit.launch.run import Run
 from rankwise.audit.launch.undo import Restored
-from rankwise.ranks.processes import adopt_orphans
 from rankwise.records.errors import InternalError, UsageError
+from rankwise.system.processes import adopt_orphans
 
 _POLL_SECONDS, _SYNC_SECONDS = 0.05, 1.0
 

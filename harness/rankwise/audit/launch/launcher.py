@@ -16,8 +16,8 @@ from rankwise.audit.launch.seccomp import MACHINES
 from rankwise.audit.launch.undo import Restored
 from rankwise.audit.launch.watch import Watch
 from rankwise.audit.settings import Settings
-from rankwise.ranks.processes import adopt_orphans, end_descendants
 from rankwise.records.errors import InternalError, UsageError
+from rankwise.system.processes import adopt_orphans, end_descendants
 
 
 class _KeeperDied(Exception):

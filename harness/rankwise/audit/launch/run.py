@@ -17,8 +17,8 @@ from rankwise.audit.launch.protocol import Start
 from rankwise.audit.launch.seccomp import Listener, install_filter
 from rankwise.audit.launch.writers import Writers
 from rankwise.audit.settings import KEEPER_PROBE
-from rankwise.ranks.processes import end_descendants, end_with_parent
 from rankwise.records.errors import UsageError
+from rankwise.system.processes import end_descendants, end_with_parent
 
 UNSUPPORTED = (
     "audit cannot keep your files safe on this system ({}), so it has run nothing. It needs seccomp's notifications,"
