@@ -5,12 +5,12 @@ import inspect
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-
-from rankwise.system.origins import Origin, origin_of
 from typing import Any
 
 import torch
 from torch import nn
+
+from rankwise.system.origins import Origin, origin_of
 
 PACKAGE = str(Path(__file__).parents[1])
 

@@ -56,17 +56,17 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)  # So that temporary folders are removed.
     try:
-        if not LAUNCH or LAUNCH.leads:
+        if not LAUNCH or LAUNCH.is_leader:
             prepare_outputs(sys.argv[1:])
         app(prog_name="rankwise")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2
     except (UsageError, InternalError) as error:
-        if not LAUNCH or LAUNCH.leads:
+        if not LAUNCH or LAUNCH.is_leader:
             print(f"rankwise: {error}", file=sys.stderr)
     except Exception as error:  # Status 1 would claim that a fault was found.
         print(f"rankwise: {InternalError.of(repr(error), traceback.format_exc())}", file=sys.stderr)
-    if LAUNCH and LAUNCH.leads:
+    if LAUNCH and LAUNCH.is_leader:
         sys.stdout.flush()
-        LAUNCH.announce(status)
+        LAUNCH.publish_status(status)
     sys.exit(status)

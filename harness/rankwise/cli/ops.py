@@ -70,7 +70,7 @@ def ops(
         _make_folder(scripts)
     log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
     earlier = log.earlier if log else {}
-    if log and (not LAUNCH or LAUNCH.leads):
+    if log and (not LAUNCH or LAUNCH.is_leader):
         log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for name in filter(is_case, asked):
         CaseSource(name).precheck()

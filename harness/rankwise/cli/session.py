@@ -18,7 +18,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
 from rankwise.runner.runner import Runner, open_pool
 
-LAUNCH = TorchrunLaunch.claim()
+LAUNCH = TorchrunLaunch.from_environment()
 _errors = Console(stderr=True, soft_wrap=True)
 
 
@@ -42,7 +42,7 @@ def backend_policy(backend: str, share_gpus: bool) -> BackendPolicy:
 def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
     seconds = checked_timeout(timeout)
     with open_pool(backend_policy(backend, share_gpus), LAUNCH) as pool:
-        if LAUNCH and not LAUNCH.leads:
+        if LAUNCH and not LAUNCH.is_leader:
             raise typer.Exit(pool.follow())
         with progress_line() as progress:
             yield Runner(pool, seconds, progress, lambda text: _errors.print(Text(f"... {text}")))

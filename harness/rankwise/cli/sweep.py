@@ -71,7 +71,7 @@ def sweep(
     names = [cell.name for cell in selected]
     log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
     earlier = log.earlier if log else {}
-    if log and (not LAUNCH or LAUNCH.leads):
+    if log and (not LAUNCH or LAUNCH.is_leader):
         log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for source in sources:
         source.precheck()

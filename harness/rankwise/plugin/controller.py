@@ -38,7 +38,7 @@ _LAUNCH = pytest.StashKey[TorchrunLaunch | None]()
 
 def note_startup(config: pytest.Config) -> None:
     """Before any of the project's code has run in this process."""
-    config.stash[_LAUNCH] = TorchrunLaunch.claim()
+    config.stash[_LAUNCH] = TorchrunLaunch.from_environment()
     arguments = (f"--rootdir={config.rootpath}", *map(str, config.invocation_params.args))
     config.stash[STARTUP] = this_startup(PytestEntry(arguments))
     config.pluginmanager.register(ImportWatcher(), "rankwise-imports")
@@ -53,7 +53,7 @@ def install(config: pytest.Config) -> None:
         raise pytest.UsageError("-n cannot be used under torchrun: the launcher already places the processes")
     if distributes and not hasattr(config, "workerinput"):
         config.pluginmanager.register(XdistLeader(config), "rankwise-xdist")
-    if launch and not launch.leads:
+    if launch and not launch.is_leader:
         from rankwise.plugin.follower import silence
 
         silence(config)
@@ -152,7 +152,7 @@ class Controller:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        if self.launch and not self.launch.leads and not self.config.option.collectonly:
+        if self.launch and not self.launch.is_leader and not self.config.option.collectonly:
             pytest.exit("the first process has the report", self.pool.follow())
         return (yield)
 
@@ -162,9 +162,9 @@ class Controller:
             return (yield)
         finally:
             self.pool.close()
-            if self.launch and self.launch.leads and not self.config.option.collectonly:
+            if self.launch and self.launch.is_leader and not self.config.option.collectonly:
                 sys.stdout.flush()
-                self.launch.announce(int(session.exitstatus))
+                self.launch.publish_status(int(session.exitstatus))
 
     def _runs_on_ranks(self, item: pytest.Item) -> bool:
         if RANK_CONTEXT in self.config.stash or not item.get_closest_marker("ranks"):

@@ -1,4 +1,4 @@
-"""What xdist's leading process and its workers share: leases, a lifeline, and the line that names the backend."""
+"""What xdist's leading process and its workers share: leases, a keepalive, and the line that names the backend."""
 
 import contextlib
 import json
@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from rankwise.ranks.leases import hold_lifeline
-from rankwise.ranks.pool import LIFELINE
+from rankwise.ranks.leases import hold_keepalive
+from rankwise.ranks.pool import KEEPALIVE
 from rankwise.system.atomic import write_atomically
 
 SHARED = "rankwise_shared"
@@ -27,9 +27,9 @@ class XdistLeader:
         folder = tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         self.shared = Path(folder.name)
-        self.lifeline = contextlib.ExitStack()
-        self.lifeline.enter_context(hold_lifeline(self.shared / LIFELINE))
-        config.add_cleanup(self.lifeline.close)
+        self.keepalive = contextlib.ExitStack()
+        self.keepalive.enter_context(hold_keepalive(self.shared / KEEPALIVE))
+        config.add_cleanup(self.keepalive.close)
         self.announced = False
 
     def pytest_configure_node(self, node: Any) -> None:
@@ -48,4 +48,4 @@ class XdistLeader:
 
     def pytest_keyboard_interrupt(self) -> None:
         # xdist waits several seconds before it interrupts a worker.
-        self.lifeline.close()
+        self.keepalive.close()

@@ -1,4 +1,4 @@
-"""Runs in the controller: its handle on this machine's parent processes."""
+"""Runs in the controller: start this machine's parent processes, and talk to them."""
 
 import contextlib
 import os
@@ -32,18 +32,20 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
-def this_startup(entry: interpreter.Entry = interpreter.run_task, lifeline: str | None = None) -> Startup:
-    """Ranks get this process's environment, folder and path as they are now, whatever it does to them later."""
-    return Startup(dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), lifeline)
+def this_startup(entry: interpreter.Entry = interpreter.run_task, keepalive: str | None = None) -> Startup:
+    """This process's `Startup` as it is now. Ranks get that, whatever the process changes later."""
+    return Startup(dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), keepalive)
 
 
 class _Parent:
+    """The controller's handle on one parent process."""
+
     def __init__(self, startup: Startup, hash_seed: int, imports: ImportState) -> None:
-        self.control, theirs = Pipe()
+        self.control, child_end = Pipe()
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            interpreter.command("parent", str(theirs.fileno())),
-            pass_fds=[theirs.fileno()],
+            interpreter.command("parent", str(child_end.fileno())),
+            pass_fds=[child_end.fileno()],
             env=interpreter.with_hash_seed(startup.environment_in(imports), hash_seed),
             cwd=startup.directory,
             stdin=subprocess.DEVNULL,
@@ -52,7 +54,7 @@ class _Parent:
             # So it outlives a signal to the controller's group, and cleans up after it.
             start_new_session=True,
         )
-        theirs.close()
+        child_end.close()
         # Its part of the current job, and for each rank that has not exited, the process id once that is known.
         self.job: Job | None = None
         self.running: dict[int, int | None] = {}
@@ -63,10 +65,12 @@ class _Parent:
             self.control.send(message)
 
     def start(self, job: Job) -> None:
-        self.job, self.running = job, {config.rank: None for config in job.configs}
+        self.job = job
+        self.running = {config.rank: None for config in job.configs}
         self.send(job)
 
     def end(self) -> list[Event]:
+        """End the parent and its ranks. Returns the events that report those ranks as lost."""
         for pid in filter(None, self.running.values()):
             kill_group(pid)
         self.control.close()
@@ -79,14 +83,15 @@ class _Parent:
             self.process.wait()
         with self.errors:
             self.errors.seek(0)
-            last_words = self.errors.read()
-        return [
-            e for rank in self.running for e in (Chunk(rank, "stderr", last_words), Exited(rank, None, time.time()))
-        ]
+            stderr_tail = self.errors.read()
+        events: list[Event] = []
+        for rank in self.running:
+            events += [Chunk(rank, "stderr", stderr_tail), Exited(rank, None, time.time())]
+        return events
 
 
 class LocalHost:
-    """It keeps one parent for each hash seed, and replaces one that has died or does not suit the next job."""
+    """This machine as a host. It keeps one parent for each hash seed, and replaces one that is dead or stale."""
 
     def __init__(self, startup: Startup) -> None:
         self._startup = startup
@@ -111,8 +116,8 @@ class LocalHost:
         # A parent with no rank in this job loads its libraries too, for the larger job that often follows.
         for hash_seed, parent in self._parents.items():
             configs = tuple(config for config in command.configs if config.hash_seed == hash_seed)
-            is_news = parent.job is None or parent.job.warm != command.warm
-            if configs or is_news:
+            has_new_imports = parent.job is None or parent.job.warm != command.warm
+            if configs or has_new_imports:
                 parent.start(replace(command, configs=configs, task=command.task if configs else b""))
 
     def poll(self, seconds: float) -> list[Event]:

@@ -25,10 +25,12 @@ _NAME = "rankwise.ranks.interpreter"
 
 
 def run_task(become_rank: Callable[[], "RankContext"]) -> NoReturn:
+    """The default `Entry`: a rank calls its task with its `RankContext`."""
     become_rank().run_task()
 
 
 def command(*arguments: str) -> list[str]:
+    """The command line of a new interpreter that runs this module, with the flags of this one."""
     flags: list[str] = vars(subprocess)["_args_from_interpreter_flags"]()
     return [sys.executable, *flags, "-P", "-m", _NAME, *arguments]
 
@@ -37,10 +39,10 @@ def with_hash_seed(environment: Mapping[str, str], hash_seed: int) -> dict[str, 
     return {**environment, "PYTHONHASHSEED": str(hash_seed)}
 
 
-def restart_as_new(start: RankStart) -> NoReturn:
+def exec_new_interpreter(start: RankStart) -> NoReturn:
     """Replace this fork by a new interpreter, which is the same rank."""
     signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
-    for descriptor in (start.messages, start.stacks, start.orders):
+    for descriptor in (start.messages, start.stacks, start.commands):
         os.set_inheritable(descriptor, True)
     file = Path(start.config.folder, f"start-{start.config.rank}")
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -49,13 +51,13 @@ def restart_as_new(start: RankStart) -> NoReturn:
     os.execve(sys.executable, command("rank", str(file)), with_hash_seed(start.environment, start.config.hash_seed))
 
 
-def _on_roomy_stack(entry: Entry, become_rank: Callable[[], "RankContext"]) -> None:
+def _call_on_large_frame(entry: Entry, become_rank: Callable[[], "RankContext"]) -> None:
     entry(become_rank)
 
 
 # CPython keeps frames in 16 KiB chunks, and maps and unmaps one whenever a call crosses a chunk's end. A compile does
 # that thousands of times. A frame of just over 1 MiB gets a chunk of 2 MiB, whose rest then holds all deeper frames.
-_on_roomy_stack.__code__ = _on_roomy_stack.__code__.replace(co_stacksize=140_000)
+_call_on_large_frame.__code__ = _call_on_large_frame.__code__.replace(co_stacksize=140_000)
 
 
 def _main(role: str, source: str) -> None:
@@ -65,7 +67,8 @@ def _main(role: str, source: str) -> None:
     become_rank: Callable[[], RankContext]
     if role == "rank":
         start: RankStart = pickle.loads(Path(source).read_bytes())
-        startup, imports = start.startup, start.job.imports
+        startup = start.startup
+        imports = start.job.imports
         set_environment(start.environment)
         after_import("torch", lambda torch: skip_earlier_destructors())
         become_rank = functools.partial(RankContext, start, None)
@@ -75,8 +78,9 @@ def _main(role: str, source: str) -> None:
         assert isinstance(startup, Startup)
         set_environment(startup.environment_in(imports))
         become_rank = Parent(control, startup, ReadVariables()).serve
-    sys.path[:], sys.argv[:] = startup.path_in(imports), startup.argv
-    _on_roomy_stack(pickle.loads(startup.entry), become_rank)
+    sys.path[:] = startup.path_in(imports)
+    sys.argv[:] = startup.argv
+    _call_on_large_frame(pickle.loads(startup.entry), become_rank)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import re
 import signal
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rankwise.ranks.protocol import CommState, FailureReport, RankConfig
 from rankwise.ranks.stacks import describe_hang, main_thread_frames
@@ -20,14 +20,16 @@ _PEER_IS_GONE = re.compile(
 
 
 def lost_a_peer(error: str) -> bool:
+    """Whether an error's text is Gloo's or NCCL's complaint that another rank has gone."""
     return bool(_PEER_IS_GONE.search(error))
 
 
 @dataclass
 class RankLog:
-    """All that the controller has heard from one rank."""
+    """All that the controller has received from one rank."""
 
     config: RankConfig
+    # What its task sent with `RankContext.send`.
     messages: list[Any] = field(default_factory=list)
     reported: list[FailureReport] = field(default_factory=list)
     stdout: bytearray = field(default_factory=bytearray)
@@ -44,6 +46,7 @@ class RankLog:
     spawn_reason: str | None = None
     skipped: bool = False
     finished: bool = False
+    # Whether the controller killed it before it had finished.
     stopped: bool = False
     exited_at: float | None = None
     status: int | None = None
@@ -54,19 +57,20 @@ class RankLog:
 
     @property
     def frames(self) -> tuple[str, ...]:
+        """The main thread's stack in its last dump, innermost last."""
         return main_thread_frames(self.stacks.decode(errors="replace"))
 
     @property
-    def is_out(self) -> bool:
+    def has_left(self) -> bool:
         """Whether it has left the task, so that it will join none of its collectives."""
         return self.skipped or self.finished or bool(self.reported) or self.exited_at is not None
 
     @property
     def blocked_on(self) -> frozenset[int]:
-        """The peers of the collective in which the last inspection found it."""
+        """The ranks that it waits for, as of its last `CommState`."""
         if self.comm_state is None:
             return frozenset()
-        file = self.comm_state.place[0]
+        file = self.comm_state.location[0]
         # Under NCCL the wait comes at any later line. Under Gloo, a rank on another line is still at work.
         if self.comm_state.pending and ("torch/distributed/" in file or self.config.backend == "nccl"):
             return self.comm_state.awaited - {self.rank}
@@ -78,6 +82,8 @@ class RankLog:
 
 @dataclass(frozen=True)
 class RankFailure:
+    """One way in which a rank failed: it raised, it died, or it had to be stopped."""
+
     rank: int
     kind: Literal["raised", "crash", "hang"]
     summary: str
@@ -95,85 +101,104 @@ class RankFailure:
         return f"rank {self.rank}{':' if self.kind == 'raised' else ''} {self.summary}"
 
 
+class Timeout(NamedTuple):
+    """A time limit that ran out: when, and after how many seconds."""
+
+    at: float
+    seconds: float
+
+
 @dataclass(frozen=True)
 class JobResult:
+    """How a job ended: the log of each rank, and the failures that follow from them."""
+
     logs: tuple[RankLog, ...]
-    # When the timeout struck, and after how many seconds.
-    timeout: tuple[float, float] | None = None
+    timeout: Timeout | None = None
 
     @property
     def failures(self) -> list[RankFailure]:
-        """Causes in order of time, then consequences. Empty only if every rank finished and exited cleanly."""
-        failures = [_raised(log.rank, failure) for log in self.logs for failure in log.reported]
+        """All failures: causes in order of time, then consequences. Empty only if every rank exited cleanly."""
+        failures = [_raised(log.rank, report) for log in self.logs for report in log.reported]
         failures += filter(None, map(_crash, self.logs))
         stopped = [log for log in self.logs if log.stopped]
         if self.timeout and stopped:
-            at, seconds = self.timeout
-            headline, detail = describe_hang(self._snapshots(stopped), self._gone())
-            if mismatch := self.collective_mismatch(finished=False):
-                headline += f"; {mismatch}"
-            failures.append(
-                RankFailure(stopped[0].rank, "hang", f"timed out after {seconds:g} s: {headline}", detail, at)
-            )
+            failures.append(self._hang(stopped, self.timeout))
         else:
-            for log in stopped:
-                where = f" in {log.comm_state.pending[0]}" if log.comm_state and log.comm_state.pending else ""
-                failures.append(
-                    RankFailure(log.rank, "hang", f"was stopped{where}", "", log.exited_at or 0, consequence=True)
-                )
+            failures += map(_stopped, stopped)
         return sorted(failures, key=lambda failure: (failure.consequence, failure.at))
 
     def collective_mismatch(self, finished: bool = True) -> str | None:
-        """The first collective or message on which the ranks disagree."""
+        """The first collective or message on which the ranks disagree, in words."""
         return first_difference({log.rank: log.comm_log for log in self.logs}, finished)
 
     def secondary_failures(self, cause: RankFailure | None) -> list[str]:
-        """One line for each thing that happened besides `cause`, with ranks that agree merged."""
+        """One line for each thing that happened besides `cause`. Ranks with the same line share it."""
         ranks_by_line: dict[str, list[int]] = {}
         failures = self.failures
         for failure in failures:
             if failure != cause:
-                line = failure.summary.strip().partition("\n")[0][:200]
-                if failure.consequence:
-                    line = "(consequence) " + (line if failure.kind == "hang" else "lost the connection to a peer")
-                ranks_by_line.setdefault(line, []).append(failure.rank)
-        faulty = {failure.rank for failure in failures}
-        for rank in self._gone():
-            if rank not in faulty:
+                ranks_by_line.setdefault(_one_line(failure), []).append(failure.rank)
+        failed_ranks = {failure.rank for failure in failures}
+        for rank in self._finished_ranks():
+            if rank not in failed_ranks:
                 ranks_by_line.setdefault("had finished", []).append(rank)
         return [f"{name_ranks(ranks)}: {line}" for line, ranks in ranks_by_line.items()]
 
-    def _gone(self) -> list[int]:
+    def _finished_ranks(self) -> list[int]:
         return [log.rank for log in self.logs if log.finished and not log.stopped]
 
-    @staticmethod
-    def _snapshots(logs: list[RankLog]) -> dict[int, tuple[CommState | None, tuple[str, ...]]]:
-        return {log.rank: (log.comm_state, log.frames) for log in logs}
+    def _hang(self, stopped: list[RankLog], timeout: Timeout) -> RankFailure:
+        states = {log.rank: (log.comm_state, log.frames) for log in stopped}
+        headline, detail = describe_hang(states, self._finished_ranks())
+        if mismatch := self.collective_mismatch(finished=False):
+            headline += f"; {mismatch}"
+        summary = f"timed out after {timeout.seconds:g} s: {headline}"
+        return RankFailure(stopped[0].rank, "hang", summary, detail, timeout.at)
 
 
-def _raised(rank: int, failure: FailureReport) -> RankFailure:
-    consequence = lost_a_peer(failure.summary)
+def _one_line(failure: RankFailure) -> str:
+    line = failure.summary.strip().partition("\n")[0][:200]
+    if not failure.consequence:
+        return line
+    return f"(consequence) {line if failure.kind == 'hang' else 'lost the connection to a peer'}"
+
+
+def _raised(rank: int, report: FailureReport) -> RankFailure:
+    consequence = lost_a_peer(report.summary)
     return RankFailure(
-        rank, "raised", failure.summary, failure.detail, failure.at, consequence, failure.payload, failure.expected
+        rank, "raised", report.summary, report.detail, report.at, consequence, report.payload, report.expected
     )
 
 
+def _stopped(log: RankLog) -> RankFailure:
+    """The failure of a rank that was killed because another had failed."""
+    summary = "was stopped"
+    if log.comm_state and log.comm_state.pending:
+        summary += f" in {log.comm_state.pending[0]}"
+    return RankFailure(log.rank, "hang", summary, "", log.exited_at or 0, consequence=True)
+
+
 def _crash(log: RankLog) -> RankFailure | None:
+    """The failure of a rank that died or exited by itself, unless it exited cleanly."""
     if log.exited_at is None or log.stopped or (log.finished and log.status == 0):
         return None
-    if log.status is None:
-        summary = "was lost: its parent process died"
-    elif log.status < 0:
-        number = -log.status
-        name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-        hint = "; out of memory?" if number == signal.SIGKILL else ""
-        summary = f"died of {name} ({signal.strsignal(number)}{hint})"
-    else:
-        summary = f"exited with status {log.status} {'as it shut down' if log.finished else 'before it had finished'}"
-    last_words = log.stderr[-2000:].decode(errors="replace").strip()
-    detail = [*(["Python stack, innermost last:"] if log.frames else []), *(f"  {line}" for line in log.frames)]
-    if last_words:
-        detail += ["End of its stderr:", last_words]
+    detail = []
+    if log.frames:
+        detail += ["Python stack, innermost last:", *(f"  {line}" for line in log.frames)]
+    stderr_tail = log.stderr[-2000:].decode(errors="replace").strip()
+    if stderr_tail:
+        detail += ["End of its stderr:", stderr_tail]
     # Gloo and NCCL abort the process when a background thread loses a peer.
-    consequence = log.status == -signal.SIGABRT and lost_a_peer(last_words)
-    return RankFailure(log.rank, "crash", summary, "\n".join(detail), log.exited_at or 0, consequence)
+    consequence = log.status == -signal.SIGABRT and lost_a_peer(stderr_tail)
+    return RankFailure(log.rank, "crash", _describe_exit(log), "\n".join(detail), log.exited_at, consequence)
+
+
+def _describe_exit(log: RankLog) -> str:
+    if log.status is None:
+        return "was lost: its parent process died"
+    if log.status >= 0:
+        return f"exited with status {log.status} {'as it shut down' if log.finished else 'before it had finished'}"
+    number = -log.status
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    hint = "; out of memory?" if number == signal.SIGKILL else ""
+    return f"died of {name} ({signal.strsignal(number)}{hint})"

@@ -31,14 +31,15 @@ def lease(folder: Path, kind: str, wanted: int, total: int) -> Iterator[list[int
 
 
 @contextlib.contextmanager
-def hold_lifeline(path: Path) -> Iterator[None]:
-    """Keep the ranks of every worker alive. They end when this context or this process does."""
+def hold_keepalive(path: Path) -> Iterator[None]:
+    """Hold the lock that keeps every xdist worker's ranks alive. They end when this block or this process does."""
     with path.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
-def lifeline_is_cut(path: str) -> bool:
+def keepalive_is_released(path: str) -> bool:
+    """Whether nobody is in `hold_keepalive` any longer."""
     try:
         with open(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

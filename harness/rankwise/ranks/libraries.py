@@ -1,4 +1,4 @@
-"""Runs in a parent: the libraries that it holds for its ranks, and whether they suit a job."""
+"""Runs in a parent: import libraries ahead for its ranks, and tell whether they are right for a job."""
 
 import gc
 import os
@@ -26,27 +26,29 @@ def _packages(imports: ImportState) -> set[str]:
 
 
 class Libraries:
+    """The libraries that one parent has imported."""
+
     def __init__(self, startup: Startup, variables: ReadVariables) -> None:
         self.startup, self.variables = startup, variables
         self.is_loaded = False
         # Why ranks cannot be forked from here, if so.
-        self.fork_hazard = "fork is unsafe on macOS" if sys.platform == "darwin" else None
+        self.spawn_reason = "fork is unsafe on macOS" if sys.platform == "darwin" else None
         self._parts: set[str] = set()
         # The packages that are here only because a test's module imports them.
         self._for_tests: set[str] = set()
 
     def load_torch(self) -> None:
-        if self.fork_hazard:
+        if self.spawn_reason:
             return
         before = dict(os.environ)
         keep_cuda_forkable()
         gc.disable()  # Imports make many objects and little garbage.
         warm_up_torch()
-        self._note_imports(before)
+        self._after_imports(before)
         self.is_loaded = True
 
-    def suit(self, imports: ImportState) -> bool:
-        """Whether a fork from here is what a new interpreter would be once it had imported the same."""
+    def is_valid_for(self, imports: ImportState) -> bool:
+        """Whether a fork of this process equals a new interpreter that has made these imports."""
         if not self.is_loaded:
             return True
         loaded = {name: sys.modules[name] for name in imports.libraries if name in sys.modules}
@@ -55,6 +57,7 @@ class Libraries:
         return self._for_tests <= _packages(imports) and not self.variables.stale_in(self.environment(imports))
 
     def environment(self, imports: ImportState) -> dict[str, str]:
+        """The environment of a rank: the controller's at startup, with what imports have set since."""
         return with_changes(self.startup.environment, {**self.variables.written, **imports.variables})
 
     def load(self, job: Job) -> None:
@@ -63,7 +66,7 @@ class Libraries:
         set_environment(environment)
         sys.path[:] = self.startup.path_in(job.imports)
         parts = [part for part in (*job.imports.libraries, *job.warm) if part not in self._parts]
-        if job.spawn or self.fork_hazard or not parts:
+        if job.spawn or self.spawn_reason or not parts:
             return
         self._parts.update(parts)
         self._for_tests |= {package for package in _packages(job.imports) if package not in sys.modules}
@@ -73,14 +76,15 @@ class Libraries:
                 warm_up(part)
             except Exception as error:
                 # A fork would inherit modules that are half imported. The summary of the run gives this reason.
-                self.fork_hazard = f"importing torch's {part} modules ahead failed: {error!r}"
-        self._note_imports(environment)
+                self.spawn_reason = f"importing torch's {part} modules ahead failed: {error!r}"
+        self._after_imports(environment)
 
-    def _note_imports(self, before: Mapping[str, str]) -> None:
+    def _after_imports(self, before: Mapping[str, str]) -> None:
+        """Keep the variables that the imports have set, and find out whether forking is still safe."""
         gc.freeze()
         gc.enable()
         self.variables.written |= changes_between(before, dict(os.environ))
         if threading.active_count() > 1:
-            self.fork_hazard = f"a library has started the thread {threading.enumerate()[-1].name}"
+            self.spawn_reason = f"a library has started the thread {threading.enumerate()[-1].name}"
         elif cuda_forbids_fork():
-            self.fork_hazard = "a library has initialised CUDA"
+            self.spawn_reason = "a library has initialised CUDA"

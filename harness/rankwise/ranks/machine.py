@@ -17,17 +17,21 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True)
 class Machine:
+    """The numbers of cores and GPUs that this process may use."""
+
     cores: int
     gpus: int
 
     @classmethod
     def detect(cls) -> "Machine":
-        """This imports torch."""
+        """Count them. This imports torch."""
         return cls(usable_cores(), usable_gpus())
 
 
 @dataclass(frozen=True)
 class BackendPolicy:
+    """The user's `--ranks-backend` and `--ranks-share-gpus`."""
+
     requested: str = "auto"
     share_gpus: bool = False
 

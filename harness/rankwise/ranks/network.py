@@ -1,4 +1,4 @@
-"""Runs in a rank: the variables that tell it its place, and tell Gloo and NCCL how to reach the other ranks."""
+"""Runs in a rank: the variables that tell it its rank, and tell Gloo and NCCL how to reach the other ranks."""
 
 import socket
 import sys
@@ -17,6 +17,7 @@ RECORDED_COLLECTIVES = 20_000
 
 
 def rank_variables(config: RankConfig, given: Mapping[str, str]) -> dict[str, str]:
+    """The variables that torchrun would set, and rankwise's own. `given` is the environment so far."""
     # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
     asked = given.get("TORCH_FR_BUFFER_SIZE", "")
     return {
@@ -31,6 +32,7 @@ def rank_variables(config: RankConfig, given: Mapping[str, str]) -> dict[str, st
 
 
 def local_settings(config: RankConfig, given: Mapping[str, str]) -> dict[str, str]:
+    """Gloo's and NCCL's variables for ranks that share a machine or a GPU."""
     settings: dict[str, str] = {}
     if config.one_machine:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -45,7 +47,10 @@ def local_settings(config: RankConfig, given: Mapping[str, str]) -> dict[str, st
 
 
 def interface_between_nodes(config: RankConfig, store: "Store") -> str | None:
-    """Gloo would go by the host's own name, which often means loopback, or a network that the other nodes lack."""
+    """The network interface that leads to the other nodes.
+
+    Gloo would go by the host's own name, which often means loopback, or a network that the other nodes lack.
+    """
     assert config.store
     host, port, _ = config.store
     # The first node, too, must take the address at which the others see it.
@@ -55,6 +60,7 @@ def interface_between_nodes(config: RankConfig, store: "Store") -> str | None:
 
 
 def interface_towards(address: str, port: int) -> str | None:
+    """The name of the interface through which this machine reaches `address`."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((address, port))  # This only picks a route, and sends nothing.
         own = route.getsockname()[0]

@@ -14,12 +14,14 @@ import traceback
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 
-from rankwise.ranks.interpreter import restart_as_new
-from rankwise.ranks.leases import lifeline_is_cut
+from rankwise.ranks.interpreter import exec_new_interpreter
+from rankwise.ranks.leases import keepalive_is_released
 from rankwise.ranks.libraries import Libraries
 from rankwise.ranks.network import rank_variables
 from rankwise.ranks.protocol import (
     INSPECT_SIGNAL,
+    QUERY_BYTE,
+    RELEASE_BYTE,
     STREAMS,
     Chunk,
     Command,
@@ -41,14 +43,19 @@ _POLL_SECONDS = 0.1
 
 @dataclass
 class _Child:
+    """A rank that is running, with the parent's ends of its pipes."""
+
     rank: int
     pid: int
-    orders: int
+    commands: int
     pipes: dict[Stream, int]
+    # Whether it has closed its `messages` stream, and so is about to exit.
     closing: bool = False
 
 
 class Parent:
+    """A parent process's main loop. Its methods that return a `RankStart` do so only in a forked rank."""
+
     def __init__(self, control: Connection, startup: Startup, variables: ReadVariables) -> None:
         self.control, self.startup = control, startup
         self.libraries = Libraries(startup, variables)
@@ -67,36 +74,39 @@ class Parent:
             # A rank that is inspected before it has installed its handler must not die of it.
             signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
             self.libraries.load_torch()
-            while os.getppid() == self.controller and not self.is_cut_off():
-                if start := self.take_turn():
+            while os.getppid() == self.controller and not self.keepalive_has_ended():
+                if start := self.poll():
                     return self.become_rank(start)
         except (EOFError, ConnectionError):
             pass
         except BaseException:
             traceback.print_exc()
         if os.getpid() == own_pid:
-            self.obey("kill")
+            self.handle_command("kill")
             end_descendants()
             self.remove_files()
         os._exit(1)
 
-    def is_cut_off(self) -> bool:
-        return self.startup.lifeline is not None and lifeline_is_cut(self.startup.lifeline)
+    def keepalive_has_ended(self) -> bool:
+        return self.startup.keepalive is not None and keepalive_is_released(self.startup.keepalive)
 
-    def take_turn(self) -> RankStart | None:
+    def poll(self) -> RankStart | None:
+        """Handle one round of output, requests and exits."""
         closing = any(child.closing for child in self.children)
         for key, _ in self.selector.select(0.001 if closing else _POLL_SECONDS):
             if key.data:
                 self.relay(*key.data)
-            elif not isinstance(command := self.control.recv(), Job):
-                self.obey(command)
-            elif start := self.start(command):
+                continue
+            request: Job | Command = self.control.recv()
+            if not isinstance(request, Job):
+                self.handle_command(request)
+            elif start := self.start(request):
                 return start
         self.reap()
         return None
 
     def start(self, job: Job) -> RankStart | None:
-        if not (job.spawn or job.is_for_new_parent or self.libraries.suit(job.imports)):
+        if not (job.spawn or job.is_for_new_parent or self.libraries.is_valid_for(job.imports)):
             if job.configs:
                 self.control.send(ParentIsStale())
             return None
@@ -109,24 +119,27 @@ class Parent:
 
     def fork(self, config: RankConfig, job: Job) -> RankStart | None:
         pipes = {stream: os.pipe() for stream in STREAMS}
-        orders, give_orders = os.pipe()
+        commands, command_pipe = os.pipe()
         sys.stdout.flush()
         parent = os.getpid()
         pid = os.fork()
-        child = _Child(config.rank, pid, give_orders, {stream: ends[0] for stream, ends in pipes.items()})
-        outlets = {stream: ends[1] for stream, ends in pipes.items()}
+        child = _Child(config.rank, pid, command_pipe, {stream: ends[0] for stream, ends in pipes.items()})
+        write_ends = {stream: ends[1] for stream, ends in pipes.items()}
         self.children.append(child)
         if pid == 0:
             os.setpgid(0, 0)
             end_with_parent(parent)
-            os.dup2(outlets["stdout"], 1)
-            os.dup2(outlets["stderr"], 2)
+            os.dup2(write_ends["stdout"], 1)
+            os.dup2(write_ends["stderr"], 2)
             environment = self.libraries.environment(job.imports)
-            environment |= rank_variables(config, environment) if job.describes_seat else {}
-            return RankStart(self.startup, job, config, environment, outlets["messages"], outlets["stacks"], orders)
+            if not job.adopted:
+                environment |= rank_variables(config, environment)
+            return RankStart(
+                self.startup, job, config, environment, write_ends["messages"], write_ends["stacks"], commands
+            )
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # Also here, so that the group exists whichever process runs first.
-        for fd in (orders, *outlets.values()):
+        for fd in (commands, *write_ends.values()):
             os.close(fd)
         for stream, pipe in child.pipes.items():
             os.set_blocking(pipe, False)
@@ -137,26 +150,27 @@ class Parent:
     def become_rank(self, start: RankStart) -> RankContext:
         self.control.close()
         for child in self.children:
-            for fd in (child.orders, *child.pipes.values()):
+            for fd in (child.commands, *child.pipes.values()):
                 os.close(fd)
-        if start.job.spawn or self.libraries.fork_hazard:
-            restart_as_new(replace(start, spawn_reason=None if start.job.spawn else self.libraries.fork_hazard))
+        if start.job.spawn or self.libraries.spawn_reason:
+            exec_new_interpreter(replace(start, spawn_reason=None if start.job.spawn else self.libraries.spawn_reason))
         self.libraries.variables.stop()
         return RankContext(start, self.libraries.variables)
 
-    def obey(self, order: Command) -> None:
+    def handle_command(self, command: Command) -> None:
         for child in self.children:
             with contextlib.suppress(OSError):
-                if order == "kill":
+                if command == "kill":
                     os.killpg(child.pid, signal.SIGKILL)
                     os.kill(child.pid, signal.SIGKILL)
-                elif order == "inspect":
+                elif command == "inspect":
                     os.kill(child.pid, INSPECT_SIGNAL)
-                    os.write(child.orders, b"i")
+                    os.write(child.commands, QUERY_BYTE)
                 else:
-                    os.write(child.orders, b"r" if order == "release" else b"i")
+                    os.write(child.commands, RELEASE_BYTE if command == "release" else QUERY_BYTE)
 
     def relay(self, child: _Child, stream: Stream) -> bool:
+        """Pass a rank's bytes on to the controller. Returns whether there were any."""
         try:
             data = os.read(child.pipes[stream], 1 << 20)
         except BlockingIOError:
@@ -174,6 +188,7 @@ class Parent:
         os.close(pipe)
 
     def reap(self) -> None:
+        """Report the ranks that have exited, after ending what they started."""
         for child in list(self.children):
             pid, status = os.waitpid(child.pid, os.WNOHANG)
             if not pid:
@@ -187,11 +202,11 @@ class Parent:
                 self.relay(child, stream)  # One read empties a pipe.
                 if stream in child.pipes:
                     self.close_pipe(child, stream)
-            os.close(child.orders)
+            os.close(child.commands)
             self.control.send(exited)
 
     def remove_files(self) -> None:
-        """When the controller is gone, which would else do it."""
+        """Remove the job's files in place of a controller that is gone."""
         if self.job:
             config = self.job.configs[0]
             shutil.rmtree(config.folder if self.job.disposable else config.scratch, ignore_errors=True)

@@ -20,17 +20,18 @@ from rankwise.records.errors import UsageError
 
 DEFAULT_TIMEOUT = 300.0
 MAX_TIMEOUT = 7 * 24 * 3600.0
-LIFELINE = "lifeline"
+KEEPALIVE = "keepalive"
 
 
 def checked_timeout(seconds: object) -> float:
+    """A user's timeout as a number, or a UsageError."""
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= MAX_TIMEOUT:
         raise UsageError(f"timeout must be a number of seconds above 0 and at most {MAX_TIMEOUT:g}, not {seconds!r}")
     return float(seconds)
 
 
 class Pool:
-    """Pools that name the same `shared` folder take turns at the machine's GPUs and cores."""
+    """Runs tasks, each on fresh ranks. Pools with the same `shared` folder take turns at the GPUs and cores."""
 
     def __init__(
         self, policy: BackendPolicy, startup: Startup, launch: TorchrunLaunch | None = None, shared: Path | None = None
@@ -39,7 +40,7 @@ class Pool:
         self.launch = launch
         self.shared = shared
         self._startup = startup
-        self._local = LocalHost(replace(startup, lifeline=str(shared / LIFELINE) if shared else None))
+        self._local = LocalHost(replace(startup, keepalive=str(shared / KEEPALIVE) if shared else None))
 
     @cached_property
     def machine(self) -> Machine:
@@ -47,7 +48,7 @@ class Pool:
 
     @cached_property
     def _host(self) -> Host:
-        return Leader(self.launch, self._local) if self.launch and self.launch.leads else self._local
+        return Leader(self.launch, self._local) if self.launch and self.launch.is_leader else self._local
 
     def backend_for(self, world_size: int) -> tuple[Backend, str]:
         """The backend that a job of this size gets, and why."""
@@ -56,15 +57,16 @@ class Pool:
         return self.policy.choose(self.machine.gpus, world_size)
 
     def describe(self, world_sizes: Sequence[int], spawn: bool = False) -> str:
-        choices: dict[tuple[Backend, str], list[int]] = {}
+        """The line that tells the user which backend jobs of these sizes get, and how their ranks start."""
+        sizes_by_choice: dict[tuple[Backend, str], list[int]] = {}
         for size in sorted(set(world_sizes)):
-            choices.setdefault(self.backend_for(size), []).append(size)
-        parts = [
-            f"{backend} on {'the CPU' if backend == 'gloo' else 'GPUs'}"
-            + (f" for {'/'.join(map(str, sizes))} ranks" if len(choices) > 1 else "")
-            + f" ({why})"
-            for (backend, why), sizes in choices.items()
-        ]
+            sizes_by_choice.setdefault(self.backend_for(size), []).append(size)
+        parts = []
+        for (backend, why), sizes in sizes_by_choice.items():
+            part = f"{backend} on {'the CPU' if backend == 'gloo' else 'GPUs'}"
+            if len(sizes_by_choice) > 1:
+                part += f" for {'/'.join(map(str, sizes))} ranks"
+            parts.append(f"{part} ({why})")
         if self.launch:
             parts.append(f"{self.launch.world_size} processes from torchrun")
         parts.append("ranks start as new interpreters (as asked)" if spawn else "ranks fork from a warm parent")
@@ -77,22 +79,22 @@ class Pool:
         return self.policy.requested != "gloo" and self.machine.gpus > 0
 
     def all_gpus(self) -> contextlib.AbstractContextManager[object]:
-        """The lease for processes that may use any GPU."""
+        """A lease on every GPU, for processes that may use any."""
         if not (self.shared and self.uses_gpus):
             return contextlib.nullcontext()
         return lease(self.shared, "gpu", self.machine.gpus, self.machine.gpus)
 
     def start_parents(self, seed: int, ranks: Iterable[int]) -> None:
-        """Ahead of the first job, so that they import torch meanwhile."""
+        """Start the parents of these ranks ahead of the first job, so that they import torch meanwhile."""
         self._local.start_parents([hash_seed(seed, rank, self._startup.environment) for rank in ranks], ImportState())
 
     def follow(self) -> int:
-        """Under torchrun, in every process but the first: run ranks for the first, and return its exit status."""
+        """Run ranks for torchrun's first process, and return its exit status. All other processes call this."""
         assert self.launch
         return follow(self.launch, self._host)
 
     def run(self, task: object, world_size: int, folder: Path, *more: Any, **options: Any) -> JobResult:
-        """Run a `job` to its end."""
+        """Run a task to its end. The arguments are those of `job`."""
         with self.job(task, world_size, folder, *more, **options) as supervisor:
             return supervisor.run()
 
@@ -110,35 +112,54 @@ class Pool:
         spawn: bool = False,
         disposable: bool = False,
         imports: ImportState | None = None,
-        describes_seat: bool = True,
+        adopted: bool = False,
     ) -> Iterator[Supervisor]:
-        """`task` on each of `world_size` new ranks, ready to start. `folder` is empty and theirs to use.
+        """A job that is ready to start: `task` on each of `world_size` new ranks. `folder` is empty and theirs to use.
 
         The startup's entry decides what a task is. By default it is called with the rank's `RankContext`.
+        `Job` describes the other options.
         """
         imports = imports or ImportState()
         # A `seed_everything` sets PYTHONHASHSEED too late for torchrun's processes, but in time for torch's harness.
-        environment = self._startup.environment if describes_seat else self._startup.environment_in(imports)
-        # Without a described config, ranks pick GPUs themselves, and the caller holds `all_gpus`.
-        leases = describes_seat or not self.uses_gpus
-        with self._assign_ranks(world_size, str(folder), timeout, leases) as configs:
+        environment = self._startup.environment_in(imports) if adopted else self._startup.environment
+        # Adopted ranks pick GPUs themselves, so the caller already holds `all_gpus`.
+        needs_lease = not (adopted and self.uses_gpus)
+        with self._assign_ranks(world_size, str(folder), timeout, needs_lease) as configs:
             seeded = tuple(replace(config, hash_seed=hash_seed(seed, config.rank, environment)) for config in configs)
-            job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, describes_seat)
+            job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, adopted)
             yield Supervisor(self._host, job, on_output, on_message)
 
     @contextlib.contextmanager
-    def _assign_ranks(self, size: int, folder: str, timeout: float, leases: bool = True) -> Iterator[list[RankConfig]]:
+    def _assign_ranks(
+        self, size: int, folder: str, timeout: float, needs_lease: bool = True
+    ) -> Iterator[list[RankConfig]]:
+        """Give each rank a backend and a device, and hold those devices meanwhile."""
         backend, _ = self.backend_for(size)
         on_gpus = backend != "gloo"
         if isinstance(self._host, Leader):
             yield self._host.configs(size, backend, self.machine.gpus if on_gpus else 0, folder, timeout)
             return
-        kind, total = ("gpu", self.machine.gpus) if on_gpus else ("core", self.machine.cores)
-        alone = contextlib.nullcontext(list(range(min(size, total))))
-        with lease(self.shared, kind, size, total) if self.shared and leases else alone as slots:
-            gpus = [slots[rank % len(slots)] if on_gpus else None for rank in range(size)]
-            shares = on_gpus and size > len(slots)
-            yield [RankConfig(r, size, r, size, backend, gpus[r], shares, True, folder, timeout) for r in range(size)]
+        total = self.machine.gpus if on_gpus else self.machine.cores
+        with contextlib.ExitStack() as leases:
+            if self.shared and needs_lease:
+                slots = leases.enter_context(lease(self.shared, "gpu" if on_gpus else "core", size, total))
+            else:
+                slots = list(range(min(size, total)))
+            yield [
+                RankConfig(
+                    rank=rank,
+                    world_size=size,
+                    local_rank=rank,
+                    local_world_size=size,
+                    backend=backend,
+                    gpu=slots[rank % len(slots)] if on_gpus else None,
+                    shares_gpu=on_gpus and size > len(slots),
+                    one_machine=True,
+                    folder=folder,
+                    timeout=timeout,
+                )
+                for rank in range(size)
+            ]
 
     def close(self) -> None:
         self._local.close()

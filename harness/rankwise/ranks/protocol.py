@@ -1,4 +1,4 @@
-"""What the three process roles say to each other: the controller, the parent and a rank."""
+"""The messages between the three kinds of process: the controller, a parent and a rank."""
 
 import pickle
 import signal
@@ -16,14 +16,18 @@ Backend = Literal["gloo", "nccl", "gloo-cuda"]
 BACKEND_CONFIGS: dict[Backend, str] = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl", "gloo-cuda": "cpu:gloo,cuda:gloo"}
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
-# "ask" gets each rank's `CommState`, and "inspect" its stacks as well.
-Command = Literal["ask", "inspect", "release", "kill"]
+# For all ranks of a job. "query" asks for their `CommState`, and "inspect" for their stacks as well.
+# "release" lets ranks that have finished exit.
+Command = Literal["query", "inspect", "release", "kill"]
 INSPECT_SIGNAL = signal.SIGUSR2
+# A parent passes a command on to its ranks as one byte.
+QUERY_BYTE = b"q"
+RELEASE_BYTE = b"r"
 
 
 @dataclass(frozen=True)
 class RankConfig:
-    """One rank's place in a job."""
+    """One rank's settings in a job: its number, its device, and where it meets the other ranks."""
 
     rank: int
     world_size: int
@@ -41,7 +45,7 @@ class RankConfig:
 
     @property
     def scratch(self) -> Path:
-        """This folder is removed when the job's ranks have ended, however they did."""
+        """A folder that is removed when the job's ranks have ended, however they did."""
         return Path(self.folder, "scratch")
 
     @property
@@ -51,7 +55,7 @@ class RankConfig:
 
 @dataclass(frozen=True)
 class ImportState:
-    """What one job's ranks start with, beyond the controller's `Startup`."""
+    """What the controller's imports have changed since its `Startup`, as far as one job's ranks must have it too."""
 
     variables: Changes = field(default_factory=dict)
     path: tuple[str, ...] = ()
@@ -61,7 +65,7 @@ class ImportState:
 
 @dataclass(frozen=True)
 class Startup:
-    """The controller as it started, before any of the project's code ran in it."""
+    """The controller's environment, folder and path as it started, before any of the project's code ran in it."""
 
     environment: dict[str, str]
     directory: str
@@ -69,7 +73,8 @@ class Startup:
     argv: tuple[str, ...]
     # A pickled `interpreter.Entry`.
     entry: bytes
-    lifeline: str | None
+    # Under xdist, the path of the lock whose release ends all ranks.
+    keepalive: str | None
 
     def environment_in(self, imports: ImportState) -> dict[str, str]:
         return with_changes(self.environment, imports.variables)
@@ -80,10 +85,12 @@ class Startup:
 
 @dataclass(frozen=True)
 class Job:
-    """Controller to parent. The task stays pickled, so that nothing of it is imported before the fork."""
+    """A request to a parent: run one task on these ranks."""
 
     configs: tuple[RankConfig, ...]
+    # Pickled, so that nothing of it is imported before the fork.
     task: bytes
+    # What the parent imports ahead: see `internals.startup.warm_up`.
     warm: tuple[str, ...]
     # Each rank derives its random states from it.
     seed: int
@@ -92,23 +99,25 @@ class Job:
     # Whether the job's whole folder is to go if the controller dies.
     disposable: bool = False
     imports: ImportState = ImportState()
-    # Whether ranks get RANK and the other variables of their config. torch's harness gives them none.
-    describes_seat: bool = True
+    # Whether the task is a process of one of torch's test classes. As under torch's harness, it then gets no RANK or
+    # like variables, picks its own GPU, and makes and ends its own process group.
+    adopted: bool = False
     # A parent that was started for this job takes it as it is.
     is_for_new_parent: bool = False
 
 
 @dataclass(frozen=True)
 class RankStart:
-    """All that a process needs to be one rank. Its standard output and error are already its own pipes."""
+    """All that a process needs to become one rank. Its standard output and error are already its own pipes."""
 
     startup: Startup
     job: Job
     config: RankConfig
     environment: dict[str, str]
+    # The file descriptors of its pipes to and from the parent.
     messages: int
     stacks: int
-    orders: int
+    commands: int
     # Why it is a new interpreter and no fork, unless the job asked for that.
     spawn_reason: str | None = None
 
@@ -118,12 +127,16 @@ class RankStart:
 
 @dataclass(frozen=True)
 class Started:
+    """A parent has forked a rank."""
+
     rank: int
     pid: int
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Bytes that a rank wrote to one of its streams."""
+
     rank: int
     stream: Stream
     data: bytes
@@ -140,7 +153,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class ParentIsStale:
-    """The parent holds a library that the job must not get, or one that has read the environment as it no longer is."""
+    """A parent refuses a job: it holds a library that the job must not get, or one that read a changed variable."""
 
 
 Event = Started | Chunk | Exited
@@ -151,51 +164,60 @@ Event = Started | Chunk | Exited
 
 @dataclass(frozen=True)
 class Joined:
+    """The rank is about to run its task. Its timeout starts when all ranks have sent this."""
+
     torch_path: str
     spawn_reason: str | None
 
 
 @dataclass(frozen=True)
 class TaskMessage:
+    """A value that the task sends to the code that started the job."""
+
     payload: Any
 
 
 @dataclass(frozen=True)
 class FailureReport:
+    """The task has failed in this rank."""
+
     summary: str
     detail: str
     at: float
     payload: Any = None
-    # As an xfail is. The other ranks then get all the time that they need to fail in their own way.
+    # True for an xfail. The other ranks then get all the time that they need to fail in their own way.
     expected: bool = False
 
 
 @dataclass(frozen=True)
 class Skipped:
-    """The rank will join no more collectives, though it has not failed."""
+    """The rank has skipped its test. It will join no more collectives, though it has not failed."""
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """From now on the rank may take this long, within the job's own timeout. None lifts the limit."""
+    """A limit on the rank's time from now on, within the job's own timeout. None lifts it."""
 
     seconds: float | None
 
 
 @dataclass(frozen=True)
 class CommState:
-    """The flight recorder's view: collectives still open, the last one that completed, and who is in the open ones."""
+    """The state of a rank's communication, from its flight recorder."""
 
+    # The collectives that are still open, the last that completed, and the ranks in the open ones.
     pending: tuple[str, ...]
     last: str | None
     awaited: frozenset[int]
     comm_log: CommLog
     # The file and the line that the main thread is at.
-    place: tuple[str, int]
+    location: tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The rank has run its task and its exit handlers."""
+
     comm_log: CommLog
 
 
@@ -205,6 +227,7 @@ _LENGTH = struct.Struct("!Q")
 
 
 def frame(message: Message) -> bytes:
+    """Encode a message as its length and its pickle."""
     body = pickle.dumps(message)
     return _LENGTH.pack(len(body)) + body
 

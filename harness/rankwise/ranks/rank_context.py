@@ -18,11 +18,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from rankwise.internals.caches import compile_on_one_thread, use_graph_caches_in
 from rankwise.internals.generators import seed_rank
 from rankwise.ranks import shutdown
-from rankwise.ranks.interpreter import restart_as_new
+from rankwise.ranks.interpreter import exec_new_interpreter
 from rankwise.ranks.network import interface_between_nodes, rank_variables
 from rankwise.ranks.protocol import (
     BACKEND_CONFIGS,
     INSPECT_SIGNAL,
+    RELEASE_BYTE,
     CommState,
     FailureReport,
     Finished,
@@ -45,11 +46,12 @@ LINGER_SECONDS = 1.0
 
 
 class RankContext:
-    """This process's side of a job. A task receives it, and calls `init_process_group` before it communicates."""
+    """A task's handle on its job. The task calls `init_process_group` before it communicates."""
 
     def __init__(self, start: RankStart, inherited: ReadVariables | None) -> None:
-        """A fork has `inherited`: the variables that its parent's libraries have read."""
-        self.config, self.seed = start.config, start.job.seed
+        """`inherited` is given in a fork: the variables that its parent's libraries have read."""
+        self.config = start.config
+        self.seed = start.job.seed
         self._start, self._inherited = start, inherited
         self._messages = os.fdopen(start.messages, "wb")
         self._sending = threading.Lock()
@@ -71,21 +73,23 @@ class RankContext:
         seed_rank(self.seed, self.config.rank)
 
     def _restart_if_stale(self) -> None:
+        """Become a new interpreter if a library of the parent has read a variable that this rank has otherwise."""
         if self._inherited and (stale := self._inherited.stale_in(os.environ)):
             why = f"a library reads {stale[0]} at import, and each rank has its own"
-            restart_as_new(replace(self._start, spawn_reason=why))
+            exec_new_interpreter(replace(self._start, spawn_reason=why))
 
     def _report_stacks(self) -> None:
-        """faulthandler needs no GIL, so it also answers for a rank that is stuck in C++."""
+        """Dump the stacks on a crash and on request. faulthandler needs no GIL, so this works when stuck in C++."""
         faulthandler.enable(self._start.stacks)
         faulthandler.register(INSPECT_SIGNAL, self._start.stacks)
 
     @functools.cached_property
     def task(self) -> Any:
-        """Loading it imports its module."""
+        """The job's task. Unpickling it imports its module."""
         return pickle.loads(self._start.job.task)
 
     def run_task(self, *arguments: object) -> NoReturn:
+        """Run the task, report its exception if it raises one, and exit."""
         try:
             self.task(self, *arguments)
         except BaseException as error:
@@ -100,11 +104,13 @@ class RankContext:
 
     @property
     def shared_folder(self) -> Path:
+        """One folder for all of the job's ranks on this machine."""
         folder = Path(self.config.folder, "shared")
         folder.mkdir(exist_ok=True)
         return folder
 
     def init_process_group(self) -> None:
+        """Make the default process group of the job's ranks."""
         import torch
         import torch.distributed as dist
 
@@ -113,15 +119,15 @@ class RankContext:
         config = self.config
         self._prepare()
         # The controller's timeout must fire first: it is the one that explains the hang.
-        patience = timedelta(seconds=config.timeout + 300)
-        set_group_timeout(patience)
+        group_timeout = timedelta(seconds=config.timeout + 300)
+        set_group_timeout(group_timeout)
         store: dist.Store
         if config.store is None:
             store = dist.FileStore(str(Path(config.folder, "store")), config.world_size)
-            store.set_timeout(patience)
+            store.set_timeout(group_timeout)
         else:
             host, port, prefix = config.store
-            store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=patience))
+            store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=group_timeout))
         if not config.one_machine and (interface := interface_between_nodes(config, store)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if config.gpu is not None:
@@ -131,24 +137,24 @@ class RankContext:
             store=store,
             rank=config.rank,
             world_size=config.world_size,
-            timeout=patience,
+            timeout=group_timeout,
             device_id=None if config.gpu is None else self.device,
         )
         # `device_id` has connected NCCL. Left bound, new groups would be split from this one, which hangs on a Gloo
         # group of some ranks (pytorch#145376), and on a mesh after any group of some ranks (pytorch#189073).
         world: Any = dist.group.WORLD
         world.bound_device_id = None
-        self._announce()
+        self._report_joined()
 
     def start_without_group(self) -> None:
-        """In place of `init_process_group`, for a task that makes its own process group."""
+        """Set the rank up as `init_process_group` does, for a task that makes its own group."""
         self._prepare()
-        self._announce()
+        self._report_joined()
 
     def _prepare(self) -> None:
-        """After the task's modules were imported, which may have changed the environment."""
+        """Set torch up. It comes after the import of the task's modules, which may have changed the environment."""
         self._restart_if_stale()
-        if self._start.job.describes_seat:
+        if not self._start.job.adopted:
             os.environ.update(rank_variables(self.config, os.environ))
         self._report_stacks()  # pytest has pointed it elsewhere.
         import torch
@@ -159,15 +165,16 @@ class RankContext:
         compile_on_one_thread()
         use_graph_caches_in(self.config.scratch / f"graphs-{self.config.rank}")
         watch_groups()
-        threading.Thread(target=self._obey, name="rankwise", daemon=True).start()
+        threading.Thread(target=self._serve_commands, name="rankwise", daemon=True).start()
 
-    def _announce(self) -> None:
+    def _report_joined(self) -> None:
         import torch
 
         self._joined = True
         self._write(Joined(os.path.dirname(torch.__file__), self._start.spawn_reason))
 
     def send(self, payload: Any) -> None:
+        """Send a value to the controller, where it is added to `RankLog.messages`."""
         self._write(TaskMessage(payload))
 
     def fail(
@@ -178,15 +185,18 @@ class RankContext:
         self._write(FailureReport(summary, detail, at or time.time(), payload, expected))
 
     def limit_time(self, seconds: float | None) -> None:
+        """Count this rank as hung unless it calls this again within `seconds`. None lifts the limit."""
         self._write(TimeLimit(seconds))
 
     def mark_skipped(self) -> None:
+        """Report that this rank has skipped, and will join no more collectives."""
         self._write(Skipped())
 
     def finish(self) -> NoReturn:
+        """Shut down as an interpreter does, report that, and exit."""
         if os.getpid() != self._pid:
             os._exit(0)  # A process that the task forked has run on into the harness.
-        on_gpu = self._joined and self.config.gpu is not None and self._start.job.describes_seat
+        on_gpu = self._joined and self.config.gpu is not None and not self._start.job.adopted
         if on_gpu and not self._failed:
             import torch
 
@@ -217,9 +227,10 @@ class RankContext:
         main = sys._current_frames()[threading.main_thread().ident or 0]
         return CommState(*read_comm_state(self.config.backend), (main.f_code.co_filename, main.f_lineno))
 
-    def _obey(self) -> None:
-        while order := os.read(self._start.orders, 1):
-            if order == b"r":
+    def _serve_commands(self) -> None:
+        """Answer the parent's commands. It runs in a thread, since the main one may be stuck."""
+        while command := os.read(self._start.commands, 1):
+            if command == RELEASE_BYTE:
                 self._released.set()
             else:
                 self._write(self._comm_state())

@@ -13,21 +13,26 @@ _MIN_PARENTS, _MAX_PARENTS = 2, 8
 
 
 def new_run_seed(cores: int) -> int:
+    """A random seed for one run, whose last digit is the number of parents."""
     return secrets.randbelow(_RUN_DIGITS // 10) * 10 + min(max(cores, _MIN_PARENTS), _MAX_PARENTS)
 
 
 def new_job_seed(run_seed: int) -> int:
+    """A random seed for one job, which ends in the digits of its run's seed."""
     return secrets.randbelow(10**7) * _RUN_DIGITS + run_seed
 
 
 def fixed_hash_seed(environment: Mapping[str, str]) -> int | None:
-    """The user's own, which every process of a real launch would have too."""
+    """The user's PYTHONHASHSEED, which every process of a real launch would have too."""
     value = environment.get("PYTHONHASHSEED", "")
     return int(value) if value.isdecimal() else None
 
 
 def hash_seed(seed: int, rank: int, environment: Mapping[str, str]) -> int:
-    """With fewer parents than ranks, neighbours along any axis of a mesh of powers of two still get different ones."""
+    """A rank's hash seed. Ranks with the same one share a parent.
+
+    With fewer parents than ranks, neighbours along any axis of a mesh of powers of two still get different ones.
+    """
     if (fixed := fixed_hash_seed(environment)) is not None:
         return fixed
     parents = max(seed % 10, _MIN_PARENTS)

@@ -22,7 +22,7 @@ _libc = ctypes.PyDLL(None)
 
 
 def forget_earlier_exit_handlers() -> None:
-    """In a fork. The parent's handlers would clean up what later ranks still need."""
+    """Drop the exit handlers that a fork has inherited. They would clean up what later ranks still need."""
     atexit._clear()
     # These three register once, on behalf of all their later users.
     finalize: Any = weakref.finalize
@@ -35,7 +35,10 @@ def forget_earlier_exit_handlers() -> None:
 
 
 def skip_earlier_destructors() -> None:
-    """libc runs native exit handlers from the last to the first, so this one ends the process when its turn comes."""
+    """Keep the native exit handlers that are registered so far from running.
+
+    libc runs them from the last to the first, so the one added here ends the process before their turn comes.
+    """
     if hasattr(_libc, "on_exit"):
         _libc.on_exit(_libc._exit, None)
 
@@ -47,6 +50,7 @@ def join_threads_and_run_handlers() -> None:
 
 
 def _release_projects_objects() -> None:
+    """Free the globals of the user's modules, so that their finalizers run."""
     for name, module in reversed(list(sys.modules.items())):
         if not is_library(name, module):
             # Last made, first gone: a finalizer still finds the modules that were imported above its object.
@@ -56,7 +60,7 @@ def _release_projects_objects() -> None:
 
 
 def _flush_files() -> None:
-    """The parent's objects are frozen, and so are not among these."""
+    """Flush the files that this rank opened. The parent's are frozen, so `gc` does not list them."""
     made_here = [
         each for each in gc.get_objects() if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     ]

@@ -1,4 +1,4 @@
-"""Turn the ranks' stack dumps and flight records into an account of a hang."""
+"""Describe a hang from the ranks' stack dumps and flight records."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,26 +25,34 @@ def main_thread_frames(dump: str) -> tuple[str, ...]:
 def describe_hang(
     running: Mapping[int, tuple[CommState | None, tuple[str, ...]]], finished: Sequence[int]
 ) -> tuple[str, str]:
-    """A one-line account of who waits for what, and the stacks, identical ones merged."""
-    someone_waits = any(comm_state and comm_state.pending for comm_state, _ in running.values())
-    states: dict[tuple[str, str, str], list[int]] = {}
-    stacks: dict[tuple[str, ...], list[int]] = {}
-    for rank, (comm_state, frames) in running.items():
-        if comm_state and comm_state.pending:
-            state = ("is", "are", f" in {', then '.join(comm_state.pending[:3])}")
-        else:
-            if comm_state is None:
-                why = "stuck in native code, or stopped"
-            else:
-                why = f"last collective: {comm_state.last}" if comm_state.last else "no collective so far"
-            state = ("", "", f"never arrived ({why})") if someone_waits else ("is", "are", f" still running ({why})")
-        states.setdefault(state, []).append(rank)
-        stacks.setdefault(frames, []).append(rank)
-    parts = [f"{name_ranks(r)} {many if len(r) > 1 else one}{rest}" for (one, many, rest), r in states.items()]
+    """One line that says who waits for what, and the stacks. Ranks that are alike are merged in both."""
+    someone_waits = any(state and state.pending for state, _ in running.values())
+    ranks_by_state: dict[str, list[int]] = {}
+    ranks_by_stack: dict[tuple[str, ...], list[int]] = {}
+    for rank, (state, frames) in running.items():
+        ranks_by_state.setdefault(_describe_state(state, someone_waits), []).append(rank)
+        ranks_by_stack.setdefault(frames, []).append(rank)
+    parts = []
+    for words, ranks in ranks_by_state.items():
+        if len(ranks) > 1 and words.startswith("is "):
+            words = "are " + words.removeprefix("is ")
+        parts.append(f"{name_ranks(ranks)} {words}")
     if finished:
         parts.append(f"{name_ranks(finished)} had finished")
-    blocks = [
+    stacks = [
         "\n  ".join([f"Stack of {name_ranks(ranks)}, innermost last:", *(frames or ["(no answer)"])])
-        for frames, ranks in stacks.items()
+        for frames, ranks in ranks_by_stack.items()
     ]
-    return "; ".join(parts), "\n".join(blocks)
+    return "; ".join(parts), "\n".join(stacks)
+
+
+def _describe_state(state: CommState | None, someone_waits: bool) -> str:
+    if state is None:
+        why = "stuck in native code, or stopped"
+    elif state.pending:
+        return f"is in {', then '.join(state.pending[:3])}"
+    elif state.last:
+        why = f"last collective: {state.last}"
+    else:
+        why = "no collective so far"
+    return f"never arrived ({why})" if someone_waits else f"is still running ({why})"

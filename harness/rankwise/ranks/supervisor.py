@@ -5,10 +5,10 @@ import functools
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwise.ranks.host import Host
-from rankwise.ranks.job_result import JobResult, RankLog
+from rankwise.ranks.job_result import JobResult, RankLog, Timeout
 from rankwise.ranks.protocol import (
     Chunk,
     CommState,
@@ -35,7 +35,20 @@ OnOutput = Callable[[int, str, bytes], None]
 OnMessage = Callable[[int, Any], None]
 
 
+class _Deadline(NamedTuple):
+    """When a time limit runs out, by `time.monotonic`, and how long it was."""
+
+    at: float
+    seconds: float
+
+    @classmethod
+    def after(cls, seconds: float) -> "_Deadline":
+        return cls(time.monotonic() + seconds, seconds)
+
+
 class Supervisor:
+    """The controller's side of one job. It records what the ranks send, and keeps their time."""
+
     def __init__(self, host: Host, job: Job, on_output: OnOutput | None, on_message: OnMessage | None) -> None:
         self.host = host
         self.job = job
@@ -43,9 +56,9 @@ class Supervisor:
         self.on_message = on_message
         self.logs = {config.rank: RankLog(config) for config in job.configs}
         self.inboxes = {rank: bytearray() for rank in self.logs}
-        self.troubled = False
-        # When each time limit runs out, and its length. The job's own is under None, and a rank's under its number.
-        self.limits: dict[int | None, tuple[float, float]] = {}
+        self.has_failed = False
+        # The job's own is under None, and a rank's under its number.
+        self.deadlines: dict[int | None, _Deadline] = {}
 
     @property
     def running(self) -> list[RankLog]:
@@ -53,71 +66,73 @@ class Supervisor:
 
     def run(self) -> JobResult:
         self.start()
-        return self.conclude()
+        return self.finish()
 
     def start(self) -> None:
-        with self._abandoning():
+        with self._abandon_on_error():
             self.host.send(self.job)
 
-    def conclude(self) -> JobResult:
-        with self._abandoning():
+    def finish(self) -> JobResult:
+        """Wait for a job that has started to end, and stop the ranks that are left."""
+        with self._abandon_on_error():
             return self._end(self.watch())
 
     def run_until(self, seconds: float, condition: Callable[[], bool]) -> JobResult | None:
-        """For ranks that do one thing after another. None if the condition came to hold, and they live on."""
-        with self._abandoning():
-            if not self.wait(seconds, lambda: self.settled() or condition()):
-                return self._end((time.time(), seconds))
-            self.wait(0.01, lambda: False)  # Output comes through other pipes than notes.
-            return self.conclude() if self.settled() or not condition() else None
+        """Wait until `condition` holds, and return None with the ranks alive. If they end first, return the result."""
+        with self._abandon_on_error():
+            if not self.wait(seconds, lambda: self.is_over() or condition()):
+                return self._end(Timeout(time.time(), seconds))
+            self.wait(0.01)  # Output comes through other pipes than messages.
+            return self.finish() if self.is_over() or not condition() else None
 
-    def _end(self, timeout: tuple[float, float] | None) -> JobResult:
+    def _end(self, timeout: Timeout | None) -> JobResult:
         if self.running:
             self.inspect()
             self.stop()
         return JobResult(tuple(self.logs.values()), timeout)
 
     @contextlib.contextmanager
-    def _abandoning(self) -> Iterator[None]:
+    def _abandon_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
             self.host.abandon()
             raise
 
-    def watch(self) -> tuple[float, float] | None:
-        """Wait for the ranks to end by themselves. Returns the time and length of a timeout."""
+    def watch(self) -> Timeout | None:
+        """Wait for the ranks to end by themselves. Returns the timeout, if one ran out first."""
         logs = self.logs.values()
-        if not self.wait(START_SECONDS, lambda: self.troubled or all(log.torch_path for log in logs)):
-            return time.time(), START_SECONDS
+        if not self.wait(START_SECONDS, lambda: self.has_failed or all(log.torch_path for log in logs)):
+            return Timeout(time.time(), START_SECONDS)
         seconds = self.job.configs[0].timeout
-        self.limits[None] = time.monotonic() + seconds, seconds
-        stranded_at = None
-        while self.running and not self.settled():
-            limit = min(self.limits.values())
-            if self.wait(min(1.0, limit[0] - time.monotonic()), functools.partial(self.has_news, limit)):
+        self.deadlines[None] = _Deadline.after(seconds)
+        last_deadlock = None
+        while self.running and not self.is_over():
+            deadline = min(self.deadlines.values())
+            if self.wait(min(1.0, deadline.at - time.monotonic()), functools.partial(self.has_changed, deadline)):
                 continue
-            if time.monotonic() >= limit[0]:
-                return time.time(), limit[1]
+            if time.monotonic() >= deadline.at:
+                return Timeout(time.time(), deadline.seconds)
             # NCCL never notices that a peer has left, and neither does a rank that waits to make a group.
             if any(log.skipped or log.reported for log in logs):
-                self.ask()
-                before, stranded_at = stranded_at, self.stranded_at()
-                if stranded_at and stranded_at == before:
+                self.query()
+                deadlock = self.deadlock()
+                if deadlock and deadlock == last_deadlock:
                     return None
-        if all(log.finished for log in logs):
-            self.host.send("release")
-            if not self.wait(seconds, lambda: False):
-                for log in self.running:
-                    log.finished = False  # It hangs in a native destructor.
-                return time.time(), seconds
-        else:
-            self.wait(GRACE_SECONDS, lambda: False)
-        return None
+                last_deadlock = deadlock
+        if not all(log.finished for log in logs):
+            self.wait(GRACE_SECONDS)
+            return None
+        self.host.send("release")
+        if self.wait(seconds):
+            return None
+        for log in self.running:
+            log.finished = False  # It hangs in a native destructor.
+        return Timeout(time.time(), seconds)
 
-    def stranded_at(self) -> list[object] | None:
-        """Where the unfinished ranks stand, if each one waits for a rank that is out, directly or through others."""
-        lost = {log.rank for log in self.logs.values() if log.is_out}
+    def deadlock(self) -> list[object] | None:
+        """The state of the unfinished ranks, if each waits for a rank that has left, directly or through others."""
+        lost = {log.rank for log in self.logs.values() if log.has_left}
         unfinished = [log for log in self.running if not log.finished]
         for _ in unfinished:
             lost |= {log.rank for log in unfinished if log.blocked_on & lost}
@@ -125,38 +140,44 @@ class Supervisor:
             return None
         return [(log.rank, log.comm_state) for log in unfinished]
 
-    def has_news(self, limit: tuple[float, float]) -> bool:
-        return self.settled() or limit != min(self.limits.values())
+    def has_changed(self, deadline: _Deadline) -> bool:
+        """Whether the job is over, or `deadline` is no longer the next one."""
+        return self.is_over() or deadline != min(self.deadlines.values())
 
-    def settled(self) -> bool:
-        return self.troubled or all(log.finished for log in self.logs.values())
+    def is_over(self) -> bool:
+        """Whether the outcome is decided: a rank has failed, or all have finished."""
+        return self.has_failed or all(log.finished for log in self.logs.values())
 
-    def ask(self) -> None:
+    def query(self) -> None:
+        """Get each running rank's `CommState`."""
         for log in self.running:
             log.comm_state = None
-        self.host.send("ask")
-        self.wait(1.5, lambda: self.settled() or all(log.comm_state for log in self.running))
+        self.host.send("query")
+        self.wait(1.5, lambda: self.is_over() or all(log.comm_state for log in self.running))
 
     def inspect(self) -> None:
+        """Get each running rank's `CommState` and its stacks."""
         for log in self.running:
             log.comm_state = None
             log.stacks.clear()
         self.host.send("inspect")
         self.wait(1.5, lambda: all(log.comm_state and log.stacks for log in self.running))
-        self.wait(0.1, lambda: False)  # A stack arrives in many small writes.
+        self.wait(0.1)  # A stack arrives in many small writes.
 
     def stop(self) -> None:
-        victims = self.running
+        """Kill the ranks that are still running."""
+        killed = self.running
         self.host.send("kill")
-        if not self.wait(30, lambda: False):
+        if not self.wait(30):
             for event in self.host.abandon():
                 self.record(event)
-        for log in victims:
+        for log in killed:
             if log.status in (-signal.SIGKILL, None):
                 # A rank that had finished was only lingering for its peers.
-                log.stopped, log.status = not log.finished, 0
+                log.stopped = not log.finished
+                log.status = 0
 
-    def wait(self, seconds: float, until: Callable[[], bool]) -> bool:
+    def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
         """Record events until the condition holds or no rank is left. False if time ran out first."""
         deadline = time.monotonic() + seconds
         while self.running and not until():
@@ -170,8 +191,9 @@ class Supervisor:
     def record(self, event: Event) -> None:
         log = self.logs[event.rank]
         if isinstance(event, Exited):
-            log.status, log.exited_at = event.status, event.at
-            self.weigh_faults()
+            log.status = event.status
+            log.exited_at = event.at
+            self.update_has_failed()
         elif isinstance(event, Chunk):
             if event.stream == "messages":
                 self.inboxes[log.rank] += event.data
@@ -188,27 +210,30 @@ class Supervisor:
     def read(self, log: RankLog, message: Message) -> None:
         match message:
             case Joined(torch_path, spawn_reason):
-                log.torch_path, log.spawn_reason = torch_path, spawn_reason
+                log.torch_path = torch_path
+                log.spawn_reason = spawn_reason
             case TaskMessage(payload):
                 log.messages.append(payload)
                 if self.on_message:
                     self.on_message(log.rank, payload)
             case FailureReport():
                 log.reported.append(message)
-                self.weigh_faults()
+                self.update_has_failed()
             case Skipped():
                 log.skipped = True
             case TimeLimit(None):
-                self.limits.pop(log.rank, None)
+                self.deadlines.pop(log.rank, None)
             case TimeLimit(seconds) if seconds:
-                self.limits[log.rank] = time.monotonic() + seconds, seconds
+                self.deadlines[log.rank] = _Deadline.after(seconds)
             case CommState():
-                log.comm_state, log.comm_log = message, message.comm_log
+                log.comm_state = message
+                log.comm_log = message.comm_log
             case Finished(comm_log):
-                log.finished, log.comm_log = True, comm_log
+                log.finished = True
+                log.comm_log = comm_log
 
-    def weigh_faults(self) -> None:
-        """An expected failure is no trouble, and neither is what the other ranks then notice of it."""
+    def update_has_failed(self) -> None:
+        """Work out `has_failed`. An expected failure does not count, nor does what other ranks notice of it."""
         failures = JobResult(tuple(self.logs.values())).failures
         excused = any(failure.expected for failure in failures)
-        self.troubled = any(not failure.expected and not (failure.consequence and excused) for failure in failures)
+        self.has_failed = any(not failure.expected and not (failure.consequence and excused) for failure in failures)

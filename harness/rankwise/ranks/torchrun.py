@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 _POLL_SECONDS = 0.02
-_PATIENCE = timedelta(minutes=10)
+_STORE_TIMEOUT = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
 class TorchrunLaunch:
-    """This process's place in a torchrun launch."""
+    """What torchrun's variables tell one of its processes."""
 
     rank: int
     world_size: int
@@ -39,19 +39,23 @@ class TorchrunLaunch:
     agent_has_store: bool
 
     @classmethod
-    def claim(cls) -> "TorchrunLaunch | None":
-        """Read torchrun's variables. Programs that this process starts are then no part of the launch."""
+    def from_environment(cls) -> "TorchrunLaunch | None":
+        """Read torchrun's variables, if they are set. Programs that this process starts are then no part of it."""
         env = os.environ
         if env.pop("TORCHELASTIC_RUN_ID", None) is None:
             return None
-        rank, world_size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        address = env["MASTER_ADDR"], int(env["MASTER_PORT"])
-        agent_has_store = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        attempt = env.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return cls(rank, world_size, int(env["LOCAL_WORLD_SIZE"]), *address, attempt, agent_has_store)
+        return cls(
+            rank=int(env["RANK"]),
+            world_size=int(env["WORLD_SIZE"]),
+            local_world_size=int(env["LOCAL_WORLD_SIZE"]),
+            host=env["MASTER_ADDR"],
+            port=int(env["MASTER_PORT"]),
+            attempt=env.get("TORCHELASTIC_RESTART_COUNT", "0"),
+            agent_has_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        )
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     @property
@@ -62,12 +66,12 @@ class TorchrunLaunch:
     def store(self) -> "Store":
         import torch.distributed as dist
 
-        serves = self.leads and not self.agent_has_store
-        store = dist.TCPStore(self.host, self.port, is_master=serves, timeout=_PATIENCE, wait_for_workers=False)
+        serves = self.is_leader and not self.agent_has_store
+        store = dist.TCPStore(self.host, self.port, is_master=serves, timeout=_STORE_TIMEOUT, wait_for_workers=False)
         return dist.PrefixStore(self.prefix, store)
 
-    def announce(self, status: int) -> None:
-        """In the leader, once the report is written: give every process the exit status."""
+    def publish_status(self, status: int) -> None:
+        """Give every follower the leader's exit status, and wait until they have read it."""
         self.store.set("status", str(status))
         deadline = time.monotonic() + 60
         while self.store.add("left", 0) < self.world_size - 1 and time.monotonic() < deadline:
@@ -95,7 +99,7 @@ class _Mailbox:
 
 
 class Leader:
-    """A host made of this process's parent and every follower's."""
+    """All of torchrun's processes as one host. It lives in the first of them, and the others `follow`."""
 
     def __init__(self, launch: TorchrunLaunch, local: Host) -> None:
         self.launch, self.local = launch, local
@@ -103,14 +107,14 @@ class Leader:
         self.commands = {rank: _Mailbox(launch.store, f"to/{rank}") for rank in followers}
         self.events = {rank: _Mailbox(launch.store, f"from/{rank}") for rank in followers}
         self.remote: set[int] = set()
-        self.silent: set[int] = set()
+        self.unresponsive: set[int] = set()
         self.jobs = 0
 
     def configs(self, size: int, backend: Backend, gpus: int, folder: str, timeout: float) -> list[RankConfig]:
         launch = self.launch
         if size > launch.world_size:
             raise UsageError(f"this needs {size} ranks, but torchrun launched only {launch.world_size}")
-        if lost := sorted(rank for rank in self.silent if rank < size):
+        if lost := sorted(rank for rank in self.unresponsive if rank < size):
             raise UsageError(f"torchrun's process for rank {lost[0]} no longer answers")
         self.jobs += 1
         store = (launch.host, launch.port, f"{launch.prefix}/job/{self.jobs}")
@@ -144,7 +148,7 @@ class Leader:
         for rank in self.remote:
             self.commands[rank].put("kill")
         lost: list[Event] = [Exited(rank, None, time.time()) for rank in self.remote]
-        self.silent |= self.remote
+        self.unresponsive |= self.remote
         self.remote = set()
         return lost + self.local.abandon()
 
@@ -153,27 +157,29 @@ class Leader:
 
 
 def follow(launch: TorchrunLaunch, local: Host) -> int:
+    """Run ranks as the leader asks, until it publishes its exit status. Returns that status."""
     store = launch.store
-    commands, events = _Mailbox(store, f"to/{launch.rank}"), _Mailbox(store, f"from/{launch.rank}")
-    stand_in: Path | None = None
+    commands = _Mailbox(store, f"to/{launch.rank}")
+    events = _Mailbox(store, f"from/{launch.rank}")
+    local_folder: Path | None = None
     while not store.check(["status"]):
         for command in commands.take():
             if isinstance(command, Job):
-                _remove(stand_in)
+                _remove(local_folder)
                 (config,) = command.configs
-                stand_in = _stand_in_for_folder(config)
-                command = replace(command, configs=(replace(config, folder=str(stand_in or config.folder)),))
+                local_folder = _local_folder_for(config)
+                command = replace(command, configs=(replace(config, folder=str(local_folder or config.folder)),))
             local.send(command)
         for event in local.poll(_POLL_SECONDS):
             events.put(event)
-    _remove(stand_in)
+    _remove(local_folder)
     status = int(store.get("status"))
     store.add("left", 1)
     return status
 
 
-def _stand_in_for_folder(config: RankConfig) -> Path | None:
-    """A node that cannot see the leader's folder gets one of its own, the same for all of its ranks."""
+def _local_folder_for(config: RankConfig) -> Path | None:
+    """A folder for this node's ranks, if the node cannot see the leader's."""
     if Path(config.folder).is_dir():
         return None
     digest = hashlib.sha256(repr((config.folder, config.store)).encode()).hexdigest()[:16]

@@ -35,7 +35,7 @@ def set_environment(environment: Mapping[str, str]) -> None:
 
 
 class ReadVariables:
-    """Notes the value of each variable when Python code first reads it, until `stop`."""
+    """A record of each variable that Python code reads, with its value at the first read, until `stop`."""
 
     def __init__(self) -> None:
         self.at_start = dict(os.environ)
@@ -47,7 +47,7 @@ class ReadVariables:
         # A copy of the environment, as for a child process, looks up each name in order. It depends on none of them.
         copying: deque[str] = deque()
 
-        def noting(environment: Any, name: str) -> Any:
+        def recording_getitem(environment: Any, name: str) -> Any:
             if copying and copying[0] == name:
                 copying.popleft()
             elif environment is os.environ and isinstance(name, str) and name not in self.read:
@@ -55,12 +55,12 @@ class ReadVariables:
                 self.read[name] = look_up(environment, name)
             return look_up(environment, name)
 
-        def listing(environment: Any) -> Iterator[str]:
+        def recording_iter(environment: Any) -> Iterator[str]:
             copying.clear()
             copying.extend(iterate(environment))
             return iter(list(copying))
 
-        _Environment.__getitem__, _Environment.__iter__ = noting, listing
+        _Environment.__getitem__, _Environment.__iter__ = recording_getitem, recording_iter
 
     def stop(self) -> None:
         _Environment.__getitem__, _Environment.__iter__ = self._originals

@@ -138,7 +138,7 @@ class Adopter:
         options = {"seed": self.seed, "spawn": self.config.getoption("ranks_spawn"), "imports": imports}
         pool = self.controller.pool
         try:
-            with pool.job(task, len(calls), folder, timeout, warm, live, describes_seat=False, **options) as supervisor:
+            with pool.job(task, len(calls), folder, timeout, warm, live, adopted=True, **options) as supervisor:
                 yield supervisor
         finally:
             if live:

@@ -64,7 +64,7 @@ class _Ranks:
             process.exitcode = 0
         if self.job_result is None:
             self._send("")
-            self.job_result = self.supervisor.conclude()
+            self.job_result = self.supervisor.finish()
             self.stack.close()
             if error := self.adopter.attach_output(self.logs, self.job_result):
                 raise error
