@@ -9,6 +9,7 @@ import pytest
 
 from rankwise.plugin import marker
 from rankwise.plugin.fixtures import device, mesh, rank, shared_tmp_path, world_size
+from rankwise.plugin.workers import is_distributing
 from rankwise.ranks.machine import BACKEND_CHOICES
 from rankwise.records.errors import UsageError
 
@@ -44,13 +45,13 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     from rankwise.plugin.adopt import without_gpus
 
     try:
-        results.mark_start(early_config)
+        results.write_placeholder(early_config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     if without_gpus.is_asked_for(early_config.known_args_namespace):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch's helpers choose the device by what they see.
         without_gpus.install()
-    controller.note_startup(early_config)
+    controller.record_startup(early_config)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -68,8 +69,13 @@ def pytest_configure(config: pytest.Config) -> None:
         _refuse_misread_paths(config)
         _refuse_parallel_rewrites(config)
         # Later plugins are asked first, and reruns of disabled tests must come before the controller.
-        for part in (controller, results, disabled):
-            part.install(config)
+        installed = controller.install(config)
+        if config.getoption("ranks_adopt"):
+            from rankwise.plugin.adopt import adopter
+
+            adopter.install(config, installed)
+        results.install(config)
+        disabled.install(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -81,14 +87,16 @@ def _refuse_empty_values(config: pytest.Config) -> None:
 
 
 def _refuse_parallel_rewrites(config: pytest.Config) -> None:
-    """expecttest edits a file by line numbers, and allows only for the edits of its own process."""
-    distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
-    if distributes and os.environ.get("EXPECTTEST_ACCEPT"):
+    """Refuse EXPECTTEST_ACCEPT under xdist: expecttest edits by line number, and knows only its own edits."""
+    if is_distributing(config) and os.environ.get("EXPECTTEST_ACCEPT"):
         raise UsageError("EXPECTTEST_ACCEPT cannot be used with -n: workers would spoil each other's edits; use -n 0")
 
 
 def _refuse_misread_paths(config: pytest.Config) -> None:
-    """pytest picks its rootdir before it knows these options, and takes a separate word that exists for a test path."""
+    """Refuse `--option FILE` if pytest has taken FILE for a test path, and moved its rootdir for that.
+
+    pytest picks its rootdir before it knows these options.
+    """
     start = config.invocation_params.dir
     for option in ("--ranks-results", "--ranks-disabled"):
         value = config.getoption(option)

@@ -14,13 +14,20 @@ import pytest
 from rankwise.plugin import private
 from rankwise.plugin.early_start import EarlyStart
 from rankwise.plugin.imports import ImportWatcher, import_state_of
-from rankwise.plugin.in_rank import Expectation, RunItem, Warned
-from rankwise.plugin.marker import COLLECTED_AS, RANK_CONTEXT, RanksSpec, read_spec, refuse_torchs_harness, torchs_base
+from rankwise.plugin.in_rank import Expectation, RunItem, SerializedWarning
+from rankwise.plugin.marker import (
+    COLLECTED_AS,
+    RANK_CONTEXT,
+    RanksSpec,
+    read_spec,
+    refuse_torch_base_class,
+    torch_base_class,
+)
 from rankwise.plugin.merge import Merger
-from rankwise.plugin.needs import parts_to_warm
 from rankwise.plugin.rank_session import PytestEntry
 from rankwise.plugin.reruns import run_with_reruns
-from rankwise.plugin.workers import SHARED, XdistLeader, leave_for_leader
+from rankwise.plugin.warm_up import parts_to_warm
+from rankwise.plugin.workers import SHARED, XdistLeader, is_distributing, send_to_leader
 from rankwise.ranks.host import this_startup
 from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.machine import BackendPolicy, usable_cores
@@ -32,23 +39,24 @@ from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import UsageError
 
 STARTUP = pytest.StashKey[Startup]()
-_NEW_BECAUSE = "rankwise_new_because"
+_SPAWN_REASON = "rankwise_spawn_reason"
 _LAUNCH = pytest.StashKey[TorchrunLaunch | None]()
 
 
-def note_startup(config: pytest.Config) -> None:
-    """Before any of the project's code has run in this process."""
+def record_startup(config: pytest.Config) -> None:
+    """Record this process's `Startup`. This must come before any of the project's code runs in it."""
     config.stash[_LAUNCH] = TorchrunLaunch.from_environment()
     arguments = (f"--rootdir={config.rootpath}", *map(str, config.invocation_params.args))
     config.stash[STARTUP] = this_startup(PytestEntry(arguments))
     config.pluginmanager.register(ImportWatcher(), "rankwise-imports")
 
 
-def install(config: pytest.Config) -> None:
+def install(config: pytest.Config) -> "Controller":
+    """Register the plugins that run marked tests on ranks."""
     if STARTUP not in config.stash:  # A `conftest.py` has loaded this plugin.
-        note_startup(config)
+        record_startup(config)
     launch = config.stash[_LAUNCH]
-    distributes = bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
+    distributes = is_distributing(config)
     if launch and distributes:
         raise pytest.UsageError("-n cannot be used under torchrun: the launcher already places the processes")
     if distributes and not hasattr(config, "workerinput"):
@@ -62,21 +70,20 @@ def install(config: pytest.Config) -> None:
     # Under xdist, the workers' imports already take the cores.
     if not (launch or distributes or controller.shared or config.option.collectonly or config.getoption("ranks_spawn")):
         config.pluginmanager.register(EarlyStart(config, controller.pool, controller.run_seed), "rankwise-early-start")
-    if config.getoption("ranks_adopt"):
-        from rankwise.plugin.adopt.adopter import Adopter
-
-        if launch:
-            raise pytest.UsageError("--ranks-adopt cannot be used under torchrun: those classes start their own ranks")
-        config.pluginmanager.register(Adopter(config, controller), "rankwise-adopter")
+    return controller
 
 
 def live_output(config: pytest.Config) -> LinePrefixer | None:
+    """A printer of the ranks' output, if pytest is not to capture it."""
     shows_output = config.getoption("capture") in ("no", "tee-sys") or config.getoption("setupshow")
     return LinePrefixer() if shows_output else None
 
 
-def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) -> dict[str, Any]:
-    """Attributes for a report, which survive the trip from an xdist worker. The first is for the results file."""
+def report_attributes(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) -> dict[str, Any]:
+    """The attributes that a test's reports get from its ranks. `rankwise` holds fields of the results file.
+
+    They are plain data, so they survive the trip from an xdist worker.
+    """
     for_results = {
         "rerun": rerun,
         "torch_paths": sorted({log.torch_path for log in logs if log.torch_path}),
@@ -85,10 +92,11 @@ def rank_facts(logs: Sequence[RankLog], rerun: str, failing_rank: int | None) ->
         "failing_rank": failing_rank,
         "collectives_on": sorted({backend for log in logs for backend in log.comm_log.backends}),
     }
-    return {"rankwise": for_results, _NEW_BECAUSE: next((log.spawn_reason for log in logs if log.spawn_reason), None)}
+    return {"rankwise": for_results, _SPAWN_REASON: next((log.spawn_reason for log in logs if log.spawn_reason), None)}
 
 
 def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
+    """The pytest command that runs this one test again."""
     config = item.config
     name = item.stash.get(COLLECTED_AS, item.nodeid).partition("::")[2]
     target = f"{os.path.relpath(item.path, config.invocation_params.dir)}::{name}"
@@ -106,6 +114,8 @@ def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
 
 
 class Controller:
+    """The plugin that takes over pytest's protocol for marked tests, and runs each as one job."""
+
     def __init__(self, config: pytest.Config, launch: TorchrunLaunch | None) -> None:
         self.config = config
         self.launch = launch
@@ -117,6 +127,7 @@ class Controller:
         self.run_seed = new_run_seed(usable_cores()) if self.given_seed is None else self.given_seed
         self.header: str | None = None
         self.refusal: str | None = None
+        # The text of each inline expectation that was rewritten, by file and line.
         self.accepted: dict[tuple[str, int], str] = {}
 
     @pytest.hookimpl(tryfirst=True)
@@ -125,26 +136,28 @@ class Controller:
             sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
             if sizes or self.launch:
                 self.header = f"rankwise: {self.pool.describe(sizes or [1], self.config.getoption('ranks_spawn'))}"
-            elif not (self.config.getoption("ranks_adopt") and any(map(torchs_base, session.items))):
+            elif not (self.config.getoption("ranks_adopt") and any(map(torch_base_class, session.items))):
                 self.pool.close()
         except UsageError as error:
             if not self.shared:
                 raise pytest.UsageError(str(error)) from None
             self.refusal = str(error)
         if self.shared:
-            leave_for_leader(self.shared, self.header, self.refusal)
+            send_to_leader(self.shared, self.header, self.refusal)
 
     def new_seed(self) -> int:
         return new_job_seed(self.run_seed) if self.given_seed is None else self.given_seed
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         passed = terminalreporter.stats.get("passed", ())
-        facts = [getattr(report, "rankwise", {}) for report in passed]
-        if count := sum(fact.get("backend") == "nccl" and fact["collectives_on"] == ["gloo"] for fact in facts):
+        attributes = [getattr(report, "rankwise", {}) for report in passed]
+        only_gloo = sum(each.get("backend") == "nccl" and each["collectives_on"] == ["gloo"] for each in attributes)
+        if only_gloo:
             terminalreporter.write_line(
-                f"rankwise: {count} of the passed tests had NCCL, but sent only CPU tensors, which go over Gloo"
+                f"rankwise: {only_gloo} of the passed tests had NCCL, but sent only CPU tensors, which go over Gloo"
             )
-        for why, count in Counter(filter(None, (getattr(report, _NEW_BECAUSE, None) for report in passed))).items():
+        spawn_reasons = (getattr(report, _SPAWN_REASON, None) for report in passed)
+        for why, count in Counter(filter(None, spawn_reasons)).items():
             terminalreporter.write_line(f"rankwise: {count} passed tests needed new interpreters, which is slow: {why}")
 
     def pytest_report_collectionfinish(self) -> list[str]:
@@ -174,7 +187,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item) -> bool | None:
-        """The ranks report pytest-timeout's limit when they start on the test. Its signal here would end pytest."""
+        """Keep pytest-timeout's signal from ending pytest. The ranks report that limit when they start the test."""
         return self._runs_on_ranks(item) or None
 
     @pytest.hookimpl(tryfirst=True)
@@ -191,9 +204,9 @@ class Controller:
     def _try_once(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         reports = self._run(item)
         # Fixtures of earlier tests in this process may have been kept for this item's sake.
-        leftovers = pytest.CallInfo.from_call(lambda: private.tear_down_until(item, nextitem), "teardown")
-        if leftovers.excinfo and reports[-1].passed:
-            reports[-1] = pytest.TestReport.from_item_and_call(item, leftovers)
+        teardown = pytest.CallInfo.from_call(lambda: private.tear_down_until(item, nextitem), "teardown")
+        if teardown.excinfo and reports[-1].passed:
+            reports[-1] = pytest.TestReport.from_item_and_call(item, teardown)
         return reports
 
     def _run(self, item: pytest.Item) -> list[pytest.TestReport]:
@@ -204,8 +217,8 @@ class Controller:
             spec = read_spec(item)
             if self.refusal or not spec:
                 raise UsageError(self.refusal or "the ranks marker was added after collection")
-            refuse_torchs_harness(item)
-            job_result = self._start(item, spec, live, seed)
+            refuse_torch_base_class(item)
+            job_result = self._run_job(item, spec, live, seed)
         except UsageError as error:
             return _refused(item, str(error))
         finally:
@@ -215,27 +228,38 @@ class Controller:
         merger = Merger(item, job_result, rerun_command(item, seed), started)
         reports = merger.reports(with_output=self.config.getoption("capture") != "no")
         if (conflict := self._accept_expectations(job_result)) and reports[-2].passed:
-            reports[-2].outcome, reports[-2].longrepr = "failed", conflict
+            reports[-2].outcome = "failed"
+            reports[-2].longrepr = conflict
         for report in reports:
-            vars(report).update(rank_facts(job_result.logs, merger.rerun, merger.failing_rank))
+            vars(report).update(report_attributes(job_result.logs, merger.rerun, merger.failing_rank))
         return reports
 
-    def _start(self, item: pytest.Item, spec: RanksSpec, live: LinePrefixer | None, seed: int) -> JobResult:
+    def _run_job(self, item: pytest.Item, spec: RanksSpec, live: LinePrefixer | None, seed: int) -> JobResult:
         names = tuple(getattr(node, "originalname", node.name) for node in item.listchain())
         worker_input = getattr(self.config, "workerinput", None)
         call_id = item.callspec.id if hasattr(item, "callspec") else None
         nodeid = item.stash.get(COLLECTED_AS, item.nodeid)
         task = RunItem(nodeid, names, call_id, spec.shape, str(item.path), worker_input)
         folder = private.new_folder(self.config, "ranks")
-        options = {
-            "seed": seed,
-            "spawn": self.config.getoption("ranks_spawn") or spec.spawn,
-            "imports": import_state_of(item),
-        }
-        return self.pool.run(task, spec.shape.world_size, folder, spec.timeout, parts_to_warm(item), live, **options)
+        return self.pool.run(
+            task,
+            spec.shape.world_size,
+            folder,
+            spec.timeout,
+            warm=parts_to_warm(item),
+            on_output=live,
+            seed=seed,
+            spawn=self.config.getoption("ranks_spawn") or spec.spawn,
+            imports=import_state_of(item),
+        )
 
     def _pass_on_warnings(self, item: pytest.Item, job_result: JobResult) -> None:
-        warned = [note.data for log in job_result.logs for note in log.messages if isinstance(note, Warned)]
+        warned = [
+            message.data
+            for log in job_result.logs
+            for message in log.messages
+            if isinstance(message, SerializedWarning)
+        ]
         for data in {(w["message_str"], w["filename"], w["lineno"]): w for w in warned}.values():
             from xdist.workermanage import unserialize_warning_message
 
@@ -247,12 +271,12 @@ class Controller:
             item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
     def _accept_expectations(self, job_result: JobResult) -> str | None:
-        """Rewrite each inline expectation once. Returns a complaint if the ranks want different texts."""
+        """Rewrite each inline expectation once. Returns an error message if the ranks want different texts."""
         wanted: dict[tuple[str, int], dict[int, str]] = {}
         for log in job_result.logs:
-            for note in log.messages:
-                if isinstance(note, Expectation):
-                    wanted.setdefault((note.path, note.line), {})[log.rank] = note.actual
+            for message in log.messages:
+                if isinstance(message, Expectation):
+                    wanted.setdefault((message.path, message.line), {})[log.rank] = message.actual
         for (path, line), texts in wanted.items():
             import expecttest
 
@@ -266,6 +290,7 @@ class Controller:
 
 
 def _refused(item: pytest.Item, why: str) -> list[pytest.TestReport]:
+    """The reports of a test that could not be started."""
     return [
         pytest.TestReport(item.nodeid, item.location, {}, "failed", why, "setup"),
         pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "teardown"),

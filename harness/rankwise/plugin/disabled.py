@@ -22,23 +22,27 @@ def install(config: pytest.Config) -> None:
     if reruns is not None and (not path or reruns < 1):
         raise UsageError("--ranks-rerun-disabled needs --ranks-disabled FILE, and --ranks-reruns of at least 1")
     if path:
-        entries, complaints = read_list(config.invocation_params.dir / path)
-        config.pluginmanager.register(Disabler(entries, complaints, reruns), "rankwise-disabled")
+        entries, warnings = read_list(config.invocation_params.dir / path)
+        config.pluginmanager.register(Disabler(entries, warnings, reruns), "rankwise-disabled")
 
 
 class Disabler:
-    def __init__(self, entries: list[Entry], complaints: list[str], reruns: int | None) -> None:
-        self.complaints, self.reruns = complaints, reruns
+    """The plugin that skips the tests on the disabled list or, with `reruns`, runs only those, repeatedly."""
+
+    def __init__(self, entries: list[Entry], warnings: list[str], reruns: int | None) -> None:
+        self.warnings = warnings
+        self.reruns = reruns
         self.by_name: dict[str, list[Entry]] = {}
         for entry in entries:
             self.by_name.setdefault(entry.test.partition("[")[0].casefold(), []).append(entry)
         self.unmatched = {entry.key for entry in entries}
-        self.here = platforms_here(os.environ, version("torch"))
+        self.platforms = platforms_here(os.environ, version("torch"))
         self.reenabled = reenabled_issues(os.environ)
+        self.reenables_all = "*" in os.environ.get("REENABLED_ISSUES", "")
         self.disabled: set[pytest.Item] = set()
         self.repeating = False
-        self.tallies: dict[str, Counter[str]] = {}
-        self.current: dict[str, set[str]] = {}
+        self.outcome_counts: dict[str, Counter[str]] = {}
+        self.phase_outcomes: dict[str, set[str]] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         cls = getattr(getattr(item, "cls", None), "__name__", "")
@@ -46,14 +50,11 @@ class Disabler:
             if not entry.covers(item.name, cls):
                 continue
             self.unmatched.discard(entry.key)
-            if not entry.applies(self.here):
+            if not entry.applies(self.platforms):
                 continue
             self.disabled.add(item)
-            if (
-                not self.reruns
-                and entry.number not in self.reenabled
-                and "*" not in os.environ.get("REENABLED_ISSUES", "")
-            ):
+            is_reenabled = self.reenables_all or entry.number in self.reenabled
+            if not (self.reruns or is_reenabled):
                 item.add_marker(pytest.mark.skip(reason=DISABLED_REASON + (entry.url or entry.key)), append=False)
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -78,12 +79,14 @@ class Disabler:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        seen = self.current.setdefault(report.nodeid, set())
-        plain = report.outcome in ("passed", "skipped") and not (report.skipped and hasattr(report, "wasxfail"))
-        seen.add(report.outcome if plain else "failed")
+        seen = self.phase_outcomes.setdefault(report.nodeid, set())
+        is_pass_or_skip = report.outcome in ("passed", "skipped") and not (
+            report.skipped and hasattr(report, "wasxfail")
+        )
+        seen.add(report.outcome if is_pass_or_skip else "failed")
         if report.when not in ("setup", "call"):
             outcome = next(name for name in ("failed", "skipped", "passed") if name in seen)
-            self.tallies.setdefault(report.nodeid, Counter())[outcome] += 1
+            self.outcome_counts.setdefault(report.nodeid, Counter())[outcome] += 1
             seen.clear()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -91,15 +94,15 @@ class Disabler:
             session.exitstatus = pytest.ExitCode.OK
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = [*self.complaints, *(f"{key} matches no collected test" for key in sorted(self.unmatched))]
+        lines = [*self.warnings, *(f"{key} matches no collected test" for key in sorted(self.unmatched))]
         shown = len(lines) if terminalreporter.config.option.collectonly else _SHOWN
         if len(lines) > shown:
             lines = [*lines[:shown], f"and {len(lines) - shown} more"]
         for line in lines:
             terminalreporter.write_line(PREFIX + line, yellow=True)
-        for test, tally in self.tallies.items() if self.reruns else ():
-            if tally["failed"]:
-                state = "flaky" if tally["passed"] else "still failing"
+        for test, counts in self.outcome_counts.items() if self.reruns else ():
+            if counts["failed"]:
+                state = "flaky" if counts["passed"] else "still failing"
             else:
-                state = "skipped" if tally["skipped"] else "ready to enable"
-            terminalreporter.write_line(f"{state}: {test} ({tally['passed']} of {tally.total()} passed)")
+                state = "skipped" if counts["skipped"] else "ready to enable"
+            terminalreporter.write_line(f"{state}: {test} ({counts['passed']} of {counts.total()} passed)")

@@ -5,20 +5,18 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from rankwise.plugin.marker import RANK_CONTEXT
+from rankwise.ranks.rank_context import RankContext
 from rankwise.records.mesh import MeshShape
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
 
-    from rankwise.ranks.rank_context import RankContext
-
 SHAPE = pytest.StashKey[MeshShape]()
 
 
-def _rank_context(request: pytest.FixtureRequest) -> "RankContext":
-    from rankwise.plugin.marker import RANK_CONTEXT
-
+def _rank_context(request: pytest.FixtureRequest) -> RankContext:
     if RANK_CONTEXT not in request.config.stash:
         pytest.fail(f"the fixture {request.fixturename!r} needs @pytest.mark.ranks on the test", pytrace=False)
     return request.config.stash[RANK_CONTEXT]

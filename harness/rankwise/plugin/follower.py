@@ -8,6 +8,7 @@ from rankwise.plugin.private import redirect_terminal
 
 
 def silence(config: pytest.Config) -> None:
+    """Switch off this process's terminal output, reports and cache."""
     manager = config.pluginmanager
     # `basetemp` is emptied on first use, and a cache entry would overwrite the first process's.
     vars(config.option).update(xmlpath=None, basetemp=None, ranks_results=None, ranks_resume=False)

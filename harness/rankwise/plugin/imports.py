@@ -20,14 +20,18 @@ _IMPORT_STATE = pytest.StashKey[ImportState]()
 
 
 class ImportWatcher:
-    """A test's ranks get the variables that a `conftest.py` or its own module has set, and no other module's."""
+    """The plugin that records what collecting each module does to the environment and to `sys.path`.
+
+    A test's ranks get the variables that a `conftest.py` or its own module has set, and no other module's.
+    """
 
     def __init__(self) -> None:
         self._shared: dict[str, str | None] = {}
         self._last_seen = dict(os.environ)
 
     def _take_changes(self) -> dict[str, str | None]:
-        before, self._last_seen = self._last_seen, dict(os.environ)
+        before = self._last_seen
+        self._last_seen = dict(os.environ)
         return changes_between(before, self._last_seen)
 
     @pytest.hookimpl(wrapper=True)
@@ -43,6 +47,7 @@ class ImportWatcher:
 
 
 def import_state_of(item: pytest.Item, with_conftests: bool = True) -> ImportState:
+    """The variables, path and libraries that a test's ranks start with."""
     module = item.getparent(pytest.Module)
     if module is None:
         return ImportState()
@@ -55,11 +60,15 @@ def import_state_of(item: pytest.Item, with_conftests: bool = True) -> ImportSta
 
 @functools.cache
 def _libraries_of(*modules: ModuleType) -> dict[str, str | None]:
-    """Those that the modules import, directly or through the project's other modules. One that is missed costs time."""
+    """The libraries that these modules import, directly or through the project's other modules, with their files.
+
+    One that is missed only costs time.
+    """
     # A test may itself be installed, and its package is then no library to it.
     own_packages = {module.__name__.partition(".")[0] for module in modules} - {"torch"}
     found: dict[str, str | None] = {"torch": sys.modules["torch"].__file__}
-    seen, waiting = {module.__name__ for module in modules}, list(modules)
+    seen = {module.__name__ for module in modules}
+    waiting = list(modules)
     for importer in waiting:
         for name in _imported_by(importer):
             if name not in seen and (module := sys.modules.get(name)):
@@ -74,6 +83,7 @@ def _libraries_of(*modules: ModuleType) -> dict[str, str | None]:
 
 @functools.cache
 def _imported_by(module: ModuleType) -> list[str]:
+    """The names of the modules that a module may have imported."""
     try:
         tree = ast.parse(Path(module.__file__ or "").read_bytes())
     except (AttributeError, OSError, SyntaxError, ValueError):
@@ -89,6 +99,7 @@ def _imported_by(module: ModuleType) -> list[str]:
 
 
 def _named_in(node: ast.AST, package: str) -> Iterator[str]:
+    """The modules and names in the import statements that run when a module is imported."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.Import):
             yield from (alias.name for alias in child.names)

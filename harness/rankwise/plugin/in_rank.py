@@ -11,8 +11,8 @@ import pytest
 
 from rankwise.internals.startup import hide_structured_trace
 from rankwise.plugin import private
-from rankwise.plugin.examples import keep_in_step
 from rankwise.plugin.fixtures import SHAPE
+from rankwise.plugin.hypothesis_sync import synchronise_examples
 from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.reruns import ERROR
 from rankwise.ranks.rank_context import RankContext
@@ -25,7 +25,7 @@ SIGNATURE = "rankwise_signature"
 # pytest walks a file's syntax tree for each frame that it shows: seconds on every rank, for a stack overflow.
 _MOST_FRAMES_WITH_SOURCE = 500
 
-# In a rank only the relay hears these; the terminal, JUnit XML and xdist hear the controller's merged version.
+# In a rank only the relay gets these calls. The terminal, JUnit XML and xdist get the controller's merged version.
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
     "pytest_runtest_logreport",
@@ -37,12 +37,16 @@ _REPORTING_HOOKS = (
 
 
 @dataclass(frozen=True)
-class Reported:
+class SerializedReport:
+    """One of a rank's test reports, on its way to the controller."""
+
     data: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Warned:
+class SerializedWarning:
+    """One of a rank's warnings, on its way to the controller."""
+
     data: dict[str, Any]
 
 
@@ -57,7 +61,7 @@ class Expectation:
 
 @dataclass(frozen=True)
 class RunItem:
-    """The task of a test's ranks, which `rank_session` collects and hands back."""
+    """The task of a marked test's ranks. `rank_session` collects the item that it names, and calls it with that."""
 
     nodeid: str
     # The names of its classes and its function.
@@ -71,17 +75,21 @@ class RunItem:
 
     def __call__(self, context: RankContext, item: pytest.Item) -> None:
         config = item.config
-        config.stash[RANK_CONTEXT], config.stash[SHAPE] = context, self.shape
-        _take_over(config, context)
+        config.stash[RANK_CONTEXT] = context
+        config.stash[SHAPE] = self.shape
+        _redirect_reports(config, context)
         context.init_process_group()
         hide_structured_trace()
-        keep_in_step(item, context.seed)
+        synchronise_examples(item, context.seed)
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
 
 class _Relay:
+    """The plugin in a rank that runs the test once, and sends its reports to the controller."""
+
     def __init__(self, config: pytest.Config, context: RankContext) -> None:
-        self.config, self.context = config, context
+        self.config = config
+        self.context = context
         self.called = False
 
     @pytest.hookimpl(tryfirst=True)
@@ -111,14 +119,15 @@ class _Relay:
         return True
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        reported = Reported(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
+        reported = SerializedReport(self.config.hook.pytest_report_to_serializable(config=self.config, report=report))
         self.context.send(reported)
         if is_subtest(report):
             return
-        if (report.failed and not passed_unexpectedly(report)) or (report.skipped and hasattr(report, "wasxfail")):
+        is_xfail = report.skipped and hasattr(report, "wasxfail")
+        if is_xfail or (report.failed and not passed_unexpectedly(report)):
             crash = getattr(report.longrepr, "reprcrash", None)
             summary = crash.message if crash else report.longreprtext or str(getattr(report, "wasxfail", ""))
-            self.context.fail(summary, at=report.stop, payload=report.when, expected=report.skipped)
+            self.context.fail(summary, at=report.stop, payload=report.when, expected=is_xfail)
         elif report.skipped:
             self.context.mark_skipped()
 
@@ -127,7 +136,7 @@ class _Relay:
         if when == "runtest":
             from xdist.remote import serialize_warning_message
 
-            self.context.send(Warned(serialize_warning_message(warning_message)))
+            self.context.send(SerializedWarning(serialize_warning_message(warning_message)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
@@ -136,7 +145,8 @@ class _Relay:
         report = yield
         # Values that are not plain data could not be sent.
         report.user_properties = [(name, _plain(value)) for name, value in report.user_properties]
-        if isinstance(verdict := getattr(call.excinfo and call.excinfo.value, "verdict", None), Verdict):
+        verdict = getattr(call.excinfo.value, "verdict", None) if call.excinfo else None
+        if isinstance(verdict, Verdict):
             vars(report)[SIGNATURE] = verdict_signature(verdict)
         if call.excinfo and report.failed:
             vars(report)[ERROR] = call.excinfo.typename, call.excinfo.exconly().partition(": ")[2]
@@ -164,7 +174,7 @@ def _plain(value: object) -> object:
     return value if value is None or type(value) in (str, int, float, bool) else str(value)
 
 
-def _take_over(config: pytest.Config, context: RankContext) -> None:
+def _redirect_reports(config: pytest.Config, context: RankContext) -> None:
     """Send the reports to the controller alone, and keep out of its temporary folders."""
     private.unhook(config, _REPORTING_HOOKS)
     config.pluginmanager.register(_Relay(config, context))
@@ -176,6 +186,7 @@ def _take_over(config: pytest.Config, context: RankContext) -> None:
 
 
 def _forward_expectations(context: RankContext) -> None:
+    """Have expecttest send each new text to the controller, which alone rewrites files."""
     import expecttest
 
     def forward(pos: expecttest.PositionInfo, actual: str, debug_suffix: str) -> None:

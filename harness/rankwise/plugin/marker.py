@@ -17,12 +17,14 @@ RANK_SESSION = "rankwise-rank-session"
 RANK_CONTEXT = pytest.StashKey[RankContext]()
 # The node id as collected; xdist's loadgroup changes it later.
 COLLECTED_AS = pytest.StashKey[str]()
-TORCHS_HARNESS = "torch.testing._internal.common_distributed"
+TORCH_HARNESS = "torch.testing._internal.common_distributed"
 _STARTS_OWN_RANKS = ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiThreadedTestCase")
 
 
 @dataclass(frozen=True)
 class RanksSpec:
+    """What a test's marker asks for."""
+
     shape: MeshShape
     timeout: float
     # Whether each rank imports its libraries itself too.
@@ -30,7 +32,10 @@ class RanksSpec:
 
 
 def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
-    """pytest's own order puts a function's marks before its parameter's, and a base class's before a subclass's."""
+    """The `ranks` mark that applies: a parameter's before the function's, and a subclass's before its base's.
+
+    pytest's own `get_closest_marker` has both the other way round.
+    """
     marks = list(item.callspec.marks) if hasattr(item, "callspec") else []
     for node in item.iter_parents():
         for cls in node.obj.__mro__ if isinstance(node, pytest.Class) else ():
@@ -40,15 +45,15 @@ def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
     return next((mark for mark in marks if mark.name == "ranks"), None)
 
 
-def torchs_base(item: pytest.Item) -> str | None:
-    """The name of the class of torch's harness from which the test's class derives."""
+def torch_base_class(item: pytest.Item) -> str | None:
+    """The name of torch's multi-process test class from which the test's class derives, if it does."""
     bases = getattr(getattr(item, "cls", None), "__mro__", ())
-    return next((b.__name__ for b in bases if b.__module__ == TORCHS_HARNESS and b.__name__ in _STARTS_OWN_RANKS), None)
+    return next((b.__name__ for b in bases if b.__module__ == TORCH_HARNESS and b.__name__ in _STARTS_OWN_RANKS), None)
 
 
-def refuse_torchs_harness(item: pytest.Item) -> None:
-    """Those classes replace each test with a wait for processes or threads of their own."""
-    if base := torchs_base(item):
+def refuse_torch_base_class(item: pytest.Item) -> None:
+    """Refuse a marker on such a class. It replaces each test with a wait for processes or threads of its own."""
+    if base := torch_base_class(item):
         raise UsageError(
             f"this class derives from torch's {base}, which starts ranks of its own, so the test's body would not run"
             " on the marker's. Remove the ranks marker and pass --ranks-adopt; or derive from unittest.TestCase or"
@@ -57,6 +62,7 @@ def refuse_torchs_harness(item: pytest.Item) -> None:
 
 
 def read_spec(item: pytest.Item) -> RanksSpec | None:
+    """Check and read a test's marker. None if it has none."""
     mark = _closest_marker(item)
     if mark is None:
         return None
@@ -79,6 +85,8 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
 
 
 class MarkerReader:
+    """The plugin that makes a bad marker a collection error, and keeps a marked test from running without ranks."""
+
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pytest
 
-from rankwise.plugin.in_rank import Reported, is_subtest
+from rankwise.plugin.in_rank import SerializedReport, is_subtest
 from rankwise.ranks.job_result import JobResult, RankFailure
 from rankwise.records.mesh import name_ranks
 
@@ -15,14 +15,19 @@ PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 
 
 class Merger:
+    """Makes the reports of one test out of one job's result."""
+
     def __init__(self, item: pytest.Item, job_result: JobResult, rerun: str, started: float) -> None:
-        self.item, self.job_result, self.rerun, self.started = item, job_result, rerun, started
+        self.item = item
+        self.job_result = job_result
+        self.rerun = rerun
+        self.started = started
         config = item.config
         self.received: list[tuple[int, pytest.TestReport]] = [
-            (log.rank, config.hook.pytest_report_from_serializable(config=config, data=note.data))
+            (log.rank, config.hook.pytest_report_from_serializable(config=config, data=message.data))
             for log in job_result.logs
-            for note in log.messages
-            if isinstance(note, Reported)
+            for message in log.messages
+            if isinstance(message, SerializedReport)
         ]
         self.phases = {(rank, r.when): r for rank, r in self.received if not is_subtest(r)}
         self.skips = {
@@ -34,30 +39,33 @@ class Merger:
         self.last_phase: Phase = "setup" if config.getoption("setuponly") else "call"
 
     def reports(self, with_output: bool) -> list[pytest.TestReport]:
-        """Setup, call (unless setup ended the test) and teardown, with any subtests before the call."""
+        """The reports of setup, any subtests, the call and teardown. There is no call if setup ended the test."""
         failures = self.job_result.failures
-        tearing_down = [f for f in failures if f.payload == "teardown" and not f.consequence]
-        tearing_down.sort(key=lambda failure: failure.expected)
-        earlier = [f for f in failures if f not in tearing_down]
-        if tearing_down and self._all_reported(self.last_phase):
+        in_teardown = [f for f in failures if f.payload == "teardown" and not f.consequence]
+        in_teardown.sort(key=lambda failure: failure.expected)
+        earlier = [f for f in failures if f not in in_teardown]
+        if in_teardown and self._all_reported(self.last_phase):
             earlier = [f for f in earlier if not f.consequence]
-        decisive = self._decide(earlier)
-        reports = [decisive] if decisive.when == "setup" else [self._passed("setup"), *self._subtests(), decisive]
-        reports.append(self._blame(tearing_down[0]) if tearing_down else self._passed("teardown"))
-        if decisive.passed and any(report.failed for report in reports[1:-2]):
+        main_report = self._decide(earlier)
+        reports = (
+            [main_report] if main_report.when == "setup" else [self._passed("setup"), *self._subtests(), main_report]
+        )
+        reports.append(self._report_of(in_teardown[0]) if in_teardown else self._passed("teardown"))
+        if main_report.passed and any(report.failed for report in reports[1:-2]):
             # unittest's subTest leaves the test itself passed.
-            self._fail(decisive, "a subtest failed")
+            self._fail(main_report, "a subtest failed")
         sections = list(self._sections(with_output))
         for report in reports:
             report.nodeid = self.item.nodeid
-            report.sections = sections if report is decisive or report is reports[-1] else []
+            report.sections = sections if report is main_report or report is reports[-1] else []
         return reports
 
     def _decide(self, failures: list[RankFailure]) -> pytest.TestReport:
+        """The report that gives the test its outcome. `failures` are those before teardown."""
         causes = [failure for failure in failures if not failure.consequence]
         unexpected = [failure for failure in causes if not failure.expected]
         if unexpected:
-            return self._blame(unexpected[0])
+            return self._report_of(unexpected[0])
         if self.skips:
             skipped = [report for (rank, _), report in self.phases.items() if rank in self.skips and report.skipped]
             if len(self.skips) == len(self.job_result.logs) and not failures:
@@ -68,7 +76,7 @@ class Merger:
         if causes:
             return self.phases[causes[0].rank, causes[0].payload]
         if failures:
-            return self._blame(failures[0])
+            return self._report_of(failures[0])
         if not self._all_reported(self.last_phase):
             return self._failed("call", "a rank did not run the test")
         for (rank, when), report in self.phases.items():
@@ -83,7 +91,8 @@ class Merger:
     def _all_reported(self, phase: Phase) -> bool:
         return all((log.rank, phase) in self.phases for log in self.job_result.logs)
 
-    def _blame(self, failure: RankFailure) -> pytest.TestReport:
+    def _report_of(self, failure: RankFailure) -> pytest.TestReport:
+        """The report of a failure, under its rank's name."""
         self.failing_rank = failure.rank
         who = f"rank {failure.rank}"
         report = self.phases.get((failure.rank, failure.payload))
@@ -95,12 +104,13 @@ class Merger:
         text: Any = report.longrepr
         if crash := getattr(text, "reprcrash", None):
             crash.message = f"{who}: {crash.message}"
-            text.addsection(f"{who} failed first", self._context(failure))
+            text.addsection(f"{who} failed first", self._footer(failure))
         else:
-            report.longrepr = f"{who}: {text}\n\n{self._context(failure)}"
+            report.longrepr = f"{who}: {text}\n\n{self._footer(failure)}"
         return report
 
-    def _context(self, cause: RankFailure | None) -> str:
+    def _footer(self, cause: RankFailure | None) -> str:
+        """What the other ranks did, and the command that runs the test again."""
         skips = [f"rank {rank}: skipped ({reason})" for rank, reason in self.skips.items()]
         return "\n".join([*skips, *self.job_result.secondary_failures(cause), f"rerun: {self.rerun}"])
 
@@ -114,7 +124,7 @@ class Merger:
     ) -> pytest.TestReport:
         vars(report).pop("wasxfail", None)
         report.outcome = "failed"
-        report.longrepr = "\n\n".join(filter(None, [headline, detail, self._context(cause)]))
+        report.longrepr = "\n\n".join(filter(None, [headline, detail, self._footer(cause)]))
         return report
 
     def _passed(self, when: Phase) -> pytest.TestReport:

@@ -15,12 +15,12 @@ from _pytest.unraisableexception import collect_unraisable, unraisable_exception
 
 
 def run_phases(item: pytest.Item) -> None:
-    """Setup, call and teardown, once, whichever plugin would have taken the protocol over."""
+    """Run setup, call and teardown once, whichever plugin would have taken the protocol over."""
     runtestprotocol(item, nextitem=None)
 
 
 def report_stray_exceptions(config: pytest.Config) -> None:
-    """What pytest does as it exits: warn of, or raise, the exceptions of finalizers and threads."""
+    """Warn of, or raise, the exceptions of finalizers and threads, as pytest does when it exits."""
     gc.collect()
     if unraisable_exceptions in config.stash:
         collect_unraisable(config)
@@ -29,6 +29,7 @@ def report_stray_exceptions(config: pytest.Config) -> None:
 
 
 def tear_down_until(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    """Tear down the fixtures that `nextitem` does not need."""
     item.session._setupstate.teardown_exact(nextitem)
 
 
@@ -43,6 +44,7 @@ def move_temporary_folders(config: pytest.Config, folder: Path) -> None:
 
 
 def unhook(config: pytest.Config, names: Iterable[str]) -> None:
+    """Remove every implementation of these hooks."""
     for name in names:
         hook = getattr(config.hook, name)
         for implementation in hook.get_hookimpls():
@@ -50,7 +52,10 @@ def unhook(config: pytest.Config, names: Iterable[str]) -> None:
 
 
 def skip_plugins_without_fixtures(config: pytest.Config) -> None:
-    """Searching every plugin for fixtures is half of what a rank's pytest does. A parent can do most of it once."""
+    """Keep pytest from searching the plugins that have no fixtures.
+
+    That search is half of what a rank's pytest does, and a parent can find those plugins once.
+    """
     modules = [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)]
     bare = {
         id(module)
@@ -70,6 +75,7 @@ def skip_plugins_without_fixtures(config: pytest.Config) -> None:
 
 
 def keep_one_call(metafunc: pytest.Metafunc, call_id: str | None) -> None:
+    """Drop all of a function's parameter sets but one."""
     metafunc._calls = [call for call in metafunc._calls if call.id == call_id]
 
 
@@ -80,7 +86,10 @@ def stop_rewriting_asserts(config: pytest.Config) -> None:
 
 
 def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO:
-    """Returns where it wrote before."""
-    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-        file, terminal._tw._file = terminal._tw._file, file
-    return file
+    """Send the terminal reporter's output to `file`. Returns where it went before."""
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    if terminal is None:
+        return file
+    previous: TextIO = terminal._tw._file
+    terminal._tw._file = file
+    return previous

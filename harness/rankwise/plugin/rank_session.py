@@ -19,14 +19,20 @@ from rankwise.ranks.rank_context import RankContext
 
 # The controller has acted on these. Again in a rank, they would start workers, or empty files and folders.
 _OPTIONS_IN_A_RANK = {
-    **{"numprocesses": 0, "looponfail": False, "pyargs": False, "capture": "no", "usepdb": False, "trace": False},
-    **{"cacheclear": False, "lf": False, "stepwise": False, "cov_append": True, "log_file_mode": "a", "debug": None},
-    **{"xmlpath": None, "htmlpath": None, "report_log": None, "clean_alluredir": False},
+    "capture": "no",
+    "log_file_mode": "a",
+    "cov_append": True,
+    "numprocesses": 0,
+    **dict.fromkeys(["looponfail", "pyargs", "usepdb", "trace", "lf", "stepwise"], False),
+    **dict.fromkeys(["cacheclear", "clean_alluredir"], False),
+    **dict.fromkeys(["debug", "xmlpath", "htmlpath", "report_log"], None),
 }
 
 
 @dataclass(frozen=True)
 class PytestEntry:
+    """The `Entry` of parents that a pytest run starts. It runs pytest with the controller's arguments."""
+
     arguments: tuple[str, ...]
 
     def __call__(self, become_rank: Callable[[], RankContext]) -> None:
@@ -41,6 +47,8 @@ class PytestEntry:
 
 
 class _RankSession:
+    """The plugin that forks the ranks in the midst of pytest's start, and has each run its one test."""
+
     def __init__(self, become_rank: Callable[[], RankContext]) -> None:
         self.__name__ = RANK_SESSION
         self.become_rank = become_rank
@@ -76,7 +84,7 @@ class _RankSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, name: str) -> list[Any] | None:
-        """The module's other tests are not worth collecting."""
+        """Collect none of the module's other tests."""
         return None if name in self.task.names else []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -13,7 +13,7 @@ ERROR = "rankwise_error"
 def run_with_reruns(
     item: pytest.Item, nextitem: pytest.Item | None, try_once: Callable[[], list[pytest.TestReport]]
 ) -> bool:
-    """False if that plugin is absent, or has no reruns for this test."""
+    """Run pytest-rerunfailures' protocol around `try_once`. False if it is absent, or has no reruns for this test."""
     manager = item.config.pluginmanager
     plugin = next((p for p in manager.get_plugins() if getattr(p, "__name__", "") == "pytest_rerunfailures"), None)
     if plugin is None:
@@ -31,7 +31,10 @@ def run_with_reruns(
 
 
 def _show_to(plugin: object, item: pytest.Item, report: Any) -> None:
-    """It reads `--only-rerun` and the like off each report as that is made, which happened in a rank."""
+    """Call that plugin's `pytest_runtest_makereport` for a report that was made in a rank.
+
+    There it applies `--only-rerun` and the like, for which it needs an exception of the right name and text.
+    """
 
     def replay() -> None:
         if report.failed:

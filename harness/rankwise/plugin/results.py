@@ -13,6 +13,7 @@ import pytest
 
 from rankwise.plugin.controller import rerun_command
 from rankwise.plugin.in_rank import SIGNATURE
+from rankwise.plugin.workers import is_distributing
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
 from rankwise.records.result_log import ResultLog
@@ -23,26 +24,32 @@ DISABLED_REASON = "on the disabled list: "
 _DONE = "rankwise_done"
 _LOG = pytest.StashKey[ResultLog]()
 # With these, pytest runs no test.
-_IDLE_OPTIONS = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+_NO_TEST_OPTIONS = ("collectonly", "help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
-def mark_start(config: pytest.Config) -> None:
-    """Before any `conftest.py` is imported, since a run that dies there must not leave the last one's pass standing."""
+def write_placeholder(config: pytest.Config) -> None:
+    """Write the results file's placeholder before any `conftest.py` is imported.
+
+    A run that dies there must not leave the last run's pass as the newest result.
+    """
     options = config.known_args_namespace
     is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
-    if options.ranks_results and not (is_follower or _is_xdist_worker() or _is_idle(options)):
+    if options.ranks_results and not (is_follower or _is_xdist_worker() or _runs_no_test(options)):
         config.stash[_LOG] = _open_log(config, options)
         config.stash[_LOG].write_placeholder()
 
 
 def _is_xdist_worker() -> bool:
-    """It has no `workerinput` yet, and its environment is also that of any pytest that its tests start."""
+    """Whether xdist started this process as a worker.
+
+    It has no `workerinput` yet, and xdist's variables are also set in any pytest that a worker's tests start.
+    """
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
     return "__channelexec__" in callers
 
 
-def _is_idle(options: argparse.Namespace) -> bool:
-    return any(getattr(options, name, None) for name in _IDLE_OPTIONS)
+def _runs_no_test(options: argparse.Namespace) -> bool:
+    return any(getattr(options, name, None) for name in _NO_TEST_OPTIONS)
 
 
 def _open_log(config: pytest.Config, options: argparse.Namespace) -> ResultLog:
@@ -53,13 +60,13 @@ def _open_log(config: pytest.Config, options: argparse.Namespace) -> ResultLog:
 
 
 def install(config: pytest.Config) -> None:
-    path, resume, shard = (config.getoption(f"ranks_{name}") for name in ("results", "resume", "shard"))
-    shard = shard and RunShard.parse(shard)
-    if resume and not path:
+    path = config.getoption("ranks_results")
+    shard = RunShard.parse(config.option.ranks_shard) if config.option.ranks_shard else None
+    if config.getoption("ranks_resume") and not path:
         raise UsageError("--ranks-resume needs --ranks-results FILE")
     # A worker takes the leader's list, since the file grows while workers collect.
     done = set(getattr(config, "workerinput", {}).get(_DONE, ()))
-    if path and not hasattr(config, "workerinput") and not _is_idle(config.option):
+    if path and not hasattr(config, "workerinput") and not _runs_no_test(config.option):
         log = config.stash.get(_LOG, None) or _open_log(config, config.option)
         log.select(_selection(config))
         recorder = Recorder(config, log)
@@ -80,6 +87,7 @@ def _selection(config: pytest.Config) -> object:
 
 
 def deselect(config: pytest.Config, items: list[pytest.Item], keep: Callable[[pytest.Item], bool]) -> None:
+    """Deselect the items for which `keep` is false."""
     kept: dict[bool, list[pytest.Item]] = {True: [], False: []}
     for item in items:
         kept[keep(item)].append(item)
@@ -89,18 +97,22 @@ def deselect(config: pytest.Config, items: list[pytest.Item], keep: Callable[[py
 
 
 class Selector:
-    """Runs wherever tests are collected and run."""
+    """The plugin that leaves out other shards' tests and those that are done. It is in every process that collects."""
 
     def __init__(self, shard: RunShard | None, done: set[str]) -> None:
-        self.shard, self.done = shard, done
+        self.shard = shard
+        self.done = done
         self.emptied = False
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         selected = bool(items)
-        deselect(config, items, lambda i: i.nodeid not in self.done and (not self.shard or self.shard.holds(i.nodeid)))
+        deselect(config, items, self._is_wanted)
         self.emptied = selected and not items
         getattr(config, "workeroutput", {})["rankwise_emptied"] = self.emptied
+
+    def _is_wanted(self, item: pytest.Item) -> bool:
+        return item.nodeid not in self.done and (not self.shard or self.shard.holds(item.nodeid))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -123,11 +135,12 @@ class Selector:
 
 
 class Recorder:
-    """Runs in the one process that hears every report."""
+    """The plugin that writes the results file. It is in the one process that gets every report."""
 
     def __init__(self, config: pytest.Config, log: ResultLog) -> None:
         self.log = log
         self.torch = log.torch
+        # The reports so far of each test that is running.
         self.open: dict[str, list[pytest.TestReport]] = {}
         self.broken_files: set[str] = set()
         self.ended: set[str] = set()
@@ -139,7 +152,7 @@ class Recorder:
         log.refuse_other_setups(lambda size: policy.choose(gpus, min(size, per_node))[0])
         # A worker takes a separate word that is a file for a test's path, so that file must wait for the workers.
         is_separate_word = config.getoption("ranks_results") in config.invocation_params.args
-        if config.getoption("tx", None) and is_separate_word and not log.had_results:
+        if is_distributing(config) and is_separate_word and not log.had_results:
             log.remove_placeholder()
         else:
             log.begin()
@@ -186,24 +199,25 @@ class Recorder:
         reports.clear()
 
     def _result(self, reports: list[pytest.TestReport]) -> Result:
-        whole = [report for report in reports if type(report) is pytest.TestReport]
+        """The result of one try of a test, from its reports."""
+        phases = [report for report in reports if type(report) is pytest.TestReport]
         failure = next((r for r in reports if r.failed or _is_repeated(r)), None)
-        telling = failure or next((r for r in whole if r.skipped), reports[-1])
-        outcome: str = "failed" if failure else telling.outcome
-        if failure and telling.when in ("setup", "teardown"):
+        main_report = failure or next((r for r in phases if r.skipped), reports[-1])
+        outcome: str = "failed" if failure else main_report.outcome
+        if failure and main_report.when in ("setup", "teardown"):
             outcome = "error"
-        elif telling.skipped and hasattr(telling, "wasxfail"):
+        elif main_report.skipped and hasattr(main_report, "wasxfail"):
             outcome = "xfailed"
-        message = _message(telling)
-        cause = getattr(telling, SIGNATURE, None) or signature(message)
+        message = _message(main_report)
+        cause = getattr(main_report, SIGNATURE, None) or signature(message)
         return Result(
-            telling.nodeid,
+            main_report.nodeid,
             outcome,
             self.torch,
             self.log.run,
-            seconds=round(sum(report.duration for report in whole), 3),
+            seconds=round(sum(report.duration for report in phases), 3),
             signature=cause if outcome in ("failed", "error", "xfailed") else None,
-            details={"reason": telling.wasxfail} if outcome == "xfailed" else None,
+            details={"reason": main_report.wasxfail} if outcome == "xfailed" else None,
             message=message,
             disabled=outcome == "skipped" and message.startswith(DISABLED_REASON),
             remaining=max(self.session.testscollected - len(self.ended), 0),
@@ -219,15 +233,17 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        is_ok = session.exitstatus == pytest.ExitCode.OK
+        found_no_test = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
         # After a run that found no test at all, older results must not stand as the newest.
-        if session.exitstatus == 0 or (session.exitstatus == 5 and not self.log.had_results):
+        if is_ok or (found_no_test and not self.log.had_results):
             self.log.close()
-        if session.exitstatus in (0, 5) and any(result.failed for result in self.log.earlier.values()):
+        if (is_ok or found_no_test) and any(result.failed for result in self.log.earlier.values()):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def _is_repeated(report: pytest.TestReport) -> bool:
-    """Plugins that try a failed test again give the failure an outcome of their own, such as `rerun`."""
+    """Whether a plugin will try the test again. Those give the failure an outcome of their own, such as `rerun`."""
     return report.outcome not in ("passed", "failed", "skipped")
 
 
@@ -239,5 +255,5 @@ def _message(report: pytest.TestReport) -> str:
 
 
 def _text(report: pytest.TestReport | pytest.CollectReport) -> str:
-    """Under xdist, `longreprtext` starts with a line that names the worker."""
+    """A report's text. `longreprtext` would under xdist start with a line that names the worker."""
     return str(report.longrepr or "").strip()

@@ -1,4 +1,4 @@
-"""What xdist's leading process and its workers share: leases, a keepalive, and the line that names the backend."""
+"""What xdist's leading process and its workers share: a folder for leases, and the line that names the backend."""
 
 import contextlib
 import json
@@ -12,16 +12,24 @@ from rankwise.ranks.leases import hold_keepalive
 from rankwise.ranks.pool import KEEPALIVE
 from rankwise.system.atomic import write_atomically
 
+# The key in `workerinput` of the folder that they share.
 SHARED = "rankwise_shared"
 _NOTICE = "notice.json"
 
 
-def leave_for_leader(shared: Path, header: str | None, refusal: str | None) -> None:
-    """In a worker: only workers collect, so only they know the backend."""
+def is_distributing(config: pytest.Config) -> bool:
+    """Whether xdist hands this run's tests to workers."""
+    return bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
+
+
+def send_to_leader(shared: Path, header: str | None, refusal: str | None) -> None:
+    """Give the leader the line that names the backend, or a usage error. Only workers collect, so only they know."""
     write_atomically(shared / _NOTICE, json.dumps([header, refusal]))
 
 
 class XdistLeader:
+    """The plugin in xdist's leading process. It owns the shared folder, and holds the lock that keeps ranks alive."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         folder = tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True)

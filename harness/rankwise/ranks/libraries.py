@@ -13,12 +13,12 @@ from rankwise.ranks.protocol import ImportState, Job, Startup
 from rankwise.ranks.variables import ReadVariables, changes_between, set_environment, with_changes
 
 # Its import changes torch: it freezes the backends' flags, for one. So it counts as a package apart.
-_TORCHS_TEST_HELPERS = "torch.testing._internal.common_utils"
+_TORCH_TEST_HELPERS = "torch.testing._internal.common_utils"
 _IMPORTS_TEST_HELPERS = re.compile(r"torch\.testing\._internal\..*(common|utils)")
 
 
 def _package(module: str) -> str:
-    return _TORCHS_TEST_HELPERS if _IMPORTS_TEST_HELPERS.match(module) else module.partition(".")[0]
+    return _TORCH_TEST_HELPERS if _IMPORTS_TEST_HELPERS.match(module) else module.partition(".")[0]
 
 
 def _packages(imports: ImportState) -> set[str]:
@@ -29,7 +29,8 @@ class Libraries:
     """The libraries that one parent has imported."""
 
     def __init__(self, startup: Startup, variables: ReadVariables) -> None:
-        self.startup, self.variables = startup, variables
+        self.startup = startup
+        self.variables = variables
         self.is_loaded = False
         # Why ranks cannot be forked from here, if so.
         self.spawn_reason = "fork is unsafe on macOS" if sys.platform == "darwin" else None

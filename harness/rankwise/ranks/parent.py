@@ -57,7 +57,8 @@ class Parent:
     """A parent process's main loop. Its methods that return a `RankStart` do so only in a forked rank."""
 
     def __init__(self, control: Connection, startup: Startup, variables: ReadVariables) -> None:
-        self.control, self.startup = control, startup
+        self.control = control
+        self.startup = startup
         self.libraries = Libraries(startup, variables)
         self.controller = os.getppid()
         self.children: list[_Child] = []

@@ -52,7 +52,8 @@ class RankContext:
         """`inherited` is given in a fork: the variables that its parent's libraries have read."""
         self.config = start.config
         self.seed = start.job.seed
-        self._start, self._inherited = start, inherited
+        self._start = start
+        self._inherited = inherited
         self._messages = os.fdopen(start.messages, "wb")
         self._sending = threading.Lock()
         self._released = threading.Event()

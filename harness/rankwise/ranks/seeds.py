@@ -9,7 +9,8 @@ import secrets
 from collections.abc import Mapping
 
 _RUN_DIGITS = 10**5
-_MIN_PARENTS, _MAX_PARENTS = 2, 8
+_MIN_PARENTS = 2
+_MAX_PARENTS = 8
 
 
 def new_run_seed(cores: int) -> int:

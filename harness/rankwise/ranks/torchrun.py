@@ -82,7 +82,9 @@ class _Mailbox:
     """A one-way queue in the store."""
 
     def __init__(self, store: "Store", name: str) -> None:
-        self.store, self.name, self.count = store, name, 0
+        self.store = store
+        self.name = name
+        self.count = 0
 
     def put(self, item: object) -> None:
         self.store.set(f"{self.name}/{self.count}", pickle.dumps(item))  # type: ignore[arg-type]
@@ -102,7 +104,8 @@ class Leader:
     """All of torchrun's processes as one host. It lives in the first of them, and the others `follow`."""
 
     def __init__(self, launch: TorchrunLaunch, local: Host) -> None:
-        self.launch, self.local = launch, local
+        self.launch = launch
+        self.local = local
         followers = range(1, launch.world_size)
         self.commands = {rank: _Mailbox(launch.store, f"to/{rank}") for rank in followers}
         self.events = {rank: _Mailbox(launch.store, f"from/{rank}") for rank in followers}

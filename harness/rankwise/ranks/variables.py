@@ -60,7 +60,8 @@ class ReadVariables:
             copying.extend(iterate(environment))
             return iter(list(copying))
 
-        _Environment.__getitem__, _Environment.__iter__ = recording_getitem, recording_iter
+        _Environment.__getitem__ = recording_getitem
+        _Environment.__iter__ = recording_iter
 
     def stop(self) -> None:
         _Environment.__getitem__, _Environment.__iter__ = self._originals

@@ -1,4 +1,4 @@
-"""MultiProcContinuousTest and the classes on it, whose processes live for all of a class's tests."""
+"""Adopt MultiProcContinuousTest and the classes on it, whose processes live for all of a class's tests."""
 
 import contextlib
 import functools
@@ -7,56 +7,64 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from rankwise.plugin.adopt import stand_ins
-from rankwise.plugin.adopt.adopter import Adopter
+from rankwise.plugin.adopt import fakes
 from rankwise.plugin.adopt.in_rank import ProcessResult, inbox_of
+from rankwise.plugin.adopt.jobs import AdoptedJobs
 from rankwise.ranks.job_result import JobResult
 
 
 @contextlib.contextmanager
-def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
-    spawn, set_up = base._spawn_processes.__func__, base.setUp
-    unsupported_reasons: dict[type, str] = {}
+def adopting(base: Any, jobs: AdoptedJobs) -> Iterator[None]:
+    """Patch the class `base`, so that its subclasses get ranks in place of their processes and queues."""
+    torch_spawn = base._spawn_processes.__func__
+    torch_set_up = base.setUp
+    unsupported_reasons: dict[type, str | None] = {}
 
-    def start(cls: Any, size: int) -> None:
-        unsupported_reasons[cls] = adopter.unsupported_reason(cls, int(size))
+    def spawn(cls: Any, size: int) -> None:
+        unsupported_reasons[cls] = jobs.unsupported_reason(cls, int(size))
         if unsupported_reasons[cls]:
-            spawn(cls, size)
+            torch_spawn(cls, size)
             return
-        with mock.patch.multiple("torch.multiprocessing", Process=stand_ins.Process, Queue=stand_ins.Queue):
-            spawn(cls, size)
-        ranks = _Ranks(adopter, cls.processes)
-        cls.task_queues[0].put = ranks.order
+        with mock.patch.multiple("torch.multiprocessing", Process=fakes.Process, Queue=fakes.Queue):
+            torch_spawn(cls, size)
+        job = _ClassJob(jobs, cls.processes)
+        cls.task_queues[0].put = job.put_test
         for rank, queue in enumerate(cls.completion_queues):
-            queue.get = functools.partial(ranks.answer, rank)
+            queue.get = functools.partial(job.get_result, rank)
 
-    def noting(test: Any) -> None:
-        set_up(test)
-        adopter.why_not = unsupported_reasons.get(type(test)) or None
+    def set_up(test: Any) -> None:
+        torch_set_up(test)
+        jobs.test.why_not = unsupported_reasons.get(type(test))
 
-    with mock.patch.multiple(base, _spawn_processes=classmethod(start), setUp=noting):
+    with mock.patch.multiple(base, _spawn_processes=classmethod(spawn), setUp=set_up):
         yield
 
 
-class _Ranks:
-    def __init__(self, adopter: Adopter, processes: list[stand_ins.Process]) -> None:
-        self.adopter, self.processes, self.stack = adopter, processes, contextlib.ExitStack()
+class _ClassJob:
+    """The one job that runs all of a class's tests. Each rank reads their names from a pipe of its own."""
+
+    def __init__(self, jobs: AdoptedJobs, processes: list[fakes.Process]) -> None:
+        self.jobs = jobs
+        self.processes = processes
+        self.stack = contextlib.ExitStack()
         calls = [process.without_channels(2) for process in processes]
-        self.supervisor = self.stack.enter_context(adopter.ranks(calls, True, dict(os.environ), adopter.timeout_of("")))
+        self.supervisor = self.stack.enter_context(jobs.job(calls, True, dict(os.environ), jobs.timeout_of("")))
         self.logs = list(self.supervisor.logs.values())
         self.inboxes = []
         for log in self.logs:
-            os.mkfifo(path := inbox_of(log.config.folder, log.rank))
+            path = inbox_of(log.config.folder, log.rank)
+            os.mkfifo(path)
             self.inboxes.append(self.stack.enter_context(open(path, "r+b", buffering=0)))  # noqa: SIM115
         self.supervisor.start()
         self.job_result: JobResult | None = None
         self.test: str | None = None
-        self.answers: list[Any] = []
+        self.test_results: list[Any] = []
 
-    def order(self, test: str | None) -> None:
-        """None ends the class."""
+    def put_test(self, test: str | None) -> None:
+        """The task queue's `put`: name the next test. None ends the class."""
         __tracebackhide__ = True
-        self.test, self.answers = test, []
+        self.test = test
+        self.test_results = []
         if test is not None:
             return
         # How the ranks really ended is raised below. torch only asks whether they have.
@@ -66,28 +74,30 @@ class _Ranks:
             self._send("")
             self.job_result = self.supervisor.finish()
             self.stack.close()
-            if error := self.adopter.attach_output(self.logs, self.job_result):
+            if error := self.jobs.attach_result(self.job_result):
                 raise error
 
-    def answer(self, rank: int, *_: Any, **__: Any) -> Any:
-        self.answers = self.answers or self._run()
-        return self.answers[rank]
+    def get_result(self, rank: int, *_: Any, **__: Any) -> Any:
+        """A completion queue's `get`: one rank's result of the test. The first call runs it."""
+        if not self.test_results:
+            self.test_results = self._run_test()
+        return self.test_results[rank]
 
     def _send(self, line: str) -> None:
         for inbox in self.inboxes:
             inbox.write(f"{line}\n".encode())
 
-    def _run(self) -> list[Any]:
+    def _run_test(self) -> list[Any]:
         assert self.test
         for log in self.logs:
             log.messages.clear()
         self._send(self.test)
-        timeout = self.adopter.timeout_of(self.test)
+        timeout = self.jobs.timeout_of(self.test)
         self.job_result = self.supervisor.run_until(timeout, lambda: all(log.messages for log in self.logs))
         if self.job_result:
             self.stack.close()
-        if error := self.adopter.attach_output(self.logs, self.job_result) or (
-            self.job_result and RuntimeError("the ranks have left")
-        ):
+            error = self.jobs.attach_result(self.job_result) or RuntimeError("the ranks have left")
             return [error] * len(self.logs)
-        return [note.value for log in self.logs for note in log.messages if isinstance(note, ProcessResult)]
+        self.jobs.attach_output(self.logs)
+        messages = [message for log in self.logs for message in log.messages]
+        return [message.value for message in messages if isinstance(message, ProcessResult)]

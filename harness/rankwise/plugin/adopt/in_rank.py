@@ -16,7 +16,7 @@ from rankwise.ranks.rank_context import RankContext
 
 @dataclass(frozen=True)
 class ProcessCall:
-    """What torch gave one of its processes to do."""
+    """The function that torch gave one of its processes, and its arguments."""
 
     target: Callable[..., None]
     args: tuple[Any, ...]
@@ -31,11 +31,14 @@ class ProcessResult:
 
 
 def inbox_of(folder: str, rank: int) -> Path:
+    """The named pipe from which a continuous class's rank reads the names of its tests."""
     return Path(folder, f"inbox-{rank}")
 
 
 @dataclass(frozen=True)
 class RunProcess:
+    """The task of an adopted test's ranks: each makes one `ProcessCall`."""
+
     # For each rank, its pickled `ProcessCall`, without the pipe or the two queues that end its arguments.
     calls: tuple[bytes, ...]
     is_continuous: bool
@@ -69,12 +72,13 @@ def _fail(context: RankContext, error: BaseException) -> None:
 
 
 class _Pipe:
-    """torch listens on it in a thread, and sends a traceback through it while it handles the test's exception."""
+    """A fake of the pipe to a process. torch listens on it in a thread, and sends it the traceback of a failed test."""
 
     closed = False
 
     def __init__(self, context: RankContext) -> None:
-        self.context, self._silent = context, os.pipe()
+        self.context = context
+        self._silent = os.pipe()
 
     def fileno(self) -> int:
         return self._silent[0]
@@ -87,6 +91,8 @@ class _Pipe:
 
 
 class _Inbox:
+    """A fake of a continuous class's task queue."""
+
     def __init__(self, context: RankContext) -> None:
         self.lines = inbox_of(context.config.folder, context.config.rank).open(encoding="utf-8")
         self.has_ended = False
@@ -98,6 +104,8 @@ class _Inbox:
 
 
 class _Outbox:
+    """A fake of a continuous class's completion queue."""
+
     def __init__(self, context: RankContext) -> None:
         self.context = context
 

@@ -12,16 +12,18 @@ _LAUNCHER = re.compile(r"torchrun|torch\.distributed\.(run|launch)|mpirun|mpiexe
 
 
 @contextlib.contextmanager
-def noting_starts(note: Callable[[], None]) -> Iterator[None]:
-    start, initialise = BaseProcess.start, subprocess.Popen.__init__
+def watching_process_starts(on_start: Callable[[], None]) -> Iterator[None]:
+    """Call `on_start` whenever `multiprocessing` starts a process, or `subprocess` starts a launcher."""
+    start = BaseProcess.start
+    initialise = subprocess.Popen.__init__
 
     def starting(process: BaseProcess) -> None:
-        note()
+        on_start()
         start(process)
 
     def launching(process: Any, args: Any, *more: Any, **options: Any) -> None:
         if _LAUNCHER.search(str(args)):
-            note()
+            on_start()
         initialise(process, args, *more, **options)
 
     with mock.patch.object(BaseProcess, "start", starting), mock.patch.object(subprocess.Popen, "__init__", launching):

@@ -1,4 +1,4 @@
-"""MultiProcessTestCase and the classes on it, whose `setUp` starts processes for one test."""
+"""Adopt MultiProcessTestCase and the classes on it, whose `setUp` starts processes for one test."""
 
 import contextlib
 import multiprocessing
@@ -8,59 +8,61 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from rankwise.plugin.adopt.adopter import Adopter
+from rankwise.plugin.adopt.fakes import Process
 from rankwise.plugin.adopt.in_rank import ProcessResult
-from rankwise.plugin.adopt.stand_ins import Process
+from rankwise.plugin.adopt.jobs import AdoptedJobs
 from rankwise.ranks.job_result import JobResult, RankLog
 
 
 @contextlib.contextmanager
-def adopting(base: Any, adopter: Adopter) -> Iterator[None]:
-    start, join = base._start_processes, base._join_processes
+def adopting(base: Any, jobs: AdoptedJobs) -> Iterator[None]:
+    """Patch the class `base`, so that a test's ranks start and run when it would join its processes."""
+    torch_start = base._start_processes
+    torch_join = base._join_processes
     # The process class that the current test asked for, and its environment at that time.
     asked: list[tuple[Any, dict[str, str]]] = []
 
     def start_later(test: Any, process_class: Any) -> None:
         asked[:] = [(process_class, dict(os.environ))]
-        adopter.why_not = adopter.unsupported_reason(type(test), int(test.world_size)) or None
+        jobs.test.why_not = jobs.unsupported_reason(type(test), int(test.world_size))
         if process_class is multiprocessing.get_context("fork").Process:
-            adopter.why_not = "it forks its processes"
-        start(test, process_class if adopter.why_not else Process)
+            jobs.test.why_not = "it forks its processes"
+        torch_start(test, process_class if jobs.test.why_not else Process)
 
-    def run(test: Any, function: Any) -> None:
+    def join(test: Any, function: Any) -> None:
         __tracebackhide__ = True
         if not any(isinstance(process, Process) for process in test.processes):
-            return join(test, function)  # type: ignore[no-any-return]
+            return torch_join(test, function)  # type: ignore[no-any-return]
         process_class, environment = asked.pop()
         if function in test.skip_return_code_checks or function in test.special_return_code_checks:
-            adopter.why_not = "it expects a rank to die"
+            jobs.test.why_not = "it expects a rank to die"
             with mock.patch.dict(os.environ, environment, clear=True):
-                start(test, process_class)
-            return join(test, function)  # type: ignore[no-any-return]
+                torch_start(test, process_class)
+            return torch_join(test, function)  # type: ignore[no-any-return]
         calls = [process.without_channels(1) for process in test.processes]
-        with adopter.ranks(calls, False, environment, adopter.timeout_of(test.id())) as supervisor:
+        with jobs.job(calls, False, environment, jobs.timeout_of(test.id())) as supervisor:
             job_result = supervisor.run()
         for pipe in test.pid_to_pipe.values():
             pipe.close()
-        if error := adopter.attach_output(job_result.logs, job_result) or _early_exit(job_result, base):
+        if error := jobs.attach_result(job_result) or _early_exit(job_result, base):
             raise error
         for process, log in zip(test.processes, job_result.logs, strict=True):
             process.exitcode = _exit_code(log)
         test._check_return_codes(function, 0)
 
-    with mock.patch.multiple(base, _start_processes=start_later, _join_processes=run):
+    with mock.patch.multiple(base, _start_processes=start_later, _join_processes=join):
         yield
 
 
 def _exit_code(log: RankLog) -> int:
-    code: int = next(note.value for note in log.messages if isinstance(note, ProcessResult))
+    code: int = next(message.value for message in log.messages if isinstance(message, ProcessResult))
     return code
 
 
 def _early_exit(job_result: JobResult, base: Any) -> RuntimeError | None:
-    """torch looks only at the first rank's exit code."""
-    harmless = {0, *(skip.exit_code for skip in sys.modules[base.__module__].TEST_SKIPS.values())}
+    """The error for a rank whose exit code is neither 0 nor a skip's. torch looks only at the first rank's."""
+    expected_codes = {0, *(skip.exit_code for skip in sys.modules[base.__module__].TEST_SKIPS.values())}
     for log in job_result.logs:
-        if (code := _exit_code(log)) not in harmless:
+        if (code := _exit_code(log)) not in expected_codes:
             return RuntimeError(f"rank {log.rank} exited with status {code}")
     return None

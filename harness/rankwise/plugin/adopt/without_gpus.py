@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from rankwise.internals.imports import after_import
-from rankwise.plugin.marker import TORCHS_HARNESS
+from rankwise.plugin.marker import TORCH_HARNESS
 
 # What torch's helpers are told the machine has. Most of its tests are written for this many.
 _DEVICES = 4
@@ -24,7 +24,7 @@ def is_asked_for(options: Any) -> bool:
 
 
 def asks_for_gpus(item: pytest.Item) -> bool:
-    """Whether the test would have skipped."""
+    """Whether the test would have skipped for want of GPUs."""
     bases = getattr(getattr(item, "cls", None), "__mro__", ())
     is_fsdp_test = any(
         b.__module__ == _FSDP_HELPERS and b.__name__ in ("FSDPTest", "FSDPTestContinuous") for b in bases
@@ -33,13 +33,13 @@ def asks_for_gpus(item: pytest.Item) -> bool:
 
 
 def install() -> None:
-    after_import("torch", _pretend_devices)
-    after_import(TORCHS_HARNESS, _lift_skip)
+    after_import("torch", _fake_device_count)
+    after_import(TORCH_HARNESS, _patch_gpu_skip)
     after_import(_FSDP_HELPERS, _size_fsdp_tests)
     after_import("torch.distributed.fsdp", _let_fsdp1_use_the_cpu)
 
 
-def _pretend_devices(torch: Any) -> None:
+def _fake_device_count(torch: Any) -> None:
     torch.accelerator.device_count = torch.cpu.device_count = lambda: _DEVICES
     barrier = torch.distributed.barrier
 
@@ -50,10 +50,11 @@ def _pretend_devices(torch: Any) -> None:
     torch.distributed.barrier = on_the_cpu
 
 
-def _lift_skip(harness: Any) -> None:
+def _patch_gpu_skip(harness: Any) -> None:
+    """Make `skip_if_lt_x_gpu` count a test's ranks in place of GPUs."""
     original = harness.skip_if_lt_x_gpu
 
-    def lifted(gpus: int, **options: Any) -> Callable[[Any], Any]:
+    def skip_if_lt_x_gpu_on_cpu(gpus: int, **options: Any) -> Callable[[Any], Any]:
         def decorate(test: Any) -> Any:
             skipping = original(gpus, **options)(test)
             if options.get("allow_cpu") or isinstance(test, type):
@@ -74,7 +75,7 @@ def _lift_skip(harness: Any) -> None:
     # A parent has imported torch's other helpers already, and they hold the function under the same name.
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.testing._internal.") and vars(module).get("skip_if_lt_x_gpu") is original:
-            vars(module)["skip_if_lt_x_gpu"] = lifted
+            vars(module)["skip_if_lt_x_gpu"] = skip_if_lt_x_gpu_on_cpu
 
 
 def _size_fsdp_tests(helpers: Any) -> None:
@@ -84,7 +85,7 @@ def _size_fsdp_tests(helpers: Any) -> None:
 
 
 def _let_fsdp1_use_the_cpu(fsdp: Any) -> None:
-    """It does so only if it is told to."""
+    """Give FSDP1 `device_id="cpu"`, without which it asks for an accelerator."""
     initialise = fsdp.FullyShardedDataParallel.__init__
 
     @functools.wraps(initialise)

@@ -13,23 +13,27 @@ _LIGHT_BACKENDS = {"eager", "aot_eager", "aot_eager_decomp_partition"}
 
 
 def parts_to_warm(item: pytest.Item) -> tuple[str, ...]:
+    """The parts for `internals.startup.warm_up`, from the names and strings in the test's code."""
     words: set[str] = set()
-    _read(getattr(item, "function", None), words, set())
+    _collect_words(getattr(item, "function", None), words, set())
     if cls := getattr(item, "cls", None):
         for name, method in vars(cls).items():
             if name in words or name == "setUp":
-                _read(method, words, set())
+                _collect_words(method, words, set())
     if not words & _COMPILES:
         return ()
     parts = ("compile", "rankwise.parity.api") if "assert_parity" in words else ("compile",)
     if not words & {"compile", "assert_parity"}:
         return parts
     parameters = item.name.partition("[")[2]
-    light = words & _LIGHT_BACKENDS or "eager" in parameters
-    return parts if light and "inductor" not in words and "inductor" not in parameters else (*parts, "inductor")
+    names_light_backend = bool(words & _LIGHT_BACKENDS) or "eager" in parameters
+    names_inductor = "inductor" in words or "inductor" in parameters
+    if names_inductor or not names_light_backend:
+        return (*parts, "inductor")
+    return parts
 
 
-def _read(value: object, words: set[str], seen: set[int]) -> None:
+def _collect_words(value: object, words: set[str], seen: set[int]) -> None:
     """Collect the names and strings in a function of the user's, and in the functions that it names."""
     if not isinstance(value, FunctionType) or id(value) in seen:
         return
@@ -42,9 +46,9 @@ def _read(value: object, words: set[str], seen: set[int]) -> None:
     for target in (function.__globals__.get(word) for word in own):
         if isinstance(target, ModuleType):
             for word in own:
-                _read(vars(target).get(word), words, seen)
+                _collect_words(vars(target).get(word), words, seen)
         else:
-            _read(target, words, seen)
+            _collect_words(target, words, seen)
 
 
 def _words(code: CodeType) -> Iterator[str]:

@@ -8,7 +8,8 @@ from typing import Any
 import pytest
 
 
-def keep_in_step(item: pytest.Item, seed: int) -> None:
+def synchronise_examples(item: pytest.Item, seed: int) -> None:
+    """Give a Hypothesis test the job's seed, and switch off all that would follow one rank's results."""
     if "hypothesis" not in sys.modules:
         return
     from hypothesis import Phase, core, settings
@@ -22,11 +23,14 @@ def keep_in_step(item: pytest.Item, seed: int) -> None:
     own = test._hypothesis_internal_use_settings
     phases = [phase for phase in own.phases if phase in (Phase.explicit, Phase.generate)]
     test._hypothesis_internal_use_settings = settings(own, phases=phases, deadline=None, report_multiple_bugs=False)
-    test.hypothesis.inner_test = _failing_once(_assuming_alike(test.hypothesis.inner_test))
+    test.hypothesis.inner_test = _failing_once(_checking_assumptions(test.hypothesis.inner_test))
 
 
-def _assuming_alike(body: Any) -> Any:
-    """If only some ranks reject an example, their collectives would from then on join different examples."""
+def _checking_assumptions(body: Any) -> Any:
+    """Wrap a test so that it fails if only some ranks reject an example.
+
+    Their collectives would from then on join different examples.
+    """
     from hypothesis.errors import UnsatisfiedAssumption
 
     from rankwise.internals.distributed import default_store
@@ -37,7 +41,7 @@ def _assuming_alike(body: Any) -> Any:
     @functools.wraps(body)
     def guarded(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        agree = functools.partial(_agree, store(), next(numbers))
+        agree = functools.partial(_check_agreement, store(), next(numbers))
         try:
             result = body(*args, **kwargs)
         except UnsatisfiedAssumption:
@@ -49,15 +53,18 @@ def _assuming_alike(body: Any) -> Any:
     return guarded
 
 
-def _agree(store: Any, example: int, outcome: str) -> None:
-    """It waits for nobody, since a peer may be in a collective. The later rank sees the difference."""
+def _check_agreement(store: Any, example: int, outcome: str) -> None:
+    """Fail if another rank had another outcome. It waits for nobody, since a peer may be in a collective."""
     first = store.compare_set(f"rankwise/example/{example}", "", outcome).decode()
     if first != outcome:
         pytest.fail(f"`assume` depends on the rank: this one {outcome} example {example}, and another {first} it")
 
 
 def _failing_once(body: Any) -> Any:
-    """Hypothesis runs a failed example again. On one rank alone, that would meet the peers' next collectives."""
+    """Wrap a test so that it repeats its first failure without running again.
+
+    Hypothesis runs a failed example again. On one rank alone, that would meet the peers' next collectives.
+    """
     from hypothesis.errors import UnsatisfiedAssumption
 
     failures: list[BaseException] = []
