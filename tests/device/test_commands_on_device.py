@@ -22,11 +22,11 @@ def test_ops_tries_a_sample_on_the_cpu_first(device, monkeypatch):
     def lookup(index):
         return Sample.of("torch.gather", (torch.ones(2), 0, torch.tensor([index])), {})
 
-    assert plain.expected_of(lookup(2), device) is None
-    assert [value.device for value in plain.expected_of(lookup(1), device).forward.values()] == [device]
+    assert plain.plain_result(lookup(2), device) is None
+    assert [value.device for value in plain.plain_result(lookup(1), device).forward.values()] == [device]
     monkeypatch.setattr(plain, "_is_accepted", lambda sample, start: True)
     with pytest.raises(RuntimeError, match="device-side assert"):
-        plain.expected_of(lookup(2), device)
+        plain.plain_result(lookup(2), device)
     state.is_lost = False  # Or the rank would fail as it ends.
 
 

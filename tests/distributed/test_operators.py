@@ -10,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from rankwise.operators.options import SAMPLES, Options
-from rankwise.operators.survey import Survey
+from rankwise.operators.tester import OperatorTester
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import bug_of_operator
 from rankwise.records.mesh import MeshShape
@@ -46,7 +46,7 @@ def report_of(pool):
     def report(name):
         # One trial of an operator that is recorded with fewer samples can take minutes.
         samples = RECORD.get("samples", {}).get(name)
-        return Survey(pool, replace(OPTIONS, samples=samples, timeout=900) if samples else OPTIONS).report(name)
+        return OperatorTester(pool, replace(OPTIONS, samples=samples, timeout=900) if samples else OPTIONS).report(name)
 
     return report
 
@@ -77,4 +77,4 @@ def test_operator(report_of, name, known):
 
 @pytest.mark.periodic
 def test_every_operator_is_recorded(pool):
-    assert Survey(pool, OPTIONS).names([]) == NAMES
+    assert OperatorTester(pool, OPTIONS).names([]) == NAMES

@@ -40,6 +40,16 @@ class Run:
     round: int = 0
 
 
+class _AuditVerdict(Verdict):
+    @property
+    def outputs_agree(self) -> bool:
+        return False
+
+    def pass_lines(self) -> list[str]:
+        proof = self.proof
+        return [f"{proof.tensors} tensors compared in {proof.calls} step{'' if proof.calls == 1 else 's'}"]
+
+
 class Auditor:
     def __init__(
         self,
@@ -225,7 +235,7 @@ class Auditor:
         first = self.first
         facts = next(iter(first.in_effect.values())) if first else {}
         backends = {name for own in first.in_effect.values() for name in own["backends"]} if first else set()
-        return Verdict(
+        return _AuditVerdict(
             kind,
             self.stage,
             where,

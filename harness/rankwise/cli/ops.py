@@ -82,17 +82,17 @@ def ops(
             log.begin()
         runner.progress("loading the operators")
         from rankwise.operators.programs.campaign import Campaign
-        from rankwise.operators.survey import Survey
+        from rankwise.operators.tester import OperatorTester
 
-        survey = Campaign(runner.pool, chosen, runner.progress) if programs else Survey(runner.pool, chosen)
-        mine = [name for name in survey.names(asked) if not part or part.holds(name)]
+        tester = Campaign(runner.pool, chosen, runner.progress) if programs else OperatorTester(runner.pool, chosen)
+        mine = [name for name in tester.names(asked) if not part or part.holds(name)]
         pending = [name for name in mine if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
         for number, name in enumerate(mine, 1):
             if name in pending:
                 pending.remove(name)
                 runner.progress(f"operator {number} of {len(mine)}: {name}")
                 try:
-                    found[name] = survey.report(name).as_result(log.run if log else "")
+                    found[name] = tester.report(name).as_result(log.run if log else "")
                 except InternalError as error:  # It must not cost the other operators their turn.
                     found[name] = _no_verdict(chosen.result_name(name), error, log.run if log else "")
                 if log:

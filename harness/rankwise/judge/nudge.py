@@ -14,6 +14,8 @@ from rankwise.judge.shard import chunks
 _SHRINK = 2**-10
 _SHRINK_IN_LOW_PRECISION = 2**-5
 _ROUND_DENOMINATOR = 8
+# Well above what a long float64 computation rounds away, and well below the rule's floor.
+_LEAST_TIE_BREAK = 1e-11
 # So many elements stay in the processor's cache, and torch starts no threads for them.
 _CHUNK = 1 << 15
 # Odd numbers with well-mixed bits, for the hash.
@@ -49,6 +51,18 @@ def moved_by_rounding(tensor: torch.Tensor, low_precision: bool) -> torch.Tensor
         return change.nan_to_num_(0.0, 0.0, 0.0).add_(values)
 
     return _by_chunks(move, tensor)
+
+
+def with_ties_broken(tensor: torch.Tensor, direction: int, seed: int) -> torch.Tensor:
+    """Each element moved by about a rounding error of its own, for one whole tensor on the CPU.
+
+    Unlike the other nudges, this parts equal values. The directions 1 and -1 do so in opposite ways; 0 moves nothing.
+    """
+    if not direction or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    most = max(_LEAST_TIE_BREAK, 2 * torch.finfo(tensor.dtype).eps)
+    uniform = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return (tensor * (1 + direction * (2 * uniform - 1) * most)).to(tensor.dtype)
 
 
 def _by_chunks(change: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Runs in a rank: find the first ATen operator in an eager trial that goes wrong on inputs that are right."""
+"""Find the culprit of an eager trial: the first ATen operator that goes wrong on inputs that are right."""
 
 import contextlib
 from typing import Any
@@ -11,20 +11,21 @@ from rankwise.internals import distributed
 from rankwise.internals.modes import AroundDTensorOperators, draws
 from rankwise.internals.trees import map_tensors, tensors
 from rankwise.judge.baseline import Baseline
-from rankwise.judge.compare import compare, findings_in
-from rankwise.judge.shard import Key, Shard
-from rankwise.operators.bench import LEAST_SIZE, Bench
+from rankwise.judge.shard import Key, Misshapen, Shard
+from rankwise.operators.comparing import findings_of
 from rankwise.operators.placing import shard_gradients
 from rankwise.operators.plain import function_of, gradients_of
+from rankwise.operators.trial_runner import TrialRunner
 from rankwise.operators.trials import Trial
 from rankwise.records.findings import TensorKind
 
 
 class _Found(BaseException):
-    """Not an Exception, which torch might handle."""
+    """Ends the search. It is no Exception, which torch might handle."""
 
 
-def find_culprit(bench: Bench, trial: Trial) -> str | None:
+def find_culprit(runner: TrialRunner, trial: Trial) -> str | None:
+    """The culprit's name, if there is one. A collective."""
     found: list[str] = []
 
     def check(operator: Any, args: Any, kwargs: Any) -> Any:
@@ -38,12 +39,12 @@ def find_culprit(bench: Bench, trial: Trial) -> str | None:
             raise _Found from None
         is_random = draws(operator, args, kwargs)
         is_wrong = any(_differs(tensor, expected.get(path), is_random) for path, tensor in tensors(result))
-        if "empty" not in name and any(bench.gather(is_wrong)):
+        if "empty" not in name and any(runner.all_gather(is_wrong)):
             found.append(name)
             raise _Found
         return result
 
-    inputs = bench.inputs(trial, trial.samples[0])
+    inputs = runner.inputs(trial, trial.samples[0])
     with contextlib.suppress(_Found, Exception), AroundDTensorOperators(check):
         result = function_of(trial.samples[0].with_randomness())(*inputs)
         shard_gradients([tensor for _, tensor in tensors(result)], trial.gradient_dim)
@@ -56,15 +57,16 @@ def _whole_copy(tensor: torch.Tensor) -> torch.Tensor:
     return distributed.full_tensor(tensor.detach()).clone()
 
 
-def _differs(seen: torch.Tensor, expected: torch.Tensor | None, is_random: bool) -> bool:
-    if expected is None or not isinstance(seen, DTensor) or seen.shape != expected.shape:
-        return expected is not None and seen.shape != expected.shape
+def _differs(actual: torch.Tensor, expected: torch.Tensor | None, is_random: bool) -> bool:
+    """Whether this rank's shard of one result is wrong. Of a random one, only the shape counts."""
+    if expected is None:
+        return False
+    if not isinstance(actual, DTensor) or actual.shape != expected.shape:
+        return actual.shape != expected.shape
     key = Key(TensorKind.OUTPUT, "")
-    (shard,) = shards_of(key, distributed.local_shard(seen))
+    (shard,) = shards_of(key, distributed.local_shard(actual))
     if is_random:
-        return not isinstance(shard.values, torch.Tensor)  # A shard of the wrong shape is given in words.
-    like = shard.counterpart(expected).values
-    own = Shard.whole(key, shard.values)
-    return bool(
-        findings_in(compare([[Baseline({key: like}, {key: like}).stats(own, None)]], None, least_size=LEAST_SIZE))
-    )
+        return isinstance(shard.values, Misshapen)
+    same_part = {key: shard.counterpart(expected).values}
+    stats = Baseline(same_part, same_part).stats(Shard.whole(key, shard.values), None)
+    return bool(findings_of([[stats]]))

@@ -1,19 +1,29 @@
-"""How one trial ended."""
+"""An outcome: how one trial ended."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
-from rankwise.records.findings import Finding
+from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.signature import signature
 from rankwise.records.verdict import Stage
 
 Kind = Literal["pass", "mismatch", "error", "hang", "crash", "unsupported"]
-# An operator gets the first of these that one of its trials has.
+# An operator's verdict is the first of these that one of its trials has.
 RANKING: tuple[Kind, ...] = ("mismatch", "crash", "hang", "error", "pass", "unsupported")
+COLLECTIVES_DIFFER = "the ranks issue different collectives"
+
+# Stored signatures hold the words of these two tables.
+_TENSORS = {TensorKind.OUTPUT: "output", TensorKind.BUFFER: "changed input"}
+_METADATA: dict[Reason | None, str] = {
+    Reason.LOCAL_SHAPE: "local shape",
+    Reason.INCOMPLETE: "local shape",
+    Reason.SHAPE: "global shape",
+    Reason.DTYPE: "dtype",
+}
 # The expression in this error comes from the sample's sizes.
 _SYMBOLIC_SIZE = re.compile(r"(?<=: ).* \(<class 'torch.SymInt'>, N\)(?=is not tracked)")
-COLLECTIVES_DIFFER = "the ranks issue different collectives"
+_MAX_SYMPTOM_LENGTH = 120
 
 
 @dataclass(frozen=True)
@@ -26,17 +36,19 @@ class Outcome:
     detail: str = ""
     ranks: tuple[int, ...] = ()
     findings: tuple[Finding, ...] = ()
-    # Of a pass: what it leaves open.
+    # Whether it failed in backward.
+    in_backward: bool = False
+    # For a pass: what was not compared.
     unjudged: tuple[str, ...] = ()
-    # Of a pass: whether gradients were computed.
+    # For a pass: whether gradients were computed.
     ran_backward: bool = False
-    # Of a mismatch: the positions of the outputs whose values were left out, since they are random.
+    # For a mismatch: the positions of the outputs whose values were left out, since they are random.
     random_outputs: tuple[int, ...] = ()
-    # Whether the ranks have stopped in different places, so that their group is of no more use.
-    parted: bool = False
-    # Of a program: which of its calls failed, counted from 1.
+    # Whether the ranks have stopped in different places, so that their process group is of no more use.
+    needs_new_ranks: bool = False
+    # For a random program: which of its calls failed, counted from 1.
     call: int | None = None
-    # Of a program's exception: torch's functions in its traceback, and the one that raised it.
+    # For a random program's exception: torch's functions in its traceback, and the one that raised it.
     frames: tuple[str, ...] = ()
     raised_in: str = ""
 
@@ -45,19 +57,22 @@ class Outcome:
         return self.kind not in ("pass", "unsupported")
 
     @property
+    def has_wrong_metadata(self) -> bool:
+        """Whether the first wrong tensor has a wrong shape or dtype, as opposed to wrong values."""
+        return bool(self.findings) and self.findings[0].reason in _METADATA
+
+    @property
     def symptom(self) -> str:
         """What is wrong, without the sample's own numbers."""
         if self.kind == "hang":
             return self.kind
         if self.kind != "mismatch":
-            return _SYMBOLIC_SIZE.sub("a SymInt ", signature(self.message))[:120]
+            return _SYMBOLIC_SIZE.sub("a SymInt ", signature(self.message))[:_MAX_SYMPTOM_LENGTH]
         first = self.findings[0]
-        what = {"output": "output", "buffer": "changed input"}.get(first.kind, "gradient")
-        for mark, aspect in (("shard", "local shape"), ("has shape", "global shape"), ("has dtype", "dtype")):
-            if mark in first.words:
-                return f"wrong {aspect} of the {what}"
-        return f"wrong {what}"
+        tensor = _TENSORS.get(first.kind, "gradient")
+        return f"wrong {_METADATA[first.reason]} of the {tensor}" if self.has_wrong_metadata else f"wrong {tensor}"
 
     def is_like(self, other: "Outcome") -> bool:
+        """Whether both show the same failure."""
         same_place = (self.stage, self.raised_in) == (other.stage, other.raised_in)
         return same_place and (self.kind, self.symptom) == (other.kind, other.symptom)

@@ -23,8 +23,10 @@ def shard_gradients(outputs: Iterable[object], dim: int | None) -> None:
 def place(whole: torch.Tensor, mesh: DeviceMesh, placements: list[Placement]) -> DTensor:
     cuts = [Replicate() if p.is_partial() else p for p in placements]
     local = distribute_tensor(whole.detach().to(mesh.device_type), mesh, cuts, src_data_rank=None).to_local().clone()
-    for axis in (axis for axis, p in enumerate(placements) if p.is_partial() and mesh.size(axis) > 1):
-        extra = torch.where(local.isfinite() & (local != 0), local, 1)  # The terms differ, and their sum is exact.
-        local = [local + extra, -extra, torch.zeros_like(local)][min(mesh.get_local_rank(axis), 2)]
+    for axis, placement in enumerate(placements):
+        if placement.is_partial() and mesh.size(axis) > 1:
+            extra = torch.where(local.isfinite() & (local != 0), local, 1)  # The terms differ, and their sum is exact.
+            terms = [local + extra, -extra, torch.zeros_like(local)]
+            local = terms[min(mesh.get_local_rank(axis), 2)]
     placed = DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
     return placed.requires_grad_(whole.requires_grad)  # type: ignore[return-value]

@@ -1,4 +1,4 @@
-"""The reference: a sample on plain tensors, forward and backward."""
+"""The reference of `ops`: a sample run on plain tensors, forward and backward."""
 
 import contextlib
 import functools
@@ -11,6 +11,7 @@ import torch
 
 from rankwise.internals.modes import BeforeEachDraw, NoRandomness, Probe
 from rankwise.internals.trees import leaves
+from rankwise.judge.nudge import with_ties_broken
 from rankwise.judge.shard import Key, Value
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
@@ -20,15 +21,16 @@ from rankwise.records.findings import TensorKind
 Function = Callable[..., Any]
 Values = dict[Key, Value]
 # What each prelude has defined in this process.
-DEFINED: dict[tuple[str, ...], dict[str, Any]] = {}
+NAMESPACES: dict[tuple[str, ...], dict[str, Any]] = {}
 # A value is random if it changes in any of this many runs with other draws.
 _REDRAWS = 32
 
 
 def function_of(sample: Sample) -> Function:
-    if sample.prelude not in DEFINED:
-        exec("\n".join(sample.prelude), DEFINED.setdefault(sample.prelude, {"torch": torch}))
-    function: Function = eval(f"lambda {sample.parameters}: {sample.call}", DEFINED[sample.prelude])
+    """The sample's call, as a function of its tensors."""
+    if sample.prelude not in NAMESPACES:
+        exec("\n".join(sample.prelude), NAMESPACES.setdefault(sample.prelude, {"torch": torch}))
+    function: Function = eval(f"lambda {sample.parameters}: {sample.call}", NAMESPACES[sample.prelude])
     return functools.partial(_without_randomness, function) if sample.randomness_off else function
 
 
@@ -42,11 +44,10 @@ def outputs_of(result: Any) -> dict[Key, Any]:
 
 
 def loss_of(outputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Each element gets a weight of its own, so a gradient that lands in the wrong place shows."""
+    """A weighted sum of the outputs. The weights all differ, so a gradient that lands in the wrong place shows."""
     reals = [torch.view_as_real(each.resolve_conj()) if each.is_complex() else each for each in outputs]
-    return torch.stack(
-        [(real.flatten() * torch.arange(real.numel(), device=real.device).cos()).sum().double() for real in reals]
-    ).sum()
+    sums = [(real.flatten() * torch.arange(real.numel(), device=real.device).cos()).sum() for real in reals]
+    return torch.stack([each.double() for each in sums]).sum()
 
 
 def gradients_of(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> dict[Key, torch.Tensor | None]:
@@ -64,13 +65,15 @@ def loss_terms(outputs: Mapping[Key, Any], left_out: frozenset[Key]) -> list[tor
 
 
 @dataclass(frozen=True)
-class Expected:
+class PlainResult:
+    """What a sample gives on plain tensors."""
+
     # The outputs, and the inputs that the call changed.
     forward: Values
     # Empty if the plain operator has no backward here.
     backward: Values
+    # Whether the call draws random numbers, and the values that depend on those.
     draws: bool
-    # The values that depend on the draws.
     random: frozenset[Key]
     # The random outputs that backward does not start from, so that the others' gradients can be compared.
     not_in_loss: frozenset[Key]
@@ -106,12 +109,12 @@ class _Run:
 
 
 @functools.lru_cache(maxsize=64)
-def expected_of(sample: Sample, device: torch.device, nudge: int = 0) -> Expected | None:
-    """None if the plain operator refuses the sample. A `nudge` of 1 or -1 moves each input by a rounding error."""
-    start = [_nudged(tensor.detach(), nudge, number) for number, tensor in enumerate(sample.tensors)]
+def plain_result(sample: Sample, device: torch.device, nudge: int = 0) -> PlainResult | None:
+    """The sample's result, or None if the operator refuses it. A `nudge` of 1 or -1 slightly moves each input."""
+    start = [with_ties_broken(tensor.detach(), nudge, number) for number, tensor in enumerate(sample.tensors)]
     if device.type != "cpu" and not sample.needs_gpu and not _is_accepted(sample, start):
         return None
-    expected = _expected_of(sample, [tensor.to(device) for tensor in start], device, nudge)
+    expected = _plain_result(sample, [tensor.to(device) for tensor in start], device, nudge)
     Device(device).synchronize()  # A kernel's failed assertion must not pass for a refusal, of this and all later ones.
     return expected
 
@@ -125,7 +128,9 @@ def _is_accepted(sample: Sample, start: Sequence[torch.Tensor]) -> bool:
     return True
 
 
-def _expected_of(sample: Sample, start: Sequence[torch.Tensor], device: torch.device, nudge: int) -> Expected | None:
+def _plain_result(
+    sample: Sample, start: Sequence[torch.Tensor], device: torch.device, nudge: int
+) -> PlainResult | None:
     state = Device(device).random_state()
     try:
         with Probe() as probe:
@@ -136,16 +141,16 @@ def _expected_of(sample: Sample, start: Sequence[torch.Tensor], device: torch.de
         return None
     # No mode sees what a custom operator draws inside.
     draws = probe.draws or state != Device(device).random_state()
-    if nudge and (unmoved := expected_of(sample, device)):
-        return Expected(run.forward, run.backward(unmoved.not_in_loss), draws, unmoved.random, unmoved.not_in_loss)
+    if nudge and (unmoved := plain_result(sample, device)):
+        return PlainResult(run.forward, run.backward(unmoved.not_in_loss), draws, unmoved.random, unmoved.not_in_loss)
     if not draws:
-        return Expected(run.forward, run.backward(frozenset()), draws, frozenset(), frozenset())
+        return PlainResult(run.forward, run.backward(frozenset()), draws, frozenset(), frozenset())
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         return _with_draws(sample, start, run)
 
 
-def _with_draws(sample: Sample, start: Sequence[torch.Tensor], run: _Run) -> Expected:
-    """The seeds are fixed, since every rank must find the same values random."""
+def _with_draws(sample: Sample, start: Sequence[torch.Tensor], run: _Run) -> PlainResult:
+    """The result of a call that draws. The seeds are fixed, since every rank must find the same values random."""
     seeds = itertools.count()
 
     def redrawn() -> _Run:
@@ -158,14 +163,14 @@ def _with_draws(sample: Sample, start: Sequence[torch.Tensor], run: _Run) -> Exp
         random = frozenset(run.forward)  # A draw that seldom shows, such as a small dropout's, may be in any of them.
     if not any(output.requires_grad for output in loss_terms(run.outputs, random)):
         backward = run.backward(frozenset())
-        return Expected(run.forward, backward, True, random.union(backward), frozenset())
+        return PlainResult(run.forward, backward, True, random.union(backward), frozenset())
     backward = run.backward(random)
-    return Expected(
-        run.forward, backward, True, random | _varying(lambda: redrawn().backward(random), backward), random
-    )
+    random_gradients = _varying(lambda: redrawn().backward(random), backward)
+    return PlainResult(run.forward, backward, True, random | random_gradients, not_in_loss=random)
 
 
 def _varying(compute: Callable[[], Values], values: Values) -> frozenset[Key]:
+    """The keys whose values change from one computation to the next."""
     steady = set(values)
     with contextlib.suppress(Exception):
         first = compute()
@@ -185,16 +190,9 @@ def _is_same(first: Value, second: Value) -> bool:
 
 
 def as_value(value: Any) -> Value:
+    """Any result of an operator, in a form that the judge takes."""
     if isinstance(value, torch.Tensor):
         return value.detach().to_dense()
     if isinstance(value, float | complex):
         return torch.tensor(value)
     return None if value is None else repr(value)
-
-
-def _nudged(tensor: torch.Tensor, sign: int, seed: int) -> torch.Tensor:
-    """The two signs break each tie in opposite ways."""
-    if not sign or not (tensor.is_floating_point() or tensor.is_complex()):
-        return tensor
-    spread = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64) * 2 - 1
-    return (tensor * (1 + sign * spread * max(1e-11, 2 * torch.finfo(tensor.dtype).eps))).to(tensor.dtype)

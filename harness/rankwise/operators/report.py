@@ -1,4 +1,4 @@
-"""What was found out about one operator, for the terminal, the JSON and the results file."""
+"""The report on one operator, for the terminal, the JSON and the results file."""
 
 import shlex
 from collections import Counter
@@ -22,8 +22,8 @@ _VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "n
 
 
 @dataclass(frozen=True)
-class Fault:
-    """One cause, in its smallest trial."""
+class OperatorFault:
+    """One cause of an operator's failures, with the smallest trial that shows it."""
 
     operator: str
     options: Options
@@ -41,12 +41,13 @@ class Fault:
 
     @property
     def signature(self) -> str:
-        """Equal for one cause, whichever operator or sample shows it."""
-        outcome, parts = self.outcome, [self.outcome.symptom]
+        """A text that is equal for one cause, whichever operator or sample shows it."""
+        outcome = self.outcome
+        parts = [outcome.symptom]
         if self.culprit or outcome.kind != "error":
             parts.append(f"from {self.culprit or self.operator}")
         if outcome.kind == "mismatch":
-            parts.append(f"with {' and '.join(self.trial.traits([size for _, size in self.options.mesh.axes]))}")
+            parts.append(f"with {' and '.join(self.trial.traits(self.options.mesh))}")
         if self.earlier:
             parts.append("after another call")
         return f"{outcome.kind} in the {outcome.stage} stage: {' '.join(parts)}"
@@ -68,7 +69,7 @@ class Fault:
         return fault_as_json(self.verdict, self.signature, self.culprit, self.trials, script)
 
 
-class Cause(Protocol):
+class Fault(Protocol):
     """What a report needs of a fault, whether an operator's or a program's."""
 
     @property
@@ -84,6 +85,7 @@ class Cause(Protocol):
 
 
 def verdict_of(outcome: Outcome, options: Options, notes: list[str], bug: KnownBug | None) -> Verdict:
+    """The verdict that shows one fault."""
     assert outcome.kind != "unsupported"
     if bug:
         notes = [*notes, f"looks like the known bug {bug.name} (torch {bug.versions}) {bug.link}".rstrip()]
@@ -109,19 +111,23 @@ def fault_as_json(verdict: Verdict, signature: str, culprit: str | None, trials:
 
 @dataclass(frozen=True)
 class Report:
+    """All that was found out about one operator, or about a run of random programs."""
+
     name: str
     options: Options
     # How the trials ended on the long-lived ranks.
     counts: Counter[Kind]
-    faults: tuple[Cause, ...]
+    faults: tuple[Fault, ...]
     # The crashes that fresh ranks did not repeat.
     unconfirmed: tuple[str, ...]
+    # What passing trials did not compare, and how many of them.
     unjudged: Counter[str]
     ran_backward: bool
+    # The first error with which torch declined a trial.
     declined: str
     seconds: float
     logs: Sequence[RankLog]
-    # Of a case file, as it was before the first trial.
+    # The digest of a case file, as it was before the first trial.
     case_digest: str | None
     # The digest of each of the user's files that the ranks imported.
     imports: dict[str, str]
@@ -144,14 +150,15 @@ class Report:
 
     def as_result(self, run: str) -> Result:
         faults = sorted(self.faults, key=lambda fault: (RANKING.index(fault.outcome.kind), fault.signature))
+        ranks_backend = self.logs[0].config.backend
         details: dict[str, Any] = {
             "verdict": self.verdict,
             "trials": self.counts.total(),
             "outcomes": dict(self.counts),
+            "notes": self.notes,
+            "faults": [fault.as_json(ranks_backend) for fault in faults],
+            "flags": self.options.flags(),
         }
-        ranks_backend = self.logs[0].config.backend
-        found = [fault.as_json(ranks_backend) for fault in faults]
-        details |= {"notes": self.notes, "faults": found, "flags": self.options.flags()}
         named = "" if self.options.programs else f"{shlex.quote(self.name)} "
         if is_case(self.name):
             details |= {"case_sha256": self.case_digest, "imports": self.imports}

@@ -13,12 +13,12 @@ _REDUCTIONS = ("mean", "sum", "none")
 
 @dataclass(frozen=True)
 class Code:
-    """An argument that is written as it stands, such as a tensor's name."""
+    """An argument that is source text already, such as a tensor's name."""
 
     text: str
 
 
-class Unwritable(Exception):
+class NoSourceText(Exception):
     """An argument has no source text."""
 
 
@@ -26,7 +26,8 @@ def tensor_name(number: int) -> str:
     return string.ascii_lowercase[number] if number < 26 else f"t{number}"
 
 
-def written(value: Any) -> str:
+def source_text(value: Any) -> str:
+    """The Python expression for an argument."""
     if isinstance(value, Code):
         return value.text
     if isinstance(value, float) and not math.isfinite(value):
@@ -36,12 +37,12 @@ def written(value: Any) -> str:
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
         return str(value)
     if isinstance(value, list):
-        return f"[{', '.join(map(written, value))}]"
+        return f"[{', '.join(map(source_text, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(written, value))}{',' if len(value) == 1 else ''})"
+        return f"({', '.join(map(source_text, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{written(key)}: {written(item)}" for key, item in value.items()) + "}"
-    raise Unwritable(type(value).__name__)
+        return "{" + ", ".join(f"{source_text(key)}: {source_text(item)}" for key, item in value.items()) + "}"
+    raise NoSourceText(type(value).__name__)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -55,7 +56,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """`callee(*args, **kwargs)`, in which the names a, b, c, ... stand for `tensors`."""
+    """The call `callee(*args, **kwargs)`, in which the names a, b, c, ... stand for `tensors`."""
 
     callee: str
     args: tuple[Any, ...]
@@ -78,18 +79,21 @@ class Sample:
             if not isinstance(value, torch.Tensor):
                 return value
             if value.layout != torch.strided:
-                raise Unwritable("sparse tensor")
+                raise NoSourceText("sparse tensor")
             dense = value.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
             tensors.append(dense.requires_grad_(value.requires_grad))
             return Code(tensor_name(len(tensors) - 1))
 
         args, keywords = _mapped((args, kwargs), named)
-        written((args, keywords))
+        source_text((args, keywords))  # It raises if there is none.
         return cls(callee, args, keywords, tuple(tensors), **rest)
 
     @property
     def call(self) -> str:
-        arguments = [*map(written, self.args), *(f"{name}={written(value)}" for name, value in self.kwargs.items())]
+        arguments = [
+            *map(source_text, self.args),
+            *(f"{name}={source_text(value)}" for name, value in self.kwargs.items()),
+        ]
         return f"{self.callee}({', '.join(arguments)})"
 
     @property
@@ -110,14 +114,15 @@ class Sample:
         return sum(tensor.numel() for tensor in self.tensors)
 
     def resized(self, sizes: Mapping[int, int]) -> "Sample":
-        """Each dimension of a size in `sizes` gets the new one, so dimensions that must agree still do."""
+        """The sample with each size in `sizes` replaced in all dimensions, so that those that must agree still do."""
         return replace(self, tensors=tuple(_resized(tensor, sizes) for tensor in self.tensors))
 
     def with_randomness(self) -> "Sample":
+        """The sample with its random draws switched on again."""
         return replace(self, randomness_off=False) if self.randomness_off else self
 
     def with_sizes_read(self) -> "Sample":
-        """A number in a tuple that is one of the tensors' sizes is read from that tensor, as in a model's `view`."""
+        """The sample with each size in a shape argument read from a tensor, as a model's `view` does it."""
         places = {
             size: Code(f"{tensor_name(number)}.shape[{dim}]")
             for number, shape in reversed(list(enumerate(self.shapes)))
@@ -132,7 +137,7 @@ class Sample:
         return replace(self, args=tuple(map(read, self.args)))
 
     def with_other_arguments(self) -> Iterator["Sample"]:
-        """The same tensors, and one other argument changed. The operator may refuse some of these."""
+        """Samples with the same tensors, and one other argument changed. The operator may refuse some of these."""
         values: list[Any] = []
         _mapped((self.args, self.kwargs), values.append)
         for place, value in enumerate(values):
@@ -153,7 +158,7 @@ def _others(value: Any) -> list[Any]:
 
 
 def _resized(tensor: torch.Tensor, sizes: Mapping[int, int]) -> torch.Tensor:
-    """New floats lie between two old ones. So they stay in the operator's domain, and tie with none."""
+    """A resized copy. New floats lie between two old ones, so they stay in the operator's domain and tie with none."""
     values = tensor.detach()
     for dim, size in enumerate(tensor.shape):
         positions = torch.arange(sizes.get(size, size))

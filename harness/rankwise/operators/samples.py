@@ -3,14 +3,13 @@
 import contextlib
 import difflib
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from rankwise.internals import opinfo
 from rankwise.operators.options import is_case
-from rankwise.operators.plain import DEFINED, expected_of, function_of
-from rankwise.operators.sample import Code, Sample, Unwritable
+from rankwise.operators.plain import NAMESPACES, function_of, plain_result
+from rankwise.operators.sample import Code, NoSourceText, Sample
 from rankwise.parity.case import BUILD_SEED, seed_all, split_call
 from rankwise.parity.errors import describe_error
 from rankwise.parity.programs.devices import Device
@@ -18,12 +17,13 @@ from rankwise.records.errors import UsageError
 from rankwise.runner.source import CaseSource
 
 # A larger sample finds nothing more, and the cost of DTensor's search for a strategy can pass for a hang.
-MOST_ELEMENTS, MOST_TENSORS = 20_000, 8
+MAX_ELEMENTS = 20_000
+MAX_TENSORS = 8
 _CPU = torch.device("cpu")
 
 
 def operator_names(asked: list[str]) -> list[str]:
-    """With nothing asked for, all of the table's."""
+    """The names that were asked for, if all exist. With none asked for, all of OpInfo's."""
     if asked and all(map(is_case, asked)):
         return asked
     table = opinfo.entries()
@@ -48,12 +48,13 @@ def samples_of(name: str, seed: int, device: torch.device = _CPU) -> tuple[list[
 
 
 def _of_entry(entry: opinfo.Entry) -> list[Sample]:
+    """An entry's samples. They call the operator by its public name, if that does the same."""
     samples = []
     for args, kwargs in entry.calls():
         kwargs.pop("device", None)
-        with contextlib.suppress(Unwritable):
+        with contextlib.suppress(NoSourceText):
             sample = Sample.of("function", args, kwargs, prelude=entry.prelude)
-            if 0 < len(sample.tensors) <= MOST_TENSORS and all(0 < t.numel() <= MOST_ELEMENTS for t in sample.tensors):
+            if 0 < len(sample.tensors) <= MAX_TENSORS and all(0 < t.numel() <= MAX_ELEMENTS for t in sample.tensors):
                 samples.append(replace(sample, has_defined_values=entry.has_defined_values))
     for callee in entry.public_names():
         public = [replace(sample, callee=callee, prelude=()) for sample in samples]
@@ -63,7 +64,8 @@ def _of_entry(entry: opinfo.Entry) -> list[Sample]:
 
 
 def _alike(first: Sample, second: Sample) -> bool:
-    one, other = expected_of(first, _CPU), expected_of(second, _CPU)
+    """Whether two samples give the same result."""
+    one, other = plain_result(first, _CPU), plain_result(second, _CPU)
     if not one or not other:
         return one is other
     if one.draws or not first.has_defined_values:
@@ -77,7 +79,7 @@ def _alike(first: Sample, second: Sample) -> bool:
 
 
 def _of_case(source: CaseSource, device: torch.device) -> list[Sample]:
-    """The model's parameters and buffers are inputs like any other."""
+    """A sample for each call of a case. The model's parameters and buffers are inputs like any other."""
     case = source.load()
     model = case.new_model()
     state = model.state_dict(keep_vars=True)
@@ -91,21 +93,24 @@ def _of_case(source: CaseSource, device: torch.device) -> list[Sample]:
         f'model = runpy.run_path({str(path)!r})["build"]()',
     )
     # A case may define an operator, which torch allows only once in a process.
-    DEFINED[prelude] = {"torch": torch, "model": case.new_model()}
+    NAMESPACES[prelude] = {"torch": torch, "model": case.new_model()}
     samples = []
     for number, call in enumerate(case.new_calls(0), 1):
         args, kwargs = split_call(call)
-        whole: Any = ("torch.func.functional_call", (Code("model"), dict(state), args, kwargs), {})
+        callee = "model"
+        if state:
+            callee = "torch.func.functional_call"
+            args, kwargs = (Code("model"), dict(state), args, kwargs), {}
         try:
-            sample = _tried(Sample.of(*whole if state else ("model", args, kwargs), prelude=prelude), device)
-        except Unwritable as error:
+            sample = _tried(Sample.of(callee, args, kwargs, prelude=prelude), device)
+        except NoSourceText as error:
             raise UsageError(f"{source.name}, call {number}: ops cannot pass a {error} as an argument") from None
         except Exception as error:
             what = describe_error(error).splitlines()[0]
             raise UsageError(f"{source.name}, call {number} fails on plain tensors: {what}") from None
         if not sample.tensors:
             raise UsageError(f"{source.name}, call {number} has no tensor to place")
-        expected = expected_of(sample, device if sample.needs_gpu else _CPU)
+        expected = plain_result(sample, device if sample.needs_gpu else _CPU)
         samples.append(replace(sample, randomness_off=bool(expected and expected.draws)))
     return samples
 

@@ -11,20 +11,27 @@ from dataclasses import dataclass, replace
 import torch
 
 from rankwise.operators.options import Options
-from rankwise.operators.plain import expected_of
+from rankwise.operators.plain import plain_result
 from rankwise.operators.sample import Sample, tensor_name
+from rankwise.records.mesh import MeshShape
 
 REPLICATE, PARTIAL = "Replicate()", "Partial()"
-# Of one tensor: its placement on each axis of the mesh, as source text.
+# One tensor's placement on each axis of the mesh, as source text.
 Placed = tuple[str, ...]
-_PLACEMENTS_EAGER, _PLACEMENTS_COMPILED, _WITH_OTHER_ARGUMENTS = 10, 4, 3
-# The share that each form of a sample gets.
+# How many placements of one sample are tried, in eager and compiled, and how many of those again with other arguments.
+_PLACEMENTS_EAGER = 10
+_PLACEMENTS_COMPILED = 4
+_WITH_OTHER_ARGUMENTS = 3
+# How many placements are drawn to find that many different ones, and how many changed samples to find a valid one.
+_PLACEMENT_DRAWS = 60
+_MAX_CANDIDATES = 12
+# The forms that a sample takes in turn. "Other parity" makes odd sizes even, and even ones odd.
 _FORMS = ("as given", "other parity", "as given", "empty shard")
 
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """Samples of one call, run in order on the same placements. Only dynamic shapes have a second one."""
+    """One sample under one choice of placements. With dynamic shapes, a second sample of another size follows."""
 
     samples: tuple[Sample, ...]
     placements: tuple[Placed, ...]
@@ -39,16 +46,21 @@ class Trial:
     def with_randomness(self) -> "Trial":
         return replace(self, samples=tuple(sample.with_randomness() for sample in self.samples))
 
-    def traits(self, mesh: Sequence[int]) -> tuple[str, ...]:
-        """What is special about the placements."""
+    def traits(self, mesh: MeshShape) -> tuple[str, ...]:
+        """What is special about the placements. Stored signatures hold these words."""
         found = set() if self.gradient_dim is None else {"a sharded gradient"}
         for shape, placed in zip(self.samples[0].shapes, self.placements, strict=True):
+            axes = [(ranks, placement) for (_, ranks), placement in zip(mesh.axes, placed, strict=True)]
             for dim, size in enumerate(shape):
-                parts = math.prod(n for n, placement in zip(mesh, placed, strict=True) if placement == f"Shard({dim})")
-                if parts > 1:
-                    is_empty = math.ceil(size / parts) * (parts - 1) >= size
-                    found.add("an empty shard" if is_empty else "uneven shards" if size % parts else "even shards")
-            found |= {"a Partial"} if PARTIAL in placed else set()
+                shards = math.prod(ranks for ranks, placement in axes if placement == f"Shard({dim})")
+                if shards == 1:
+                    continue
+                if math.ceil(size / shards) * (shards - 1) >= size:
+                    found.add("an empty shard")
+                else:
+                    found.add("uneven shards" if size % shards else "even shards")
+            if PARTIAL in placed:
+                found.add("a Partial")
         return tuple(sorted(found)) or ("replicas",)
 
     def __str__(self) -> str:
@@ -61,7 +73,7 @@ class Trial:
         return f"{self.samples[0].call} with {'; '.join(inputs)}"
 
     def simpler(self) -> Iterator["Trial"]:
-        """Each differs in one way. The operator may refuse some."""
+        """Simpler trials, each of which differs in one way. The operator may refuse some."""
         for number, placed in enumerate(self.placements):
             for axis in (axis for axis, placement in enumerate(placed) if placement != REPLICATE):
                 own = (*placed[:axis], REPLICATE, *placed[axis + 1 :])
@@ -72,32 +84,41 @@ class Trial:
                     yield replace(self, samples=(self.samples[0].resized({size: smaller}),))
 
 
-class Chooser:
-    """Trials come in rounds, one for each sample and form. A round depends on no other, so a run can go on at any."""
+class TrialPlanner:
+    """Plans an operator's trials, one variant at a time. A variant is one sample in one of its forms.
+
+    No variant depends on another, so new ranks can go on at any.
+    """
 
     def __init__(
         self, samples: list[Sample], may_vary: bool, is_case: bool, options: Options, device: torch.device
     ) -> None:
-        self.may_vary, self.is_case, self.options, self.device = may_vary, is_case, options, device
-        order = _unlike_first(samples, random.Random(options.seed))
-        # Each pass gives every sample its next form, and neighbours start with different ones.
-        forms = itertools.product(range(len(_FORMS)), enumerate(order))
-        rounds = [(sample, _FORMS[(turn + number) % len(_FORMS)]) for turn, (number, sample) in forms]
-        self.forms = list(dict.fromkeys(rounds))
-        # A compile is dear, so each has a round of its own.
-        self.count = len(self.forms) * (_PLACEMENTS_COMPILED if options.backend else 1)
+        """With `may_vary`, other sizes and arguments than the samples' own may be tried."""
+        self.may_vary = may_vary
+        self.is_case = is_case
+        self.options = options
+        self.device = device
+        order = _varied_order(samples, random.Random(options.seed))
+        # Each lap gives every sample its next form, and neighbours start with different ones.
+        laps = itertools.product(range(len(_FORMS)), enumerate(order))
+        forms = [(sample, _FORMS[(lap + number) % len(_FORMS)]) for lap, (number, sample) in laps]
+        self._forms = list(dict.fromkeys(forms))
+        # Compiling is slow, so each compiled placement is a variant of its own.
+        self.variants = len(self._forms) * (_PLACEMENTS_COMPILED if options.backend else 1)
 
-    def trials(self, number: int) -> list[Trial]:
-        """Empty if the sample cannot take the round's form."""
-        turn, number = divmod(number, len(self.forms))
+    def trials(self, variant: int) -> list[Trial]:
+        """A variant's trials. There are none if the sample cannot take its form."""
+        lap, number = divmod(variant, len(self._forms))
         choose = random.Random(f"{self.options.seed} {number}")
-        sample = self._formed(*self.forms[number], choose)
-        samples = sample and (self._with_second_size(sample) if self.options.is_dynamic else (sample,))
+        sample = self._in_form(*self._forms[number], choose)
+        if sample is None:
+            return []
+        samples = self._with_second_size(sample) if self.options.is_dynamic else (sample,)
         if not samples:
             return []
         trials = [Trial(samples, placements) for placements in self._placements(samples[0], choose)]
         if self.options.backend:
-            return trials[1 + turn : 2 + turn]
+            return trials[1 + lap : 2 + lap]
         others = list(samples[0].with_other_arguments()) if self.may_vary else []
         if other := self._first_accepted(choose.sample(others, len(others))):
             # Only the arguments tell these from the trials before, so a cache whose key lacks one gives a stale answer.
@@ -105,8 +126,8 @@ class Chooser:
         return trials + self._with_sharded_gradients(trials[0])
 
     def _with_sharded_gradients(self, trial: Trial) -> list[Trial]:
-        """In a model the next layer places the gradient, so backward's rule meets placements that no output has."""
-        expected = expected_of(trial.samples[0], self.device)
+        """The trial with each sharding of the outputs' gradients. In a model, the next layer chooses that."""
+        expected = plain_result(trial.samples[0], self.device)
         if not (self.is_case and expected and expected.backward):
             return []
         outputs = [value for key, value in expected.forward.items() if key.kind == "output"]
@@ -114,9 +135,9 @@ class Chooser:
         return [replace(trial, gradient_dim=dim) for dim in range(dims)]
 
     def _first_accepted(self, samples: Sequence[Sample]) -> Sample | None:
-        return next((sample for sample in samples[:12] if expected_of(sample, self.device)), None)
+        return next((sample for sample in samples[:_MAX_CANDIDATES] if plain_result(sample, self.device)), None)
 
-    def _formed(self, sample: Sample, form: str, choose: random.Random) -> Sample | None:
+    def _in_form(self, sample: Sample, form: str, choose: random.Random) -> Sample | None:
         if form == "as given":
             return self._first_accepted([sample])
         sizes = choose.sample(sample.sizes, len(sample.sizes))
@@ -128,7 +149,7 @@ class Chooser:
         return self._first_accepted([base.resized(change) for change in changes for base in bases])
 
     def _with_second_size(self, sample: Sample) -> tuple[Sample, ...]:
-        """A step of the number of ranks keeps even shards even."""
+        """The sample and a larger one, if there is such. A step of the number of ranks keeps even shards even."""
         step = self.options.mesh.world_size
         changes = [{size: size + step for size in sample.sizes}, *({size: size + step} for size in sample.sizes)]
         for change, first in itertools.product(changes if sample.sizes else (), (sample, sample.with_sizes_read())):
@@ -137,13 +158,14 @@ class Chooser:
         return ()
 
     def _placements(self, sample: Sample, choose: random.Random) -> list[tuple[Placed, ...]]:
-        """The first replicates everything."""
+        """Different placements of all the sample's tensors. The first replicates everything."""
         axes = len(self.options.mesh.axes)
         has_floats = any(tensor.is_floating_point() for tensor in sample.tensors)
         choices = [_choices(tensor, has_floats) for tensor in sample.tensors]
 
         def on_one_axis() -> tuple[str, ...]:
-            way, lead = choose.random(), choose.randrange(len(choices))
+            way = choose.random()
+            lead = choose.randrange(len(choices))
             placement = choose.choice(choices[lead][1:] or choices[lead])
             if way < 0.4:  # Most strategies want all inputs placed alike.
                 return tuple(placement if placement in own else REPLICATE for own in choices)
@@ -152,12 +174,12 @@ class Chooser:
             return tuple(map(choose.choice, choices))
 
         replicated = ((REPLICATE,) * axes,) * len(choices)
-        drawn = [tuple(zip(*(on_one_axis() for _ in range(axes)), strict=True)) for _ in range(60)]
+        drawn = [tuple(zip(*(on_one_axis() for _ in range(axes)), strict=True)) for _ in range(_PLACEMENT_DRAWS)]
         return list(dict.fromkeys([replicated, *drawn]))[:_PLACEMENTS_EAGER]
 
 
-def _unlike_first(samples: list[Sample], choose: random.Random) -> list[Sample]:
-    """Calls that differ only in their numbers take turns with other calls. Those with nothing to shard come last."""
+def _varied_order(samples: list[Sample], choose: random.Random) -> list[Sample]:
+    """The samples, with similar calls spread apart. Those with nothing to shard come last."""
     seen: Counter[str] = Counter()
     turns = {}
     for sample in choose.sample(samples, len(samples)):
@@ -168,6 +190,6 @@ def _unlike_first(samples: list[Sample], choose: random.Random) -> list[Sample]:
 
 
 def _choices(tensor: torch.Tensor, beside_floats: bool) -> list[str]:
-    """Indices and masks are no sums."""
+    """The placements that a tensor can have on one axis. Indices and masks cannot be partial sums."""
     is_sum = tensor.is_floating_point() or tensor.is_complex() or (tensor.dtype != torch.bool and not beside_floats)
     return [REPLICATE, *(f"Shard({dim})" for dim in range(tensor.ndim)), *([PARTIAL] if is_sum else [])]

@@ -1,27 +1,14 @@
 """How a job ended: what each rank did, and which failure was the cause."""
 
-import re
 import signal
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rankwise.ranks.protocol import CommState, FailureReport, RankConfig
-from rankwise.ranks.stacks import describe_hang, main_thread_frames
-from rankwise.records.comm_log import CommLog, first_difference
+from rankwise.ranks.protocol import FailureReport, RankConfig
+from rankwise.records.comm_log import CommLog, CommState, first_difference
+from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.mesh import name_ranks
-
-_PEER_IS_GONE = re.compile(
-    r"gloo/transport/\S+\].*(Connection (closed|reset|refused)|Broken pipe|Socket (closed|unexpectedly closed))"
-    r"|Connection (closed|reset) by peer \[|Gloo connectFullMesh failed"
-    r"|ncclRemoteError|NCCL communicator was aborted|remote process exited",
-    re.DOTALL,
-)
-
-
-def lost_a_peer(error: str) -> bool:
-    """Whether an error's text is Gloo's or NCCL's complaint that another rank has gone."""
-    return bool(_PEER_IS_GONE.search(error))
 
 
 @dataclass
@@ -127,6 +114,12 @@ class JobResult:
             failures += map(_stopped, stopped)
         return sorted(failures, key=lambda failure: (failure.consequence, failure.at))
 
+    def ranks_involved(self, failure: RankFailure) -> tuple[int, ...]:
+        """The rank that failed, or for a hang, all that had not finished."""
+        if failure.kind == "hang":
+            return tuple(log.rank for log in self.logs if not log.finished)
+        return (failure.rank,)
+
     def collective_mismatch(self, finished: bool = True) -> str | None:
         """The first collective or message on which the ranks disagree, in words."""
         return first_difference({log.rank: log.comm_log for log in self.logs}, finished)
@@ -148,12 +141,10 @@ class JobResult:
         return [log.rank for log in self.logs if log.finished and not log.stopped]
 
     def _hang(self, stopped: list[RankLog], timeout: Timeout) -> RankFailure:
-        states = {log.rank: (log.comm_state, log.frames) for log in stopped}
-        headline, detail = describe_hang(states, self._finished_ranks())
-        if mismatch := self.collective_mismatch(finished=False):
-            headline += f"; {mismatch}"
-        summary = f"timed out after {timeout.seconds:g} s: {headline}"
-        return RankFailure(stopped[0].rank, "hang", summary, detail, timeout.at)
+        stuck = {log.rank: StuckRank(log.frames, log.comm_state) for log in stopped}
+        comm_logs = {log.rank: log.comm_log for log in self.logs}
+        account = describe_hang(timeout.seconds, stuck, self._finished_ranks(), comm_logs)
+        return RankFailure(stopped[0].rank, "hang", account.summary, account.detail, timeout.at)
 
 
 def _one_line(failure: RankFailure) -> str:
@@ -182,23 +173,8 @@ def _crash(log: RankLog) -> RankFailure | None:
     """The failure of a rank that died or exited by itself, unless it exited cleanly."""
     if log.exited_at is None or log.stopped or (log.finished and log.status == 0):
         return None
-    detail = []
-    if log.frames:
-        detail += ["Python stack, innermost last:", *(f"  {line}" for line in log.frames)]
     stderr_tail = log.stderr[-2000:].decode(errors="replace").strip()
-    if stderr_tail:
-        detail += ["End of its stderr:", stderr_tail]
+    account = describe_crash(log.status, log.frames, stderr_tail, had_finished=log.finished)
     # Gloo and NCCL abort the process when a background thread loses a peer.
     consequence = log.status == -signal.SIGABRT and lost_a_peer(stderr_tail)
-    return RankFailure(log.rank, "crash", _describe_exit(log), "\n".join(detail), log.exited_at, consequence)
-
-
-def _describe_exit(log: RankLog) -> str:
-    if log.status is None:
-        return "was lost: its parent process died"
-    if log.status >= 0:
-        return f"exited with status {log.status} {'as it shut down' if log.finished else 'before it had finished'}"
-    number = -log.status
-    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-    hint = "; out of memory?" if number == signal.SIGKILL else ""
-    return f"died of {name} ({signal.strsignal(number)}{hint})"
+    return RankFailure(log.rank, "crash", account.summary, account.detail, log.exited_at, consequence)

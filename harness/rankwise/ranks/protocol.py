@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rankwise.ranks.variables import Changes, with_changes
-from rankwise.records.comm_log import CommLog
+from rankwise.records.comm_log import CommLog, CommState
 
 Backend = Literal["gloo", "nccl", "gloo-cuda"]
 # A test that passes on a laptop sends CPU tensors, which NCCL cannot. Given a plain "gloo", a mesh would add NCCL.
@@ -199,19 +199,6 @@ class TimeLimit:
     """A limit on the rank's time from now on, within the job's own timeout. None lifts it."""
 
     seconds: float | None
-
-
-@dataclass(frozen=True)
-class CommState:
-    """The state of a rank's communication, from its flight recorder."""
-
-    # The collectives that are still open, the last that completed, and the ranks in the open ones.
-    pending: tuple[str, ...]
-    last: str | None
-    awaited: frozenset[int]
-    comm_log: CommLog
-    # The file and the line that the main thread is at.
-    location: tuple[str, int]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,6 @@ from rankwise.ranks.protocol import (
     BACKEND_CONFIGS,
     INSPECT_SIGNAL,
     RELEASE_BYTE,
-    CommState,
     FailureReport,
     Finished,
     Joined,
@@ -36,7 +35,7 @@ from rankwise.ranks.protocol import (
     frame,
 )
 from rankwise.ranks.variables import ReadVariables, set_environment
-from rankwise.records.comm_log import CommLog
+from rankwise.records.comm_log import CommLog, CommState
 
 if TYPE_CHECKING:
     import torch

@@ -11,7 +11,6 @@ from rankwise.ranks.host import Host
 from rankwise.ranks.job_result import JobResult, RankLog, Timeout
 from rankwise.ranks.protocol import (
     Chunk,
-    CommState,
     Event,
     Exited,
     FailureReport,
@@ -24,6 +23,7 @@ from rankwise.ranks.protocol import (
     TimeLimit,
     unframe,
 )
+from rankwise.records.comm_log import CommState
 
 # After the first failure, the other ranks get this long to tear down and report.
 GRACE_SECONDS = 3.0

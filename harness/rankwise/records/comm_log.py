@@ -37,6 +37,19 @@ class CommLog:
         return {backend for group in self.groups.values() for backend, _ in group.collectives}
 
 
+@dataclass(frozen=True)
+class CommState:
+    """The state of a rank's communication, from its flight recorder."""
+
+    # The collectives that are still open, the last that completed, and the ranks in the open ones.
+    pending: tuple[str, ...]
+    last: str | None
+    awaited: frozenset[int]
+    comm_log: CommLog
+    # The file and the line that the main thread is at.
+    location: tuple[str, int] = ("", 0)
+
+
 def first_difference(by_rank: Mapping[int, CommLog], finished: bool) -> str | None:
     """The earliest in any group. Until the ranks have `finished`, a message may still find its partner."""
     partings, messages = [], []

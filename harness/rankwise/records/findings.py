@@ -1,5 +1,6 @@
 """A finding: one tensor that is wrong, and the reason. This is the one place that puts a reason into words."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -114,8 +115,8 @@ class Finding:
         is_named = self.reference.startswith("in ")
         return _WORDS[self.reason].format(
             d=self.details,
-            actual=_shape_or_value(self.details.actual),
-            expected=_shape_or_value(self.details.expected),
+            actual=shape_or_value(self.details.actual),
+            expected=shape_or_value(self.details.expected),
             factor=self.factor,
             in_reference=self.reference,
             reference=self.reference.removeprefix("in ") if is_named else f"the run {self.reference}",
@@ -142,6 +143,11 @@ class Finding:
         }
 
 
+def ranks_in(findings: Iterable[Finding]) -> tuple[int, ...]:
+    """All ranks on which any of the findings shows."""
+    return tuple(sorted({rank for finding in findings for rank in finding.ranks}))
+
+
 _WORDS = {
     Reason.VALUES: "",
     Reason.SCALED: "is scaled by {factor:.4g}",
@@ -166,5 +172,5 @@ _WORDS = {
 }
 
 
-def _shape_or_value(value: object) -> str:
+def shape_or_value(value: object) -> str:
     return f"shape {value}" if isinstance(value, tuple) else str(value)

@@ -2,16 +2,19 @@
 
 import re
 
+from rankwise.records.findings import Finding, Reason, shape_or_value
+from rankwise.records.patterns import CommonFactor, WrongRows
 from rankwise.records.verdict import Verdict
 
-_VOLATILE = [
-    (r"\x1b\[[0-9;]*m", ""),
+# Applied in this order.
+_REPLACEMENTS = [
+    (r"\x1b\[[0-9;]*m", ""),  # Colours.
     (r"^(\[?ranks? ?[\d, -]+\]?:? ?)+", ""),
     (r"0x[0-9a-fA-F]+", "N"),
-    (r"(?<![\w:/])(/[\w.@+-]+){2,}/([\w.@+-]+)", r"\2"),
-    (r"\b(s|u|primals_|tangents_|buf)\d+\b", r"\1N"),
+    (r"(?<![\w:/])(/[\w.@+-]+){2,}/([\w.@+-]+)", r"\2"),  # A path's folders.
+    (r"\b(s|u|primals_|tangents_|buf)\d+\b", r"\1N"),  # The compiler's numbered names.
     (r"(?<![A-Za-z_\d])-?\d+(\.\d+)?(e[-+]?\d+)?", "N"),
-    (r"\[N(, N)*\]|\(N(, N)*,?\)", "[N]"),
+    (r"\[N(, N)*\]|\(N(, N)*,?\)", "[N]"),  # Shapes.
     (r"(maximum recursion depth exceeded).*", r"\1"),
     (r"\s+", " "),
 ]
@@ -19,37 +22,66 @@ _VOLATILE = [
 _WRAPPER = re.compile(r"ParityError: error in the|BackendCompilerFailed|backend='\w+' raised:$")
 _IN_FAKE_CALL = re.compile(r"Dynamo failed to run FX node.*: got (\w+)\(['\"](.*)['\"]\)")
 _PARITY = re.compile(r"ParityError: (\w+ in the \w+ stage)")
+_MAX_LENGTH = 200
+
+# Stored results hold these, so they must not follow a change in the wording of findings.
+_STORED_REASONS = {
+    Reason.VALUES: "differs",
+    Reason.ALL_ZERO: "is all zero, but not in eager",
+    Reason.INTEGERS: "differs in N of N elements",
+    Reason.NONFINITE_ACTUAL: "has NaN or Inf only here, in N of N elements",
+    Reason.NONFINITE_EXPECTED: "has NaN or Inf only in eager, in N of N elements",
+    Reason.SHAPE: "has shape {d.actual}, not {d.expected}",
+    Reason.LOCAL_SHAPE: "is a shard of shape [N] where [N] belongs, but shape [N] in eager",
+    Reason.INCOMPLETE: "has shards of N elements in all, not N",
+    Reason.DTYPE: "has dtype {d.actual}, not {d.expected}",
+    Reason.MISSING_GRADIENT: "is missing (None), but eager has a gradient",
+    Reason.UNEXPECTED_GRADIENT: "is a tensor, but None in eager",
+    Reason.UNEXPECTED_ZERO_GRADIENT: "is all zero, but None in eager",
+    Reason.ABSENT: "is absent, but eager has it",
+    Reason.OTHER_VALUE: "is {actual}, but {expected} in eager",
+    Reason.REPLICAS_DIFFER: "differs between its replicas",
+}
 
 
 def signature(text: str) -> str:
-    """Of an error's text: its first line that says what happened."""
+    """The signature of an error's text, made from the first line that says what happened."""
     lines = [line.strip() for line in text[:5000].splitlines() if line.strip()]
     line = next((line for line in lines if not _WRAPPER.search(line)), lines[0] if lines else "")
     if inner := _IN_FAKE_CALL.search(text[:20000]):
         line = f"{inner[1]}: {inner[2]}"
     if parity := _PARITY.search(line):
         return parity[1]
-    for pattern, replacement in _VOLATILE:
+    for pattern, replacement in _REPLACEMENTS:
         line = re.sub(pattern, replacement, line)
-    return re.sub(r"^(\w+\.)+(?=\w+:)", "", line.strip())[:200]
+    without_module = re.sub(r"^(\w+\.)+(?=\w+:)", "", line.strip())
+    return without_module[:_MAX_LENGTH]
 
 
 def verdict_signature(verdict: Verdict) -> str:
-    """Of a mismatch: the stage, the first wrong tensor and how it is wrong, and the kinds of its patterns."""
+    """The signature of a verdict. For a mismatch: the stage, the first wrong tensor, its reason and its patterns."""
     if verdict.verdict in ("error", "crash"):
         return signature(verdict.message)
     headline = f"{verdict.verdict} in the {verdict.stage} stage"
     if verdict.verdict != "mismatch" or not verdict.findings:
         return headline
     first = verdict.findings[0]
-    how = f"is scaled by {first.factor:.2g}" if first.factor else signature(first.words.partition(" (such as")[0])
-    # Which call shows a fault, and on which shard, can change with the data.
-    patterns = [pattern.kind for pattern in verdict.patterns if pattern.kind in ("factor", "rows")]
-    return f"{headline}: {first.label} {how or 'differs'}" + "".join(f" [{kind}]" for kind in patterns)
+    # Which call shows a fault, and on which shard, can change with the data. So those patterns are left out.
+    patterns = [f"[{pattern.kind}]" for pattern in verdict.patterns if isinstance(pattern, CommonFactor | WrongRows)]
+    return " ".join([f"{headline}: {first.label} {_stored_reason(first)}", *patterns])
 
 
 def same_cause(earlier: str | None, later: str | None) -> bool:
-    """Release 0.1.0 signed a mismatch with its stage alone."""
-    return earlier == later or bool(
-        re.fullmatch(r"mismatch in the \w+ stage", earlier or "") and f"{earlier}:" in (later or "")
+    """Whether two stored signatures stand for one cause. Results of release 0.1.0 give only a mismatch's stage."""
+    is_stage_only = re.fullmatch(r"mismatch in the \w+ stage", earlier or "") is not None
+    return earlier == later or (is_stage_only and f"{earlier}:" in (later or ""))
+
+
+def _stored_reason(finding: Finding) -> str:
+    if finding.factor:
+        return f"is scaled by {finding.factor:.2g}"
+    reason, details = finding.reason or Reason.VALUES, finding.details
+    text = _STORED_REASONS.get(reason, reason.value)
+    return signature(
+        text.format(d=details, actual=shape_or_value(details.actual), expected=shape_or_value(details.expected))
     )

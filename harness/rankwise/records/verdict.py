@@ -1,4 +1,4 @@
-"""What a check found, and what it proved."""
+"""A verdict: what a check found, and the evidence that it really checked something."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -10,7 +10,9 @@ from rankwise.records.patterns import Pattern
 SCHEMA = 1
 Kind = Literal["pass", "mismatch", "error", "recompile", "uncompiled", "nondeterministic", "hang", "crash"]
 Stage = Literal["reference", "parallel", "compiled"]
+# How many findings, names or warnings the text of a verdict shows. Its JSON has all.
 _SHOWN = 4
+_SHOWN_MESSAGE_LINES = 12
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,14 @@ class Proof:
     by_case: tuple[str, ...] = ()
     # Whether the dp ranks' losses got different weights, since ranks had the same batch.
     weighted_losses: bool = False
-    # Whether the calls were made on moved weights, since gradients were zero. Of a pass: on those too.
+    # Whether the calls were made on moved weights, since gradients were zero. A pass was also made on those.
     moved_weights: bool = False
 
 
 @dataclass(frozen=True)
 class StepRecord:
+    """One optimizer step of one stage."""
+
     stage: Stage
     step: int
     loss: float
@@ -50,6 +54,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Location:
+    """The first module that goes wrong, what goes wrong there, and the `file:line` that stands for it."""
+
     module: str
     what: str
     source: str | None = None
@@ -61,7 +67,11 @@ class Location:
 
 @dataclass(frozen=True)
 class Verdict:
-    """The result of a check. `str()` gives the account that the terminal shows."""
+    """The result of a check. `str()` gives the text that the terminal shows.
+
+    A subclass may add fields, which `as_json` then includes, and override `headline`, `pass_lines`, `failure_lines`
+    and `outputs_agree`.
+    """
 
     verdict: Kind
     stage: Stage | None = None
@@ -87,9 +97,9 @@ class Verdict:
     ignored: tuple[str, ...] = ()
     # What torch warned of in the failing call.
     warnings: tuple[str, ...] = ()
-    # Of an error: each `path/in/torch.py:function` in its traceback.
+    # For an error: each `path/in/torch.py:function` in its traceback.
     frames: tuple[str, ...] = ()
-    # What the check saw happen that is the mark of a known bug.
+    # What the check saw happen that points to a known bug. known_bugs.toml matches these texts.
     clues: tuple[str, ...] = ()
 
     @property
@@ -102,11 +112,6 @@ class Verdict:
         stored["patterns"] = [pattern.as_json() for pattern in self.patterns]
         stored["proof"]["worst"] = self.proof.worst and self.proof.worst.as_json()
         return stored
-
-    @property
-    def is_audit(self) -> bool:
-        """An audit's recipe is its commands. It sees no outputs, and says in its notes what was in effect."""
-        return "command" in self.recipe
 
     @property
     def backend(self) -> str:
@@ -126,15 +131,22 @@ class Verdict:
         return ", ".join(part for part in parts if part)
 
     def __str__(self) -> str:
-        body = self._proven() if self.passed else self._found()
+        lines = [self.headline, *(self.pass_lines() if self.passed else self.failure_lines())]
         if self.too_noisy and self.passed:
-            body.append(f"too noisy to rule out a small error: {_some(self.too_noisy)}")
+            lines.append(f"too noisy to rule out a small error: {_some(self.too_noisy)}")
         if self.ignored:
-            body.append(f"ignored: {_some(self.ignored)}")
-        return "\n  ".join([self.headline, *body, *self.notes])
+            lines.append(f"ignored: {_some(self.ignored)}")
+        return "\n  ".join([*lines, *self.notes])
 
-    def _found(self) -> list[str]:
-        lines = self.message.splitlines()[:12]
+    @property
+    def outputs_agree(self) -> bool:
+        """Whether the outputs were compared, and all that is wrong comes after them."""
+        after_forward = (TensorKind.GRAD, TensorKind.INPUT_GRAD, TensorKind.BUFFER)
+        return bool(self.findings) and all(finding.kind in after_forward for finding in self.findings)
+
+    def failure_lines(self) -> list[str]:
+        """What was found, for the text below the headline."""
+        lines = self.message.splitlines()[:_SHOWN_MESSAGE_LINES]
         if self.user_line:
             lines.append(f"at {self.user_line}")
         lines += [pattern.text for pattern in self.patterns]
@@ -142,24 +154,19 @@ class Verdict:
         rest = []
         if len(self.findings) > _SHOWN:
             rest.append(f"and {len(self.findings) - _SHOWN} more")
-        if self.outputs_agree and not self.is_audit:
+        if self.outputs_agree:
             rest.append("the outputs agree")
         if rest:
             lines.append("; ".join(rest))
         return lines + [f"torch warned: {warning}" for warning in self.warnings[:_SHOWN]]
 
-    @property
-    def outputs_agree(self) -> bool:
-        after_forward = (TensorKind.GRAD, TensorKind.INPUT_GRAD, TensorKind.BUFFER)
-        return bool(self.findings) and all(finding.kind in after_forward for finding in self.findings)
-
-    def _proven(self) -> list[str]:
+    def pass_lines(self) -> list[str]:
+        """What was compared and what was in effect, for the text below the headline."""
         proof = self.proof
-        unit = "step" if self.is_audit else "call"
-        lines = [f"{proof.tensors} tensors compared in {proof.calls} {unit}{'' if proof.calls == 1 else 's'}"]
+        lines = [f"{proof.tensors} tensors compared in {proof.calls} call{'' if proof.calls == 1 else 's'}"]
         if proof.worst:
             lines.append(f"closest to its limit: {proof.worst}")
-        if proof.graphs and not self.is_audit:
+        if proof.graphs:
             lines.append(
                 f"graphs executed: {proof.graphs} ({self.backend}); graph breaks: {proof.graph_breaks};"
                 f" symbolic dimensions: {proof.symbolic_dims}; dynamic shapes: {proof.dynamic_shapes}"

@@ -141,7 +141,7 @@ def _verdict_of(failures: list[RankFailure], job_result: JobResult, recipe: Reci
         kinds[cause.kind],
         position.stage,
         position.where,
-        ranks=tuple(log.rank for log in involved if not log.finished or cause.kind == "raised"),
+        ranks=job_result.ranks_involved(cause),
         first_rank=None if cause.kind == "hang" else cause.rank,
         message=cause.summary if cause.kind == "hang" else f"rank {cause.rank} {cause.summary}",
         detail="\n".join([cause.detail, *others]),

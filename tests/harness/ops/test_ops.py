@@ -10,7 +10,7 @@ import pytest
 from case_files import CASES
 from commands import assert_refused, rankwise, with_json
 from marks import on_2_13
-from rankwise.operators.outcome import Outcome
+from rankwise.records.findings import TensorKind
 
 CASE = str(Path(__file__).with_name("own_rule.py"))
 periodic = pytest.mark.periodic
@@ -41,16 +41,18 @@ def test_a_right_rule_passes(tmp_path, monkeypatch, flags):
 
 
 @pytest.mark.parametrize(
-    ("rule", "words"),
+    ("rule", "signed"),
     [
         ("shards its dim", "wrong output from own.running_total with even shards"),
         pytest.param("key lacks dim", "after another call", marks=pytest.mark.periodic),
     ],
 )
-def test_a_wrong_rule_gets_a_script_that_fails_until_it_is_mended(tmp_path, monkeypatch, rule, words):
+def test_a_wrong_rule_gets_a_script_that_fails_until_it_is_mended(tmp_path, monkeypatch, rule, signed):
     done, found = own_operator(tmp_path, monkeypatch, rule, "--scripts", tmp_path / "scripts")
-    assert (done.returncode, found["verdict"], words in done.stdout) == (1, "mismatch", True), done.stdout
-    script = next(file for file in (tmp_path / "scripts").iterdir() if words in file.read_text())
+    assert (done.returncode, found["verdict"]) == (1, "mismatch"), done.stdout
+    fault = next(fault for fault in found["faults"] if fault["signature"].endswith(signed))
+    assert (fault["stage"], fault["findings"][0]["kind"]) == ("parallel", TensorKind.OUTPUT)
+    script = next(file for file in (tmp_path / "scripts").iterdir() if file.read_text() == fault["script"])
     assert "Tensor-likes are not close" in fails(script).stderr
     monkeypatch.setenv("RULE", "right")
     assert fails(script).returncode == 0
@@ -115,11 +117,3 @@ def test_results_are_resumed_reported_and_verified(tmp_path):
 )
 def test_bad_input_is_refused(arguments, words):
     assert_refused(rankwise("ops", *arguments), words)
-
-
-def test_errors_that_differ_only_in_a_symbolic_size_are_one_cause():
-    def untracked(size):
-        return Outcome("error", message=f"RuntimeError: {size} (<class 'torch.SymInt'>, 1396)is not tracked with proxy")
-
-    assert untracked("s52**2").is_like(untracked("4*s7*Max(1, (s9//2))"))
-    assert not untracked("s52**2").is_like(Outcome("error", message="RuntimeError: s52**2 is negative"))

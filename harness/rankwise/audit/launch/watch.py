@@ -13,9 +13,8 @@ import psutil
 
 from rankwise.audit.launch.inject import unrecorded_torch
 from rankwise.audit.settings import messages
-from rankwise.ranks.job_result import lost_a_peer
-from rankwise.ranks.stacks import main_thread_frames
 from rankwise.records.errors import InternalError, UsageError
+from rankwise.records.failures import lost_a_peer, main_thread_frames
 from rankwise.records.mesh import name_ranks
 from rankwise.records.verdict import Kind
 

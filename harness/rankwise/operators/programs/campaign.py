@@ -16,7 +16,7 @@ from rankwise.operators.programs.program import Program
 from rankwise.operators.programs.reduction import Reduction, Search, SingleRun
 from rankwise.operators.programs.runner import RunSearches
 from rankwise.operators.report import Report
-from rankwise.operators.survey import outcome_of_loss
+from rankwise.operators.tester import outcome_of_lost_ranks
 from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.records.errors import InternalError, UsageError
@@ -34,7 +34,7 @@ class Campaign:
         self._last: JobResult | None = None
 
     def names(self, asked: list[str]) -> list[str]:
-        """As a survey of operators has it, but there is only one."""
+        """As `OperatorTester` has it, but there is only one."""
         return [PROGRAMS]
 
     def programs(self) -> list[Program]:
@@ -132,7 +132,7 @@ class Campaign:
                 continue
             if not job_result.logs[0].messages or not batch[-1].candidate:  # No program was running.
                 raise InternalError.of(job_result.failures[0].summary, job_result.failures[0].detail)
-            outcome = outcome_of_loss(job_result)
+            outcome = outcome_of_lost_ranks(job_result)
             if outcome.kind == "hang" and searches[done].candidate != slow:
                 slow = searches[done].candidate
             else:

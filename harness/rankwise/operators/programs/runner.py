@@ -24,7 +24,8 @@ from rankwise.internals.lockstep import Lockstep
 from rankwise.judge.baseline import Baseline, ShardStats
 from rankwise.judge.compare import compare, findings_in
 from rankwise.judge.shard import ABSENT, Key, Shard
-from rankwise.operators.bench import LEAST_SIZE, Entered
+from rankwise.operators.comparing import LEAST_SIZE
+from rankwise.operators.messages import StageStarted
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.operators.placing import placements_of
@@ -84,7 +85,7 @@ class ProgramRunner:
         self.context.limit_time(self.options.timeout)
         distributed.clear_sharding_cache()
         if self.context.config.rank == 0:
-            self.context.send(Entered(stage))
+            self.context.send(StageStarted(stage))
 
     def _compiled(self, program: Program, expected: list[Results]) -> Outcome:
         self._enter("compiled")
