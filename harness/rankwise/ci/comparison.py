@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from rankwise.records.results import ALL_TESTS, Result
-from rankwise.records.runs import Pass, passes
+from rankwise.records.runs import RunGroup, group_runs
 from rankwise.records.signature import same_cause
 
 # Each test's results on each torch version, oldest first.
@@ -23,11 +23,14 @@ def history_of(results: Iterable[Result]) -> History:
 
 
 def setup_of(result: Result) -> str:
+    """The torch version and backend of a result."""
     return f"{result.torch} {result.backend or ''}".strip()
 
 
 @dataclass
 class Changes:
+    """The newest result of each test, sorted by how it differs from the baseline."""
+
     latest: list[Result] = field(default_factory=list)
     newly_failing: list[Result] = field(default_factory=list)
     still_failing: list[Result] = field(default_factory=list)
@@ -37,16 +40,16 @@ class Changes:
     newly_disabled: list[Result] = field(default_factory=list)
     vanished: list[Result] = field(default_factory=list)
     # The last result of each run that was cut short.
-    cut_short: list[Result] = field(default_factory=list)
+    unfinished: list[Result] = field(default_factory=list)
 
     @property
-    def alarming(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.cut_short)
+    def needs_attention(self) -> bool:
+        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.unfinished)
 
     def lists(self) -> dict[str, list[Result]]:
-        """All but the failures, which are shown by cause."""
+        """The lists by their titles, without the failures, which are shown by cause."""
         return {
-            "unfinished runs, by their last test": self.cut_short,
+            "unfinished runs, by their last test": self.unfinished,
             "vanished": self.vanished,
             "turned into skips": self.newly_skipped,
             "newly disabled": self.newly_disabled,
@@ -56,10 +59,12 @@ class Changes:
 
 
 def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
-    """Each side has the results of one file after another."""
+    """Compare results with a baseline. Each side is a sequence of files, and each file a sequence of results."""
     files = [_File(results) for results in current]
-    now = history_of(_without_mended([result for file in files for result in file.standing]))
-    before = history_of(_without_mended([result for results in baseline for result in _File(results).standing]))
+    now = history_of(_without_fixed_collection_errors([result for file in files for result in file.current]))
+    before = history_of(
+        _without_fixed_collection_errors([result for results in baseline for result in _File(results).current])
+    )
     changes = Changes(vanished=[result for file in files for result in file.vanished if result.test not in before])
     for test, setups in now.items():
         earlier = before.get(test, {})
@@ -69,48 +74,52 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
             _classify(results, past[-1] if past else None, changes)
     for test, setups in before.items():
         # A setup that another has replaced, as after an upgrade, is not missing.
-        replacements = len(now.get(test, {}).keys() - setups.keys())
-        missing = [results[-1] for setup, results in setups.items() if setup not in now.get(test, {})][replacements:]
-        changes.vanished += filter(_is_test, missing[:1])
+        current_setups = now.get(test, {})
+        replacements = len(current_setups.keys() - setups.keys())
+        missing = [results[-1] for setup, results in setups.items() if setup not in current_setups]
+        if len(missing) > replacements and _is_test(missing[replacements]):
+            changes.vanished.append(missing[replacements])
     # A run that later ones have replaced test for test no longer counts.
-    counting = {result.run for result in changes.latest}
-    for one in (one for file in files for one in file.passes):
-        counts = any(result.run in counting for result in one.results)
-        changes.cut_short += [last for last in one.cut_short() if counts or last.is_placeholder]
+    current_runs = {result.run for result in changes.latest}
+    for group in (group for file in files for group in file.groups):
+        is_current = any(result.run in current_runs for result in group.results)
+        changes.unfinished += [last for last in group.unfinished() if is_current or last.is_placeholder]
     return changes
 
 
 class _File:
-    """One file's results, less those of tests that a later pass with the same setup no longer has."""
+    """One file's results, less those of tests that a later group of runs with the same setup no longer has."""
 
     def __init__(self, results: Sequence[Result]) -> None:
-        self.passes = passes(results)
+        self.groups = group_runs(results)
         gone: dict[tuple[str, str], Result] = {}
-        previous: dict[object, Pass] = {}
-        # Only the last pass's losses are news.
+        previous: dict[object, RunGroup] = {}
+        # Only what the last group has lost is reported.
         lost: dict[object, list[Result]] = {}
-        for one in self.passes:
-            present = one.latest
-            if not one.cut_short():
-                earlier = previous[one.setup].latest if one.setup in previous else {}
-                lost[one.setup] = [r for test, r in earlier.items() if test not in present and one.should_hold(test)]
-                gone |= {(result.torch, result.test): result for result in lost[one.setup]}
-                previous[one.setup] = one
-            previous.setdefault(one.setup, one)
+        for group in self.groups:
+            present = group.latest
+            if not group.unfinished():
+                earlier = previous[group.setup].latest if group.setup in previous else {}
+                lost[group.setup] = [
+                    r for test, r in earlier.items() if test not in present and group.should_hold(test)
+                ]
+                gone |= {(result.torch, result.test): result for result in lost[group.setup]}
+                previous[group.setup] = group
+            previous.setdefault(group.setup, group)
             for result in present.values():
                 gone.pop((result.torch, result.test), None)
-        self.standing = [r for r in results if not r.is_placeholder and (r.torch, r.test) not in gone]
-        self.vanished = [r for news in lost.values() for r in news if (r.torch, r.test) in gone and _is_test(r)]
+        self.current = [r for r in results if not r.is_placeholder and (r.torch, r.test) not in gone]
+        self.vanished = [r for missing in lost.values() for r in missing if (r.torch, r.test) in gone and _is_test(r)]
 
 
-def _without_mended(results: list[Result]) -> list[Result]:
-    """Less each collection error whose tests have since run: on the same torch, in its shard, and in no other job."""
+def _without_fixed_collection_errors(results: list[Result]) -> list[Result]:
+    """Drop each collection error whose tests have since run: on the same torch, in its shard, and in no other job."""
     backends: dict[str, set[str]] = {}
     for result in results:
         backends.setdefault(result.run, set()).update(filter(None, [result.backend]))
 
-    def mends(later: Result, error: Result) -> bool:
-        if later.at < error.at or later.torch != error.torch or later.part not in (error.part, ALL_TESTS):
+    def fixes(later: Result, error: Result) -> bool:
+        if later.at < error.at or later.torch != error.torch or later.run_shard not in (error.run_shard, ALL_TESTS):
             return False
         if backends[error.run] and backends[later.run] and backends[error.run].isdisjoint(backends[later.run]):
             return False
@@ -121,15 +130,16 @@ def _without_mended(results: list[Result]) -> list[Result]:
         name = error.test if collector is None else collector
         return "::" in later.test and (name in ("", ".") or later.test.startswith((f"{name}::", f"{name}/")))
 
-    return [each for each in results if _is_test(each) or not any(mends(later, each) for later in results)]
+    return [each for each in results if _is_test(each) or not any(fixes(later, each) for later in results)]
 
 
 def _is_test(result: Result) -> bool:
-    """A file that failed to collect is no test; once it is mended, its tests appear in its place."""
+    """Whether a result is a test's. A file that failed to collect is none: once fixed, its tests take its place."""
     return "::" in result.test or not result.failed
 
 
 def _classify(results: list[Result], past: Result | None, changes: Changes) -> None:
+    """Add one test's newest result to the lists that it belongs in. `past` is the baseline's."""
     last = results[-1]
     changes.latest.append(last)
     flaky = any(result.failed for result in results) and any(result.outcome == "passed" for result in results)
@@ -151,6 +161,7 @@ def _classify(results: list[Result], past: Result | None, changes: Changes) -> N
 
 
 def by_cause(failures: Iterable[Result]) -> list[tuple[str, list[Result]]]:
+    """Group failures by signature, the largest group first."""
     groups: dict[str, list[Result]] = {}
     for result in failures:
         groups.setdefault(result.signature or "(no message)", []).append(result)

@@ -9,7 +9,9 @@ from rankwise.records.files import template
 from rankwise.records.results import OUTCOMES, Result
 
 # A browser cannot show a table of 100,000 rows. Tests that ever failed come first, so they are the ones kept.
-MAX_ROWS, MAX_RUNS, MAX_PER_LIST = 2000, 30, 200
+MAX_ROWS = 2000
+MAX_RUNS = 30
+MAX_PER_LIST = 200
 
 
 def render_dashboard(stored: Sequence[Result], changes: Changes) -> str:
@@ -17,9 +19,11 @@ def render_dashboard(stored: Sequence[Result], changes: Changes) -> str:
     for result in sorted(stored, key=lambda result: result.at):
         runs.setdefault(result.run, []).append(result)
     columns = [_column(results) for results in list(runs.values())[-MAX_RUNS:]]
-    troubled = {result.test for results in runs.values() for result in results if result.failed}
-    troubled |= {result.test for result in changes.vanished + changes.newly_skipped}
-    tests = sorted({test for column in columns for test in column["outcomes"]}, key=lambda t: (t not in troubled, t))
+    failed_or_lost = {result.test for results in runs.values() for result in results if result.failed}
+    failed_or_lost |= {result.test for result in changes.vanished + changes.newly_skipped}
+    tests = sorted(
+        {test for column in columns for test in column["outcomes"]}, key=lambda t: (t not in failed_or_lost, t)
+    )
     return template(__package__, "dashboard.html.jinja").render(
         changes=changes,
         totals=Counter(result.outcome for result in changes.latest),

@@ -17,6 +17,8 @@ _SYSTEMS = {"linux": ("linux",), "darwin": ("mac", "macos"), "win32": ("win", "w
 _MODES = {"asan": "ASAN", "dynamo": "DYNAMO", "dynamo_wrapped": "DYNAMO", "inductor": "INDUCTOR", "slow": "SLOW"}
 _BUILDS = ("rocm", "xpu")
 PLATFORMS = sorted([*(name for names in _SYSTEMS.values() for name in names), *_MODES, *_BUILDS])
+# pytest ends a warning with this, and `rankwise disabled import` looks for it.
+UNMATCHED = "matches no collected test"
 
 # Markdown turns `__main__` into `main` or `**main**`.
 _NAME = r"(?P<test>\w+(?:\[.*\])?)(?:\s*\(\s*(?P<module>[\w*.]+?)(?:\s*\.\s*(?P<cls>\w+))?\s*\))?"
@@ -27,6 +29,8 @@ _FIXES = re.compile(r"\b(?:fix(?:e[sd])?|(?:close|resolve)[sd]?):?\s+(?:#|https?
 
 @dataclass(frozen=True)
 class Entry:
+    """One disabled test, with the number and URL of its issue. No platforms means all."""
+
     test: str
     cls: str
     number: str
@@ -38,11 +42,9 @@ class Entry:
         return f"{self.test} (__main__.{self.cls})" if self.cls else f"{self.test} (__main__)"
 
     def covers(self, name: str, cls: str) -> bool:
-        """A name without parameters covers all of them, and the class matches by prefix."""
-        own = self.test.casefold()
-        return own in (name.casefold(), name.partition("[")[0].casefold()) and cls.casefold().startswith(
-            self.cls.casefold()
-        )
+        """Whether it names this test. A name without parameters covers all of them, and the class matches by prefix."""
+        names = (name.casefold(), name.partition("[")[0].casefold())
+        return self.test.casefold() in names and cls.casefold().startswith(self.cls.casefold())
 
     def applies(self, here: set[str]) -> bool:
         return not self.platforms or bool(here.intersection(self.platforms))
@@ -56,12 +58,14 @@ class Entry:
 
 
 def platforms_here(environment: Mapping[str, str], torch_version: str) -> set[str]:
+    """The platform names that describe this run."""
     modes = {name for name, flag in _MODES.items() if environment.get(f"PYTORCH_TEST_WITH_{flag}") == "1"}
     builds = {n for n in _BUILDS if n in torch_version or environment.get(f"PYTORCH_TEST_WITH_{n.upper()}") == "1"}
     return {*_SYSTEMS.get(sys.platform, ()), *modes, *builds}
 
 
 def reenabled_issues(environment: Mapping[str, str]) -> set[str]:
+    """The numbers of the issues that this pull request says it fixes."""
     texts = "\n".join(environment.get(name, "") for name in ("PR_BODY", "COMMIT_MESSAGES"))
     return {*_FIXES.findall(texts), *re.findall(r"\d+", environment.get("REENABLED_ISSUES", ""))}
 
@@ -91,7 +95,7 @@ def _rows(path: Path) -> dict[str, Any]:
 
 
 def _read_row(key: str, row: Any, path: Path) -> Entry | None:
-    """None for a key that is no test's name; upstream's list has some."""
+    """One row of a list as an entry. None for a key that is no test's name; upstream's list has some."""
     if not (isinstance(row, list) and len(row) in (2, 3) and isinstance(row[-1], list)):
         raise UsageError(f"{path}: {key!r} must be [number, url, [platforms]] or [url, [platforms]]")
     name = re.fullmatch(_NAME, key.strip())
@@ -99,11 +103,11 @@ def _read_row(key: str, row: Any, path: Path) -> Entry | None:
 
 
 def read_list(path: Path) -> tuple[list[Entry], list[str]]:
-    """The entries, and a complaint about each one that cannot work as written."""
+    """The entries of a list, and a warning for each that cannot work as written."""
     read = {key: _read_row(key, row, path) for key, row in _rows(path).items()}
     entries = [entry for entry in read.values() if entry]
-    complaints = [f"{key!r} is not a test's name" for key, entry in read.items() if not entry]
-    return entries, complaints + [complaint for entry in entries for complaint in entry.misspellings()]
+    warnings = [f"{key!r} is not a test's name" for key, entry in read.items() if not entry]
+    return entries, warnings + [warning for entry in entries for warning in entry.misspellings()]
 
 
 def update_list(path: Path, entries: list[Entry]) -> None:
@@ -116,7 +120,7 @@ def update_list(path: Path, entries: list[Entry]) -> None:
 
 
 def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
-    """From `gh issue list --json`, or from one issue as pasted. Also gives the titles that disable nothing."""
+    """The entries in `gh issue list --json`'s output or in one pasted issue, and the titles that disable nothing."""
     text = read_text(path).strip()
     repository = _repository_url(repository)
     if not re.match(r"\{|\[\s*[{\]]", text):
@@ -139,7 +143,7 @@ def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
 
 
 def _repository_url(name: str) -> str:
-    """From OWNER/NAME, or from an address as a browser or git shows it."""
+    """A repository's URL, from OWNER/NAME or from an address as a browser or git shows it."""
     match = re.fullmatch(
         r"(?:(?:https?://|git@)?([\w-]+\.[\w.-]+)[/:])?([\w-]+/[\w.-]+?)(?:\.git)?(?:/.*)?", name.strip()
     )

@@ -30,6 +30,8 @@ _IMPORT = "import importlib, sys; importlib.import_module(sys.argv[1])"
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One line of the report: what was checked, what was found, and how to fix it."""
+
     subject: str
     found: str
     # None if all is well.
@@ -37,6 +39,7 @@ class Diagnosis:
 
 
 def examine(policy: BackendPolicy) -> Iterator[Diagnosis]:
+    """Run the checks. It stops at a problem that would make all later ones fail."""
     try:
         torch = metadata.distribution("torch")
     except metadata.PackageNotFoundError:
@@ -64,7 +67,7 @@ def _reinstall(requirement: str) -> str:
     return f"pip install --force-reinstall --no-deps {shlex.quote(requirement)}"
 
 
-def _misfit(distribution: metadata.Distribution) -> str | None:
+def _python_mismatch(distribution: metadata.Distribution) -> str | None:
     wanted = SpecifierSet(",".join(distribution.metadata.get_all("Requires-Python") or ()))
     python = platform.python_version()
     return None if wanted.contains(python, prereleases=True) else f"needs Python {wanted}, but this is {python}"
@@ -73,15 +76,18 @@ def _misfit(distribution: metadata.Distribution) -> str | None:
 def _versions(torch: metadata.Distribution) -> Iterator[Diagnosis]:
     if not SpecifierSet(">=2.9.0.dev0").contains(torch.version, prereleases=True):
         yield Diagnosis("torch", f"{torch.version} is too old", "pip install 'torch>=2.11'")
-    elif misfit := _misfit(torch):
-        yield Diagnosis("torch", f"{torch.version} {misfit}", _reinstall("torch"))
+    elif mismatch := _python_mismatch(torch):
+        yield Diagnosis("torch", f"{torch.version} {mismatch}", _reinstall("torch"))
     else:
         yield Diagnosis("versions", f"torch {torch.version} on Python {platform.python_version()}")
 
 
 def _requirements(torch: metadata.Distribution) -> Iterator[Diagnosis]:
-    """torch's requirements, and theirs. Each is imported in a process of its own."""
-    pending, seen, imports, problems = list(torch.requires or ()), set(), {}, []
+    """Check torch's requirements, and theirs. Each is imported in a process of its own."""
+    pending = list(torch.requires or ())
+    seen = set()
+    imports = {}
+    problems = []
     while pending:
         wanted = Requirement(pending.pop())
         if wanted.name in seen or (wanted.marker and not wanted.marker.evaluate({"extra": ""})):
@@ -96,15 +102,15 @@ def _requirements(torch: metadata.Distribution) -> Iterator[Diagnosis]:
         pending += installed.requires or ()
         if not wanted.specifier.contains(installed.version, prereleases=True):
             problems.append(Diagnosis(wanted.name, f"is {installed.version}, but {wanted.specifier} is needed", fix))
-        elif misfit := _misfit(installed):
-            problems.append(Diagnosis(wanted.name, f"{installed.version} {misfit}", fix))
+        elif mismatch := _python_mismatch(installed):
+            problems.append(Diagnosis(wanted.name, f"{installed.version} {mismatch}", fix))
         elif not wanted.name.startswith(_NOT_IMPORTED) and (module := _module_of(wanted.name, installed)):
             command = [sys.executable, "-P", "-c", _IMPORT, module]
             imports[wanted.name, fix] = subprocess.Popen(command, stderr=subprocess.PIPE, errors="replace")
     for (name, fix), process in imports.items():
-        complaint = process.communicate()[1].strip().rpartition("\n")[2]
+        error_line = process.communicate()[1].strip().rpartition("\n")[2]
         if process.returncode:
-            problems.append(Diagnosis(name, f"fails to import: {complaint}", f"{fix}, or remove what shadows it"))
+            problems.append(Diagnosis(name, f"fails to import: {error_line}", f"{fix}, or remove what shadows it"))
     yield from problems or [Diagnosis("requirements", f"all {len(seen)} are installed, and meant for this Python")]
 
 
@@ -141,15 +147,18 @@ def _ranks(policy: BackendPolicy) -> Iterator[Diagnosis]:
         yield Diagnosis("GPUs and NCCL", f"two ranks use {backend} ({why})")
         yield _triton(needed=backend != "gloo")
         yield _shared_memory(_MIN_SHARED_MEMORY[backend])
-        job_result = pool.run(_exercise, 2, Path(folder), timeout=60, warm=["compile"])
-    faults, steps = job_result.failures, min(len(log.messages) for log in job_result.logs)
-    trouble = faults[0].summary.strip().splitlines()[0] if faults else ""
+        job_result = pool.run(_test_rank, 2, Path(folder), timeout=60, warm=["compile"])
+    faults = job_result.failures
+    steps = min(len(log.messages) for log in job_result.logs)
+    error_line = faults[0].summary.strip().splitlines()[0] if faults else ""
     if not steps:
-        yield Diagnosis("two-rank collective", trouble, "check the loopback interface, and GLOO_* and NCCL_* variables")
+        yield Diagnosis(
+            "two-rank collective", error_line, "check the loopback interface, and GLOO_* and NCCL_* variables"
+        )
         return
     yield Diagnosis("two-rank collective", "all_reduce gives the right sum")
     fix = "unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, or reinstall torch" if faults else None
-    yield Diagnosis("compiled backward", trouble or "matches eager (aot_eager_decomp_partition)", fix)
+    yield Diagnosis("compiled backward", error_line or "matches eager (aot_eager_decomp_partition)", fix)
 
 
 def _triton(needed: bool) -> Diagnosis:
@@ -169,8 +178,8 @@ def _shared_memory(needed: int) -> Diagnosis:
     return Diagnosis("shared memory", f"{free >> 20} MiB free in /dev/shm", fix)
 
 
-def _exercise(context: RankContext) -> None:
-    """Runs in a rank. Inductor's first build alone would take longer than the whole doctor."""
+def _test_rank(context: RankContext) -> None:
+    """The ranks' task: a collective and a compiled backward. Inductor's first build would take too long."""
     import torch
     import torch.distributed as dist
 

@@ -1,5 +1,6 @@
 """`rankwise check`."""
 
+import importlib.util
 from pathlib import Path
 from typing import Annotated
 
@@ -32,6 +33,8 @@ def check(
     check_writable(json, plot, keep=source.path)
     if plot and not (recipe.steps and plot.suffix.lower() in (".png", ".svg", ".pdf")):
         raise UsageError("--plot needs --steps, and a file that ends in .png, .svg or .pdf")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise UsageError("--plot needs matplotlib: pip install matplotlib, or install rankwise with its extra `plot`")
     use_huge_pages()
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         recipe = runner.resolve_recipe(source, recipe)

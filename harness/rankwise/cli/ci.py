@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from rankwise.ci.comparison import by_cause, compare_runs
-from rankwise.ci.disabled import read_issues, update_list
+from rankwise.ci.disabled import UNMATCHED, read_issues, update_list
 from rankwise.cli import options
 from rankwise.cli.session import backend_policy, check_writable
 from rankwise.records.errors import UsageError
@@ -47,7 +47,7 @@ def report(
         from rankwise.ci.dashboard import render_dashboard
 
         write_text(html, render_dashboard([result for file in baseline + current for result in file], changes))
-    raise typer.Exit(int(changes.alarming))
+    raise typer.Exit(int(changes.needs_attention))
 
 
 def _listing(title: str, rows: list[str]) -> list[str]:
@@ -68,7 +68,7 @@ def import_disabled(
     for entry in entries:
         typer.echo(f"disabled {entry.key} on {', '.join(entry.platforms) or 'all platforms'} {entry.url}".strip())
     warnings = [f"ignored, since its title disables no test: {title!r}" for title in ignored]
-    warnings += [complaint for entry in entries for complaint in entry.misspellings()]
+    warnings += [warning for entry in entries for warning in entry.misspellings()]
     warnings += [
         f"{entry.key}: no issue number, so no `Fixes #N` can enable it" for entry in entries if not entry.number
     ]
@@ -77,16 +77,23 @@ def import_disabled(
 
 
 def _unmatched(list_file: Path, tests: Path | None) -> list[str]:
+    """A warning for each entry that names no test here. It has pytest collect the tests."""
     signs = ("pyproject.toml", "pytest.ini", "conftest.py", "tests", "test_*.py")
     if not tests and not any(any(Path().glob(sign)) for sign in signs):
         return ["the names were not checked, since there are no tests here; use --tests PATH"]
-    command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", f"--ranks-disabled={list_file.absolute()}"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--collect-only",
+        "-qq",
+        "--color=no",
+        f"--ranks-disabled={list_file.absolute()}",
+    ]
     collected = subprocess.run([*command, *([str(tests)] if tests else [])], capture_output=True, errors="replace")
     if collected.returncode not in (0, 5):
         return [f"the names were not checked, since collecting the tests failed (status {collected.returncode})"]
-    return [
-        line.rpartition("list: ")[2] for line in collected.stdout.splitlines() if "matches no collected test" in line
-    ]
+    return [line.rpartition("list: ")[2] for line in collected.stdout.splitlines() if line.endswith(UNMATCHED)]
 
 
 def doctor(ranks_backend: options.RanksBackend = "auto", ranks_share_gpus: options.ShareGpus = False) -> None:

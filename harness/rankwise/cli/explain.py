@@ -73,7 +73,7 @@ def _investigate(trials: Trials, found: Explanation, repro: Path | None) -> None
 
 @contextlib.contextmanager
 def _own_caches() -> Iterator[None]:
-    """Trials build kernels from a compiler with parts switched off. None of that belongs in the user's caches."""
+    """Use temporary compile caches. Kernels from a compiler with parts switched off must not reach the user's."""
     with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
         os.environ.update(compile_caches_in(Path(folder)))
         yield

@@ -10,7 +10,7 @@ import typer
 
 from rankwise.cli import audit, check, ci, explain, ops, revisions, sweep
 from rankwise.cli.outputs import prepare_outputs
-from rankwise.cli.session import LAUNCH
+from rankwise.cli.session import IS_LEADER, LAUNCH
 from rankwise.records.errors import InternalError, UsageError
 
 app = typer.Typer(
@@ -56,13 +56,13 @@ def main() -> None:
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, signal.default_int_handler)  # So that temporary folders are removed.
     try:
-        if not LAUNCH or LAUNCH.is_leader:
+        if IS_LEADER:
             prepare_outputs(sys.argv[1:])
         app(prog_name="rankwise")
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else 2
     except (UsageError, InternalError) as error:
-        if not LAUNCH or LAUNCH.is_leader:
+        if IS_LEADER:
             print(f"rankwise: {error}", file=sys.stderr)
     except Exception as error:  # Status 1 would claim that a fault was found.
         print(f"rankwise: {InternalError.of(repr(error), traceback.format_exc())}", file=sys.stderr)

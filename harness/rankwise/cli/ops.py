@@ -13,19 +13,18 @@ import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
-from rankwise.cli.session import LAUNCH, check_writable, open_runner, write_json
+from rankwise.cli.session import check_writable, open_results, open_runner, write_json
 from rankwise.operators.options import PROGRAMS, SAMPLES, Options, is_case
 from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
 from rankwise.records.mesh import MeshShape
-from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, RunShard
 from rankwise.records.signature import signature
 from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
 
-MOST_PROGRAMS = 100_000
+MAX_PROGRAMS = 100_000
 
 
 def ops(
@@ -34,7 +33,7 @@ def ops(
     backend: Annotated[str | None, Option(metavar="NAME", help="Also run each trial compiled.")] = None,
     dynamic: Annotated[str | None, Option(metavar="on|off", help="Compile for any size, and run two.")] = None,
     programs: Annotated[
-        int | None, Option(metavar="N", min=1, max=MOST_PROGRAMS, help="Compile N random programs, in place of NAME.")
+        int | None, Option(metavar="N", min=1, max=MAX_PROGRAMS, help="Compile N random programs, in place of NAME.")
     ] = None,
     samples: Annotated[int | None, Option(metavar="N", min=1, help="At most N samples of each operator.")] = None,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Chooses the trials.")] = 0,
@@ -68,10 +67,8 @@ def ops(
     part = None if shard is None else RunShard.parse(shard)
     if scripts:
         _make_folder(scripts)
-    log = ResultLog(results, resume, version("torch"), part, (asked, chosen.flags())) if results else None
+    log = open_results(results, resume, part, (asked, chosen.flags()))
     earlier = log.earlier if log else {}
-    if log and (not LAUNCH or LAUNCH.is_leader):
-        log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for name in filter(is_case, asked):
         CaseSource(name).precheck()
 

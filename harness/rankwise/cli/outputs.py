@@ -8,7 +8,7 @@ from pathlib import Path
 from rankwise.records.errors import UsageError
 
 # What is in each kind of output. --results and --list are read first, and their readers refuse any other file.
-_OWN = {
+_CONTENT_PATTERNS = {
     "--json": rb'\A\{\s*("schema": \d+,\s*"(verdict|fixed|last_good|torch": "[^"]*",\s*"operators)"|"verdict")',
     "--html": rb"(?s)\A<!doctype html>.*<title>rankwise report",
     "--report": rb"\A# (pass|\w+ in the \w+ stage)\n\n## What happens",
@@ -22,30 +22,38 @@ _READ_BYTES = 4 << 20
 
 
 def prepare_outputs(arguments: Sequence[str]) -> None:
-    """It reads the words itself, since a misspelt option ends the command before its outputs are known."""
+    """Delete the earlier verdicts that a command line names as outputs, and refuse outputs that are other files.
+
+    It reads the words itself, since a misspelt option ends the command before its outputs are known.
+    """
     words = list(itertools.takewhile(lambda word: word != "--", arguments))
     if "--help" in words:
         return
     given = [*itertools.pairwise(words), *(word.partition("=")[::2] for word in words)]
-    refused = [(option, name) for option, name in given if option in _OWN and not _make_way(option, name)]
-    for option, name in refused:
+    # All are cleared before one is refused, so that a refusal leaves no earlier verdict either.
+    refused = []
+    for option, name in given:
+        if option in _CONTENT_PATTERNS and not _clear(option, name):
+            refused.append((option, name))
+    if refused:
+        option, name = refused[0]
         raise UsageError(
             f"cannot write {name}: it is the input or another file of yours, and no earlier output of {option};"
             " name another file"
         )
 
 
-def _make_way(option: str, name: str) -> bool:
-    """Whether the file may be written."""
+def _clear(option: str, name: str) -> bool:
+    """Delete the file if it is an earlier verdict. Returns whether the option may write there."""
     path = Path(name).resolve()
     try:
         if not path.is_file():
             return True
         with path.open("rb") as file:
             start = file.read(_READ_BYTES)
-        is_own = re.search(_OWN[option], start) is not None
-        if is_own and option in _REMOVED_FIRST:
+        is_output = re.search(_CONTENT_PATTERNS[option], start) is not None
+        if is_output and option in _REMOVED_FIRST:
             path.unlink()
     except OSError as error:
         raise UsageError(f"cannot replace {name}: {error.strerror}") from None
-    return is_own or not start
+    return is_output or not start

@@ -16,7 +16,8 @@ def draw_steps(verdict: Verdict, path: Path) -> None:
     losses, errors = figure.subplots(2, sharex=True)
     for colour, (stage, marker) in enumerate(_MARKERS.items()):
         records = [record for record in verdict.steps if record.stage == stage]
-        steps, style = [record.step for record in records], {"marker": marker, "label": stage, "color": f"C{colour}"}
+        steps = [record.step for record in records]
+        style = {"marker": marker, "label": stage, "color": f"C{colour}"}
         losses.plot(steps, [record.loss for record in records], **style)
         if stage != "reference":
             errors.plot(steps, [record.error_ratio for record in records], **style)

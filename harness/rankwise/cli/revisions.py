@@ -62,7 +62,7 @@ def bisect(
             return
     if not (command and good and bad):
         raise UsageError("give --good A --bad B -- COMMAND")
-    if packages if repo else build:
+    if (repo and packages) or (build and not repo):
         raise UsageError("--build goes with --repo, and --with without it")
     check_writable(json)
     say = functools.partial(typer.echo, err=True)
@@ -71,9 +71,8 @@ def bisect(
         revisions: Revisions = (
             Commits(repo, good, bad, build, work) if repo else releases.Releases(good, bad, packages or [], say)
         )
-        found = Bisection(revisions, command, checked_timeout(timeout), work, say).run(
-            releases.cache_folder() / "bisect"
-        )
+        bisection = Bisection(revisions, command, checked_timeout(timeout), work, say)
+        found = bisection.run(releases.cache_folder() / "bisect")
         lines = [
             f"last good: {revisions.describe(found.last_good)}",
             f"first bad: {revisions.describe(found.first_bad)}",

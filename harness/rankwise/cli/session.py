@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,19 @@ from rankwise.ranks.pool import checked_timeout
 from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
+from rankwise.records.result_log import ResultLog
+from rankwise.records.results import RunShard
 from rankwise.runner.runner import Runner, open_pool
 
 LAUNCH = TorchrunLaunch.from_environment()
+# Under torchrun, only the first process prints and writes files.
+IS_LEADER = LAUNCH is None or LAUNCH.is_leader
 _errors = Console(stderr=True, soft_wrap=True)
 
 
 @contextlib.contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """One changing line on a terminal, or one line per event in a log."""
+    """A function that shows progress: as one changing line on a terminal, or as one line each in a log."""
     if _errors.is_terminal:
         with _errors.status("starting") as status:
             yield lambda text: status.update(Text(text))
@@ -40,6 +45,7 @@ def backend_policy(backend: str, share_gpus: bool) -> BackendPolicy:
 
 @contextlib.contextmanager
 def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
+    """A runner for a command. Under torchrun, all processes but the first stay in here, and run ranks for it."""
     seconds = checked_timeout(timeout)
     with open_pool(backend_policy(backend, share_gpus), LAUNCH) as pool:
         if LAUNCH and not LAUNCH.is_leader:
@@ -48,8 +54,18 @@ def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runn
             yield Runner(pool, seconds, progress, lambda text: _errors.print(Text(f"... {text}")))
 
 
+def open_results(path: Path | None, resume: bool, shard: RunShard | None, selection: object) -> ResultLog | None:
+    """The log for `--results`, with its placeholder written, so that a case that fails to load leaves no old pass."""
+    if path is None:
+        return None
+    log = ResultLog(path, resume, version("torch"), shard, selection)
+    if IS_LEADER:
+        log.write_placeholder()
+    return log
+
+
 def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
-    """Find out before the work, not after it."""
+    """Refuse, before the work starts, outputs that cannot be written or are the input `keep`."""
     for path in filter(None, paths):
         if keep and path.resolve() == keep.resolve():
             raise UsageError(f"cannot write {path}: it is the input")

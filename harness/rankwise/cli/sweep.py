@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,12 +9,11 @@ import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
-from rankwise.cli.session import LAUNCH, open_runner
+from rankwise.cli.session import open_results, open_runner
 from rankwise.parity.layout import Layout
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
-from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, RunShard
 from rankwise.runner.source import CaseSource
 from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
@@ -69,27 +67,26 @@ def sweep(
         return
 
     names = [cell.name for cell in selected]
-    log = ResultLog(results, resume or retry_failed, version("torch"), part, names) if results else None
+    log = open_results(results, resume or retry_failed, part, names)
     earlier = log.earlier if log else {}
-    if log and (not LAUNCH or LAUNCH.is_leader):
-        log.write_placeholder()  # A case that no longer loads must not leave its last pass standing.
     for source in sources:
         source.precheck()
     timing = Timing(repeat, iterations_per_run) if repeat else None
 
-    def is_settled(cell: Cell) -> bool:
+    def has_valid_result(cell: Cell) -> bool:
         result = earlier.get(cell.name)
         if result is None or (result.failed and retry_failed):
             return False
         return still_holds(result, cell, timing)
 
-    pending = {cell.name for cell in cells if not is_settled(cell)}
+    pending = {cell.name for cell in cells if not has_valid_result(cell)}
     outcomes = []
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         if log:
             log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
             log.begin()
-        show, runner.progress = runner.progress, lambda text: None
+        show = runner.progress
+        runner.progress = lambda text: None
         for number, cell in enumerate(cells, 1):
             if cell.name in pending:
                 pending.remove(cell.name)
@@ -104,7 +101,10 @@ def sweep(
     if log:
         log.close()
     typer.echo(f"{outcomes.count('passed')} of {len(outcomes)} cells passed")
-    raise typer.Exit(1 if "failed" in outcomes else 2 if "error" in outcomes else 0)
+    if "failed" in outcomes:
+        raise typer.Exit(1)
+    if "error" in outcomes:
+        raise typer.Exit(2)
 
 
 def _select(cells: list[Cell], keep: Many, drop: Many) -> list[Cell]:

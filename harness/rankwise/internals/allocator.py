@@ -16,11 +16,14 @@ def release_memory() -> None:
 
 
 def return_large_blocks_at_once() -> None:
-    """glibc comes to keep blocks of up to 32 MiB on its heap, where FSDP's buffers leave holes of thrice their size."""
+    """Have glibc return blocks of 1 MiB or more when they are freed.
+
+    It would keep up to 32 MiB on its heap, where FSDP's buffers leave holes of three times their size.
+    """
     if _is_glibc:
         _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def use_huge_pages() -> None:
-    """For large tensors, which are then far cheaper to touch for the first time. torch reads this on its first use."""
+    """Put large tensors on huge pages, which are far cheaper to touch first. torch reads this on its first use."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -17,7 +17,7 @@ _MARK = "forward line: "
 
 
 def before_each_backward(action: Callable[[], None]) -> None:
-    """For `backward` and `grad` alike. Dynamo knows those two by their identity, so they must stay themselves."""
+    """Call `action` before each `backward` and `grad`. Dynamo knows those two by identity, so they stay unpatched."""
     run = torch.autograd._engine_run_backward
 
     @functools.wraps(run)
@@ -54,6 +54,6 @@ def noting_forward_lines(is_users: Callable[[str], bool]) -> Iterator[None]:
 
 
 def forward_line_in(warning: str) -> tuple[str, int] | None:
-    """From the warning with which the engine announces a node's failure."""
+    """The file and line in the warning with which the engine announces a node's failure."""
     match = re.search(rf"{_MARK}(.*):(\d+)$", warning, re.MULTILINE)
     return (match[1], int(match[2])) if match else None

@@ -32,6 +32,7 @@ def _redirect() -> None:
 
 
 def use_graph_caches_in(folder: Path) -> None:
+    """From now on, keep the graph caches in `folder`."""
     _redirect()
     _folders.append(folder)
 
@@ -47,6 +48,8 @@ def graph_caches_in(folder: Path) -> Iterator[None]:
 
 @functools.cache
 def compile_on_one_thread() -> None:
+    """Keep Inductor from starting its pool of compile workers, unless the user has asked for some."""
+
     def set_threads(config: Any) -> None:
         if "TORCHINDUCTOR_COMPILE_THREADS" not in os.environ:
             config.compile_threads = 1

@@ -10,6 +10,8 @@ from typing import Any
 
 @dataclass(frozen=True, order=True)
 class Part:
+    """One of Inductor's decompositions, lowerings, passes or patterns."""
+
     kind: str
     name: str
 
@@ -41,7 +43,7 @@ Patterns.apply = apply_others""",
 
 
 def lines_that_switch_off(part: Part) -> str:
-    """Code to run before the first compile. Trials run exactly these lines, so a workaround is a tested one."""
+    """Code that switches a part off before the first compile. Trials run it, so a workaround is a tested one."""
     imports = "import re, torch" if part.kind == "pattern" else "import torch"
     return f"{imports}\n{_PRELUDES[part.kind].format(name=part.name)}\n"
 

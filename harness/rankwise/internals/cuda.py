@@ -10,6 +10,7 @@ from rankwise.internals.imports import after_import
 
 
 def _in_a_fork(question: Callable[[], object]) -> bool:
+    """Whether `question` is true, asked in a fork so that this process stays untouched."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About threads, and about an old driver.
         if (pid := os.fork()) == 0:
@@ -21,7 +22,7 @@ def _in_a_fork(question: Callable[[], object]) -> bool:
 
 
 def _driver_was_touched() -> bool:
-    """Only a child can tell."""
+    """Whether this process has used the CUDA driver. Only a fork can tell."""
     import torch
 
     return torch.cuda.is_initialized() or _in_a_fork(torch.cuda._is_in_bad_fork)
@@ -29,7 +30,7 @@ def _driver_was_touched() -> bool:
 
 @functools.cache
 def driver_works() -> bool:
-    """NVML lists the GPUs even if the driver is too old for torch's CUDA."""
+    """Whether the driver can run torch's CUDA. NVML lists the GPUs even if it is too old for that."""
     import torch
 
     if not torch.cuda.device_count():

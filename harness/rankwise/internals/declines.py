@@ -47,7 +47,7 @@ _DECLINING_IN_PLACE = "_ops/utils.py", "expand_to_full_mesh_op_strategy"
 
 
 def is_declined(error: BaseException) -> bool:
-    """Whatever the user's code raises is not, and neither is anything that comes out of the user's sharding rule."""
+    """Whether torch has declined a call. Nothing that the user's code or sharding rule raises counts as that."""
     chain = list(_chain(error))
     if isinstance(error, InternalTorchDynamoError) or any(map(_is_users, chain)):
         return False
@@ -86,7 +86,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 
 def _entries(error: BaseException) -> list[TracebackType]:
-    """Outermost first."""
+    """The entries of an error's traceback, outermost first."""
     entries = []
     entry = error.__traceback__
     while entry:
@@ -111,11 +111,12 @@ def _is_user_frame(entry: TracebackType) -> bool:
 
 
 def _is_raise_statement(entry: TracebackType) -> bool:
-    """If not, the exception came out of a kernel or of the interpreter."""
+    """Whether a frame is at a `raise`. If not, the exception came out of a kernel or of the interpreter."""
     return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _is_users(error: BaseException) -> bool:
+    """Whether the user's code raised the error, or it came out of the user's sharding rule."""
     entries = _entries(error)
     is_in_propagation = False
     for entry in entries:

@@ -1,6 +1,7 @@
 """Private corners of c10d, FSDP and the module wrappers."""
 
 import contextlib
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -26,11 +27,12 @@ _WRAPPER_NAMES = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrap
 
 
 def plain_name(name: str) -> str:
+    """A module's or parameter's name without the parts that wrappers add."""
     return _WRAPPER_NAMES.sub("", name).removesuffix(".")
 
 
 def class_as_built(module: nn.Module) -> type:
-    """Without the wrappers and the subclasses that compile, checkpointing and FSDP add."""
+    """A module's class without the wrappers and subclasses that compile, checkpointing and FSDP add."""
     for name, child in module.named_children():
         if _WRAPPER_NAMES.fullmatch(name):
             return class_as_built(child)
@@ -44,7 +46,7 @@ def outer_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
 
 
 def without_ddp(model: nn.Module) -> nn.Module:
-    """DDP's `module.` would be in every name, and unlike the other wrappers' parts it could be the user's own."""
+    """The model inside DDP. `plain_name` cannot drop DDP's `module.`, which could be the user's own name."""
     ddp = outer_ddp(model)
     inner: nn.Module = model if ddp is None else ddp.module
     return inner
@@ -56,7 +58,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def reduce_masked_partial(value: Any) -> Any:
-    """A sharded lookup gives a masked partial sum, which torch can reduce only once. This does so, for many reads."""
+    """Reduce the masked partial sum that a sharded lookup gives, which torch can reduce only once."""
     if not isinstance(value, DTensor) or not any(hasattr(each, "mask_buffer") for each in value.placements):
         return value
     return value.redistribute(placements=[Replicate() if each.is_partial() else each for each in value.placements])
@@ -70,6 +72,7 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def default_group(group: dist.ProcessGroup) -> Iterator[None]:
+    """Make `group` the default process group meanwhile."""
     before = dist.group.WORLD
     dist.distributed_c10d._update_default_pg(group)
     try:
@@ -93,7 +96,7 @@ def unlisted_gloo_group(name: str, ranks: list[int]) -> Any:
 
 
 def clear_sharding_cache() -> None:
-    """DTensor's caches outlive a model, and hand the next one mesh objects that are no input of its graph."""
+    """Clear DTensor's caches. They outlive a model, and hand the next one meshes that are no input of its graph."""
     from torch.distributed.tensor import debug
 
     if torch_is_at_least("2.11"):
@@ -101,7 +104,7 @@ def clear_sharding_cache() -> None:
 
 
 def collectives_issued(mesh: Any) -> list[int]:
-    """How many this rank has started on each axis."""
+    """How many collectives this rank has started on each axis of a mesh."""
     groups = mesh.get_all_groups()
     return [group._get_backend(torch.device(mesh.device_type))._get_sequence_number_for_group() for group in groups]
 
@@ -112,13 +115,13 @@ def _fsdp1_units(model: nn.Module) -> list[Any]:
 
 @dataclass(frozen=True, eq=False)
 class LocalShard:
-    """A rank's own memory for the box at `offset`, of size `extent`, in a tensor of `shape`."""
+    """A rank's part of a tensor of `shape`: the block of size `extent` that starts at `offset`."""
 
     values: torch.Tensor
     shape: tuple[int, ...]
     offset: tuple[int, ...]
     extent: tuple[int, ...]
-    # Under FSDP1 it holds only a run of the flattened box, from this element on.
+    # Under FSDP1 it holds only a slice of the flattened block, from this element on.
     flat_start: int | None = None
 
 
@@ -126,9 +129,10 @@ def _awaited(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor).detach().to_dense()
 
 
-def _box(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The offset and extent of this rank's shard, or None if it is no box. Every rank gives None or none does."""
-    offset, extent = [0] * len(spec.shape), list(spec.shape)
+def _shard_bounds(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The offset and extent of this rank's shard, or None if it is no single block. All ranks give None or none."""
+    offset = [0] * len(spec.shape)
+    extent = list(spec.shape)
     cuts = list(zip(spec.placements, spec.mesh.shape, spec.mesh.get_coordinate(), strict=True))
     # FSDP2 cuts what TP has already cut, and calls that strided. So TP's cut comes first.
     cuts.sort(key=lambda cut: getattr(cut[0], "split_factor", 1))
@@ -139,21 +143,24 @@ def _box(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         dim = getattr(placement, "dim", None)
         if dim is None or getattr(placement, "split_factor", 1) not in (1, parts[dim]):
             return None
-        length = -(-extent[dim] // size)
+        length = math.ceil(extent[dim] / size)
         start = min(coordinate * length, extent[dim])
-        offset[dim], extent[dim], parts[dim] = offset[dim] + start, min(length, extent[dim] - start), parts[dim] * size
+        offset[dim] += start
+        extent[dim] = min(length, extent[dim] - start)
+        parts[dim] *= size
     return tuple(offset), tuple(extent)
 
 
 def local_shard(tensor: torch.Tensor) -> LocalShard:
-    """Without a copy. A DTensor whose shards are no boxes, or are partial sums, is gathered."""
-    if isinstance(tensor, DTensor) and (box := _box(tensor._spec)):
-        return LocalShard(_awaited(tensor._local_tensor), tuple(tensor.shape), *box)
+    """This rank's part of a tensor, without a copy. A partial sum, or a shard that is no single block, is gathered."""
+    if isinstance(tensor, DTensor) and (bounds := _shard_bounds(tensor._spec)):
+        return LocalShard(_awaited(tensor._local_tensor), tuple(tensor.shape), *bounds)
     values = _awaited(full_tensor(tensor.detach()))
     return LocalShard(values, tuple(values.shape), (0,) * values.ndim, tuple(values.shape))
 
 
 def placed_like(gradient: DTensor, parameter: DTensor) -> torch.Tensor:
+    """A gradient, redistributed to its parameter's placements."""
     if gradient.device_mesh != parameter.device_mesh or gradient.placements == parameter.placements:
         return gradient
     with torch.no_grad():
@@ -161,22 +168,22 @@ def placed_like(gradient: DTensor, parameter: DTensor) -> torch.Tensor:
 
 
 def flat_parameters(model: nn.Module) -> list[tuple[list[str], LocalShard, LocalShard | None]]:
-    """For each parameter that FSDP1 has flattened: its names, and this rank's run of it and of its gradient."""
+    """For each parameter that FSDP1 has flattened: its names, and this rank's slices of it and of its gradient."""
     paths: dict[nn.Module, list[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         paths.setdefault(module, []).append(path)
     found = []
     for handle in (unit._handle for unit in _fsdp1_units(model) if unit._handle):
-        flat, gradients = handle.flat_param, handle.sharded_grad
+        flat = handle.flat_param
+        gradients = handle.sharded_grad
         for index, (name, module, _) in enumerate(flat._param_infos):
             tied = [(i.param_name, i.module) for i in flat._shared_param_infos if i[3:5] == (name, module)]
             names = [f"{path}.{own}".lstrip(".") for own, owner in ((name, module), *tied) for path in paths[owner]]
-            spec, extent, info = (
-                flat._param_extensions[index],
-                tuple(flat._shapes[index]),
-                flat._shard_param_infos[index],
-            )
-            offset = box[0] if spec and (box := _box(spec)) else (0,) * len(extent)
+            spec = flat._param_extensions[index]
+            extent = tuple(flat._shapes[index])
+            info = flat._shard_param_infos[index]
+            bounds = _shard_bounds(spec) if spec else None
+            offset = bounds[0] if bounds else (0,) * len(extent)
             place = tuple(spec.shape) if spec else extent, offset, extent, info.intra_param_start_idx or 0
             run = slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) if info.in_shard else slice(0)
             is_none = gradients is None or (flat._params is not None and _has_no_gradient(flat, index))
@@ -194,7 +201,7 @@ def flat_names(model: nn.Module) -> Iterator[tuple[torch.Tensor, list[str]]]:
 
 
 def _flat_shard(flat: Any) -> torch.Tensor:
-    """The attribute comes with the first forward."""
+    """This rank's part of a flat parameter. `_local_shard` exists from the first forward on."""
     shard: torch.Tensor = getattr(flat, "_local_shard", flat).detach()
     return shard
 
@@ -204,7 +211,7 @@ def _has_no_gradient(flat: Any, index: int) -> bool:
 
 
 def reshard(model: nn.Module) -> None:
-    """FSDP2's root stays gathered after a forward with no backward."""
+    """Free FSDP2's gathered parameters. Its root keeps them after a forward with no backward."""
     for module in model.modules():
         if issubclass(type(module), FSDPModule):
             module.reshard()  # type: ignore[operator]
@@ -223,7 +230,7 @@ def local_weights(model: nn.Module) -> list[torch.Tensor]:
 
 
 def keywords_of_module_call() -> dict[str, Any]:
-    """In a hook: those of the module call that runs it."""
+    """The keyword arguments of the module call that runs the current hook."""
     frame: FrameType | None = sys._getframe()
     while frame and not frame.f_code.co_filename.endswith("nn/modules/module.py"):
         frame = frame.f_back
@@ -256,7 +263,7 @@ class MixedPrecision:
 
 
 def fsdp_units(model: nn.Module) -> dict[str, MixedPrecision]:
-    """By the module's name in the plain model."""
+    """The mixed precision of each FSDP unit, by its name in the plain model."""
     units = {}
     module: Any
     for name, module in model.named_modules():
@@ -284,7 +291,7 @@ def data_parallelism_in(model: nn.Module) -> str | None:
 
 
 def is_checkpointed(model: nn.Module) -> bool:
-    """By a wrapper, by the composable API, or by transformers' switch."""
+    """Whether a module recomputes its activations: by a wrapper, the composable API or transformers' switch."""
     return any(
         isinstance(module, CheckpointWrapper)
         or "checkpoint" in (_get_registry(module) or ())
@@ -295,7 +302,7 @@ def is_checkpointed(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def fake_world(size: int) -> Iterator[None]:
-    """In a process that is alone: be the first of `size` ranks, whose collectives do nothing. It leaves no group."""
+    """Make a lone process the first of `size` ranks, whose collectives do nothing. It leaves no group behind."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.destroy_process_group()

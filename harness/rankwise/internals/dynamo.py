@@ -25,6 +25,8 @@ Backend = Callable[..., Any]
 
 @dataclass(frozen=True, eq=False)
 class Graph:
+    """What is known of one graph that Dynamo has compiled."""
+
     backend: str
     # The `dynamic` that it was compiled with: auto, on or off.
     dynamic: str
@@ -98,11 +100,12 @@ class _LimitListener(logging.Handler):
 
 @contextlib.contextmanager
 def strict_compiler(caches: Path) -> Iterator[list[str]]:
-    """A fresh Dynamo that hides no error and draws eager's random numbers. Yields each hit of the recompile limit."""
+    """Reset Dynamo, and have it hide no error and draw eager's random numbers. Yields hits of the recompile limit."""
     torch._dynamo.reset()
     counters.clear()
     hits: list[str] = []
-    logger, listener = logging.getLogger("torch._dynamo.convert_frame"), _LimitListener(hits)
+    logger = logging.getLogger("torch._dynamo.convert_frame")
+    listener = _LimitListener(hits)
     logger.addHandler(listener)
     try:
         with (
@@ -116,12 +119,12 @@ def strict_compiler(caches: Path) -> Iterator[list[str]]:
 
 
 def compiled_autograd(compiler: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Within it, a backward is traced as one graph, which `compiler` gets."""
+    """A block in which a backward is traced as one graph, which `compiler` gets."""
     return torch._dynamo.compiled_autograd._enable(compiler)
 
 
 def forbid_suppression() -> None:
-    """Again before each call: `build()` or `context()` may have switched it on."""
+    """Make Dynamo raise its errors. Call it before each call: `build()` or `context()` may have suppressed them."""
     torch._dynamo.config.suppress_errors = False
 
 
@@ -134,7 +137,7 @@ def failed_guards() -> list[str]:
 
 
 def make_traceable(module: nn.Module) -> None:
-    """Dynamo starts no frame in torch's own modules, such as Sequential. Give one a forward that it does enter."""
+    """Give a module of torch's, such as Sequential, a forward that Dynamo enters. It starts no frame in theirs."""
     base: Any = type(module)
     if trace_rules.check(base.forward):
 

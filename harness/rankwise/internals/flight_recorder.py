@@ -21,19 +21,19 @@ _groups: dict[str, list[tuple[int, GroupCommLog]]] = {}
 
 
 def watch_groups() -> None:
-    """The recorder holds neither a Gloo group's members, nor its point-to-point messages."""
+    """From now on, log each new group and count its point-to-point messages. The flight recorder has neither."""
     module: Any = c10d
     register = module._register_process_group
 
-    def noting(name: str, group: Any) -> None:
+    def wrapper(name: str, group: Any) -> None:
         register(name, group)
-        account = GroupCommLog(_label(name, group.group_desc), group.size(), group.rank())
-        _groups.setdefault(name, []).append((time.time_ns(), account))
+        group_log = GroupCommLog(_label(name, group.group_desc), group.size(), group.rank())
+        _groups.setdefault(name, []).append((time.time_ns(), group_log))
 
-    module._register_process_group = noting
-    _count("send", lambda account, tensors, peer, *_: account.sent.update([peer]))
-    _count("recv", lambda account, tensors, peer, *_: account.received.update([peer]))
-    _count("recv_anysource", lambda account, *_: account.received.update([ANY_RANK]))
+    module._register_process_group = wrapper
+    _count("send", lambda group_log, tensors, peer, *_: group_log.sent.update([peer]))
+    _count("recv", lambda group_log, tensors, peer, *_: group_log.received.update([peer]))
+    _count("recv_anysource", lambda group_log, *_: group_log.received.update([ANY_RANK]))
 
 
 def _count(method: str, note: Callable[..., None]) -> None:
@@ -50,17 +50,18 @@ def _count(method: str, note: Callable[..., None]) -> None:
 
 
 def on_send(note: Callable[[], None]) -> None:
+    """From now on, call `note` before each point-to-point send."""
     send = c10d.ProcessGroup.send
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         note()
         return send(*args, **kwargs)
 
-    c10d.ProcessGroup.send = noting  # type: ignore[method-assign]
+    c10d.ProcessGroup.send = wrapper  # type: ignore[method-assign]
 
 
 def _entries(backend: str) -> list[dict[str, Any]]:
-    """Oldest first. Each library has a recorder of its own, and a group on GPUs uses Gloo for CPU tensors."""
+    """The flight recorders' entries, oldest first. Each library has its own, and a group on GPUs uses Gloo too."""
     bindings: Any = torch._C._distributed_c10d
     dumps = [bindings._dump_fr_trace_json()]
     if backend == "nccl":
@@ -89,25 +90,26 @@ def _name(entry: dict[str, Any]) -> str:
     return f"{_operation(entry)} ({', '.join(details)})"
 
 
-def _as_all_must_issue(entry: dict[str, Any]) -> str:
+def _comparable_form(entry: dict[str, Any]) -> str:
+    """A collective in words that are the same on every rank that issues it rightly."""
     operation = _operation(entry)
     if operation not in _SYMMETRIC or not entry["input_sizes"]:
         return operation
     return f"{operation} of {sum(map(math.prod, entry['input_sizes']))} × {entry['input_dtypes'][0]}"
 
 
-def _traffic(entries: list[dict[str, Any]]) -> CommLog:
+def _comm_log(entries: list[dict[str, Any]]) -> CommLog:
     groups = {
-        (name, index): replace(account, collectives={}, times={})
+        (name, index): replace(group_log, collectives={}, times={})
         for name, made in list(_groups.items())
-        for index, (_, account) in enumerate(made)
+        for index, (_, group_log) in enumerate(made)
     }
     for entry in entries:
         name = entry["process_group"][0]
         index = sum(at <= entry["time_created_ns"] for at, _ in _groups.get(name, ())) - 1
         if (name, index) in groups and not entry["is_p2p"]:
             key = entry["profiling_name"].partition(":")[0], entry["collective_seq_id"]
-            groups[name, index].collectives[key] = _as_all_must_issue(entry)
+            groups[name, index].collectives[key] = _comparable_form(entry)
             groups[name, index].times[key] = entry["time_created_ns"]
     return CommLog(groups, overflowed=any(entry["overflowed"] for entry in entries))
 
@@ -118,12 +120,12 @@ def _members(names: set[str]) -> frozenset[int]:
 
 
 def read_comm_state(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[int], CommLog]:
-    """The collectives that are still open, the last that completed, the ranks in the open ones, and all traffic."""
+    """The collectives that are still open, the last that completed, the ranks in the open ones, and the log."""
     entries = _entries(backend)
     done = [entry for entry in entries if entry["retired"] or entry["state"] == "completed"]
     pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
     awaited = _members({entry["process_group"][0] for entry in pending})
-    return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _traffic(entries)
+    return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _comm_log(entries)
 
 
 def operations_since(nanoseconds: int) -> set[str]:

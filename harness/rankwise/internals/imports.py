@@ -28,8 +28,11 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 class _Finder:
+    """An import hook that waits for one module."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self.name, self.action = name, action
+        self.name = name
+        self.action = action
         self.searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -45,7 +48,7 @@ class _Finder:
         return spec
 
     def _follow(self, loader: Any) -> None:
-        """The finder stays until the module runs, since many libraries look a module up and do not import it."""
+        """Call the action once the module has run. Many libraries look a module up and do not import it."""
         execute = loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:

@@ -31,11 +31,11 @@ _REQUEST_BYTES = 512
 
 
 class CollectivesDiffer(Exception):
-    """No rank can go on, since each waits for a collective that its peers do not ask for."""
+    """The ranks wait for different collectives, so none can go on."""
 
 
 class Lockstep:
-    """Watches this process's collectives for as long as it lives. All ranks must make one together."""
+    """A guard on this process's collectives, for as long as it lives. All ranks must make one together."""
 
     def __init__(self) -> None:
         # Ranks talk over this group, whose collectives are not held back.

@@ -22,13 +22,13 @@ def widen(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """For rankwise's own work on tensors in the midst of the model's."""
+    """Switch all modes off, for rankwise's own work on tensors in the midst of the model's."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
         yield
 
 
 def rounded(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """In its own dtype, with the values that a cast would leave. This holds under `float64_throughout` too."""
+    """The values that a cast to `dtype` would leave, in the tensor's own dtype, even under `float64_throughout`."""
     with torch._C.DisableTorchFunction():
         return tensor.to(dtype).to(tensor.dtype)
 
@@ -48,7 +48,7 @@ def _wider_dtype(value: Any) -> Any:
 
 @contextlib.contextmanager
 def float64_throughout() -> Iterator[None]:
-    """`.double()` on the model is not enough: models cast to float32 inside, and make new tensors."""
+    """Turn every float dtype into float64. `model.double()` is not enough: models cast inside, and make new tensors."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
@@ -63,13 +63,14 @@ def _dropout_position(func: Any) -> int | None:
 
 
 def draws(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether an operator draws random numbers, given these arguments."""
     if (position := _dropout_position(func)) is not None:
         return bool(args[position] if position < len(args) else kwargs.get("dropout_p"))
     return torch.Tag.nondeterministic_seeded in func.tags
 
 
 def _is_dtensors_draw(func: Any) -> bool:
-    """On a GPU, DTensor wraps each random operator in this higher-order one."""
+    """Whether it is the higher-order operator in which DTensor, on a GPU, wraps each random one."""
     return getattr(func, "__name__", "") == "run_dtensor_rng_op"
 
 
@@ -88,7 +89,7 @@ def _is_low_precision(func: Any, result: Any) -> bool:
 
 
 class Probe(TorchDispatchMode):
-    """Notes whether a model communicates, draws random numbers, or computes in half precision."""
+    """A mode that records whether a model communicates, draws random numbers, or computes in half precision."""
 
     supports_higher_order_operators = True
     communicates = draws = half_precision = False
@@ -145,7 +146,7 @@ class BeforeEachFunction(TorchFunctionMode):
 
 
 class NoRandomness(TorchDispatchMode):
-    """Every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
+    """A mode in which every draw gives one fixed value, so that it does not depend on how a tensor is sharded."""
 
     supports_higher_order_operators = True
 
@@ -162,7 +163,8 @@ class NoRandomness(TorchDispatchMode):
             if position < len(args):
                 return func(*args[:position], 0.0, *args[position + 1 :], **kwargs)
             return func(*args, **kwargs | {"dropout_p": 0.0})
-        result, operator = func(*args, **kwargs), func.overloadpacket
+        result = func(*args, **kwargs)
+        operator = func.overloadpacket
         if operator is aten.native_dropout:
             return args[0] / (1 - args[1]) if args[1] < 1 and args[2] else result[0], result[1].fill_(True)
         if operator in (aten.bernoulli, aten.bernoulli_):
@@ -171,13 +173,14 @@ class NoRandomness(TorchDispatchMode):
             return result.fill_(0.75)
         if operator in (aten.uniform_, aten.normal_):
             # The bounds, or the mean and the deviation.
-            first, second = args[1] if len(args) > 1 else 0.0, args[2] if len(args) > 2 else 1.0
+            first = args[1] if len(args) > 1 else 0.0
+            second = args[2] if len(args) > 2 else 1.0
             return result.fill_(first + 0.75 * (second - first if operator is aten.uniform_ else second))
         return result
 
 
 def source_of_no_randomness() -> str:
-    """The class and all that it needs, for a script that has imported torch and DTensor."""
+    """The source of `NoRandomness` and all that it needs, for a script that has imported torch and DTensor."""
     header = "from typing import Any\nfrom torch.utils._python_dispatch import TorchDispatchMode\n"
     constants = f"aten = torch.ops.aten\n_DROPOUT = {_DROPOUT!r}\n"
     parts: list[Any] = [_dropout_position, draws, _is_dtensors_draw, NoRandomness]

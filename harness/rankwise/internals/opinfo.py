@@ -12,11 +12,11 @@ import torch
 
 MODULE = "torch.testing._internal.common_methods_invocations"
 _DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128)
-_MOST_SAMPLES = 400
+_MAX_SAMPLES = 400
 # These show a tensor's memory, or what a Partial holds on one rank (pytorch/pytorch#166638 calls that intended).
-_LEAVE_VALUES_OPEN = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "item")
+_UNDEFINED_VALUES = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "item")
 # These trust their caller to give sorted values, valid pivots or fitting sizes, and may read any memory otherwise.
-_TRUSTING = r"(^|\.)_[a-z]|native_|_backward|unpool|lu_|ldl_|bucketize|searchsorted|histogram"
+_UNCHECKED_ARGUMENTS = r"(^|\.)_[a-z]|native_|_backward|unpool|lu_|ldl_|bucketize|searchsorted|histogram"
 
 
 @dataclass(frozen=True)
@@ -37,19 +37,19 @@ class Entry:
     def has_defined_values(self) -> bool:
         # torch 2.11 lacks the flag, which on the CPU marks `empty` and its kin.
         uninitialised = getattr(self.info, "has_nondeterministic_output", "empty" in self.name)
-        return not (uninitialised or self.name in _LEAVE_VALUES_OPEN)
+        return not (uninitialised or self.name in _UNDEFINED_VALUES)
 
     @property
     def checks_its_arguments(self) -> bool:
-        return not re.search(_TRUSTING, self.name)
+        return not re.search(_UNCHECKED_ARGUMENTS, self.name)
 
     def calls(self) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
-        """On the CPU, in the widest dtype that the operator takes."""
+        """The sample calls, on the CPU and in the widest dtype that the operator takes."""
         for dtype in [dtype for dtype in _DTYPES if dtype in self.info.supported_dtypes("cpu")][:1]:
             differentiable = self.info.supports_autograd and dtype in self.info.supported_backward_dtypes("cpu")
             # `sample_inputs` would read the source of every frame on the stack first.
             samples = self.info.sample_inputs_func(self.info, "cpu", dtype, differentiable)
-            for sample in itertools.islice(samples, _MOST_SAMPLES):
+            for sample in itertools.islice(samples, _MAX_SAMPLES):
                 yield (sample.input, *sample.args), dict(sample.kwargs)
 
     def public_names(self) -> Iterator[str]:

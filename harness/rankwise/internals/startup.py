@@ -100,21 +100,21 @@ def _probe_toolchain() -> None:
 
 
 def hide_structured_trace() -> None:
-    """pytest attaches its handlers to torch's TORCH_TRACE logger, and torch then renders every graph for nobody."""
+    """Take pytest's handlers off torch's TORCH_TRACE logger. With them, torch renders every graph for nobody."""
     logger = logging.root.manager.loggerDict.pop("torch.__trace", None)
     if isinstance(logger, logging.Logger):
         logger.handlers = [handler for handler in logger.handlers if "pytest" not in type(handler).__module__]
 
 
 def set_group_timeout(timeout: timedelta) -> None:
-    """Subgroups do not inherit the default group's timeout: they would get 10 minutes under NCCL, and 30 under Gloo."""
+    """Give every new group this timeout. Subgroups would get 10 minutes under NCCL, and 30 under Gloo."""
     from torch.distributed import distributed_c10d
 
     distributed_c10d._get_default_timeout = lambda backend: timeout
 
 
 def abort_groups() -> None:
-    """NCCL's threads must be gone before CUDA is. Destroying the groups would wait for peers that may have left."""
+    """End NCCL's threads, which must go before CUDA does. Destroying the groups would wait for peers that have left."""
     from torch.distributed import distributed_c10d
 
     if distributed_c10d.is_initialized():

@@ -13,7 +13,7 @@ from torch._dynamo import eval_frame
 
 @dataclass
 class CallCounts:
-    """How many calls ran without what they asked for."""
+    """How many calls asked to be compiled, and to be recomputed."""
 
     compiled: int = 0
     checkpointed: int = 0
@@ -21,6 +21,7 @@ class CallCounts:
 
 @contextlib.contextmanager
 def compile_off(count: CallCounts) -> Iterator[None]:
+    """Run compiled functions in eager, and count those calls."""
     from_stance = eval_frame._callback_from_stance
 
     def counting(callback: Any) -> Any:
@@ -33,7 +34,10 @@ def compile_off(count: CallCounts) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recomputation_off(count: CallCounts) -> Iterator[None]:
-    """Many libraries bind `checkpoint` at import, so this replaces what each of its two forms looks up when it runs."""
+    """Run checkpointed functions without recomputation, and count those calls.
+
+    Many libraries bind `checkpoint` at import, so this replaces what each of its two forms looks up when it runs.
+    """
 
     def reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
         count.checkpointed += 1
@@ -61,7 +65,8 @@ def counting_recomputation(count: CallCounts) -> Iterator[None]:
 
         return counted
 
-    reentrant, hook = checkpointing.CheckpointFunction, checkpointing._checkpoint_hook
+    reentrant = checkpointing.CheckpointFunction
+    hook = checkpointing._checkpoint_hook
     with (
         mock.patch.object(reentrant, "apply", counting(reentrant.apply)),
         mock.patch.object(hook, "__init__", counting(hook.__init__)),
@@ -71,9 +76,13 @@ def counting_recomputation(count: CallCounts) -> Iterator[None]:
 
 @contextlib.contextmanager
 def tf32_off() -> Iterator[None]:
-    """torch has old flags and new ones for this, and raises where they disagree. Only the new can always be read."""
+    """Compute float32 in full precision.
+
+    torch has old flags and new ones for this, and raises where they disagree. Only the new can always be read.
+    """
     backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    matmul = backends.cuda.matmul
+    cudnn = backends.cudnn
     before = {flag: flag.fp32_precision for flag in (matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn)}
     with contextlib.ExitStack() as restore:
         for flag, precision in before.items():

@@ -75,11 +75,12 @@ def _span(view: torch.Tensor) -> int:
 
 
 def marked_dynamic(tensor: torch.Tensor) -> set[int]:
+    """The dimensions that `mark_dynamic` has marked."""
     return set(getattr(tensor, "_dynamo_dynamic_indices", ()))
 
 
 def map_tensors(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """Unlike `copy_with`, this keeps the autograd graph, and opens only registered containers."""
+    """Convert each tensor in a value. Unlike `copy_with`, it keeps the graph, and opens only registered containers."""
     return _pytree.tree_map_only(torch.Tensor, convert, value)
 
 

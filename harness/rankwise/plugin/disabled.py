@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from rankwise.ci.disabled import Entry, platforms_here, read_list, reenabled_issues
+from rankwise.ci.disabled import UNMATCHED, Entry, platforms_here, read_list, reenabled_issues
 from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.results import DISABLED_REASON, deselect
 from rankwise.records.errors import UsageError
@@ -94,7 +94,7 @@ class Disabler:
             session.exitstatus = pytest.ExitCode.OK
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = [*self.warnings, *(f"{key} matches no collected test" for key in sorted(self.unmatched))]
+        lines = [*self.warnings, *(f"{key} {UNMATCHED}" for key in sorted(self.unmatched))]
         shown = len(lines) if terminalreporter.config.option.collectonly else _SHOWN
         if len(lines) > shown:
             lines = [*lines[:shown], f"and {len(lines) - shown} more"]

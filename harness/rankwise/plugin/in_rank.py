@@ -23,7 +23,7 @@ from rankwise.records.verdict import Verdict
 # On the report of a failed check.
 SIGNATURE = "rankwise_signature"
 # pytest walks a file's syntax tree for each frame that it shows: seconds on every rank, for a stack overflow.
-_MOST_FRAMES_WITH_SOURCE = 500
+_MAX_FRAMES_WITH_SOURCE = 500
 
 # In a rank only the relay gets these calls. The terminal, JUnit XML and xdist get the controller's merged version.
 _REPORTING_HOOKS = (
@@ -140,7 +140,7 @@ class _Relay:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
-        if call.excinfo and _count_frames(call.excinfo.value) > _MOST_FRAMES_WITH_SOURCE:
+        if call.excinfo and _count_frames(call.excinfo.value) > _MAX_FRAMES_WITH_SOURCE:
             self.config.option.tbstyle = "native"
         report = yield
         # Values that are not plain data could not be sent.

@@ -69,8 +69,8 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     axes = dict(mark.kwargs)
     default = item.config.getoption("ranks_timeout")
     timeout = checked_timeout(axes.pop("timeout", DEFAULT_TIMEOUT if default is None else default))
-    spawn = axes.pop("spawn", None)
-    if not isinstance(spawn, bool | None):
+    spawn = axes.pop("spawn", False)
+    if not isinstance(spawn, bool):
         raise UsageError(f"spawn must be True or False, not {spawn!r}")
     for name in axes:
         if meant := difflib.get_close_matches(name, ("timeout", "spawn"), 1, 0.7):
@@ -81,7 +81,7 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     shape = MeshShape.of(axes or {"dp": count})
     if count not in (None, shape.world_size):
         raise UsageError(f"{count} ranks disagree with the mesh {shape}, which has {shape.world_size}")
-    return RanksSpec(shape, timeout, bool(spawn))
+    return RanksSpec(shape, timeout, spawn)
 
 
 class MarkerReader:

@@ -1,4 +1,4 @@
-"""Read what users save and what the package ships, and replace a file without ever leaving half of one."""
+"""Read and write the user's files, with an error that names the file; and read the package's templates."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +16,7 @@ SCRATCH_VARIABLE = "RANKWISE_SCRATCH"
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 with or without a byte-order mark, and with any line ends."""
+    """The text of a UTF-8 file, with or without a byte-order mark, and with any line ends."""
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise UsageError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
@@ -43,6 +43,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def template(package: str, name: str) -> "Template":
+    """A Jinja template that the package ships."""
     import jinja2  # torch needs it too, so `doctor` must start without it.
 
     text = files(package).joinpath(name).read_text(encoding="utf-8")

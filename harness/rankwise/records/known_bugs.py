@@ -16,10 +16,14 @@ from rankwise.records.verdict import Verdict
 
 @dataclass(frozen=True)
 class KnownBug:
+    """One entry of known_bugs.toml. The fields are its keys."""
+
     name: str
     title: str
+    # The torch releases that have it, as pip writes them: `>=2.13,<2.16`.
     versions: str
     workaround: str
+    # `compiled` if it needs torch.compile.
     stage: str = "parallel"
     # For an exception: regular expressions for its type and text, and for frames that its traceback must hold.
     error: str = ""
@@ -28,6 +32,7 @@ class KnownBug:
     gradients: str = "any"
     # What the check must have seen happen.
     clues: Sequence[str] = ()
+    # The URL of a report upstream.
     link: str = ""
     # Recipe options without which the same signs have another cause. `tp` and `dp` mean more than one such rank.
     needs: Sequence[str] = ()
@@ -44,11 +49,12 @@ class KnownBug:
         return Version(Version(torch_version).base_version) in SpecifierSet(self.versions)
 
     def is_error(self, text: str, frames: Sequence[str]) -> bool:
-        """`text` is the exception's type and message."""
+        """Whether an exception, given as its type and message and its frames in torch, is this bug's."""
         passed_through = all(any(re.search(wanted, frame) for frame in frames) for wanted in self.frames)
         return bool(self.error and re.search(self.error, text)) and passed_through
 
     def shows_in(self, verdict: Verdict) -> bool:
+        """Whether a verdict has this bug's signs, whatever its recipe."""
         if (
             self.operator_fault
             or self.assertion
@@ -64,6 +70,7 @@ class KnownBug:
         return verdict.verdict == "mismatch" and all("grad" in finding.kind for finding in verdict.findings) and fits
 
     def explains(self, verdict: Verdict) -> bool:
+        """Whether a verdict has this bug's signs, and a recipe that can meet the bug."""
         recipe = verdict.recipe
         present = {f"{name}={value}" for name, value in recipe.items()} | {f"backend={verdict.backend}"}
         present |= {name for name, size in MeshShape.parse(recipe.get("mesh") or "dp=1").axes if size > 1}
@@ -85,12 +92,13 @@ def matching_bugs(verdict: Verdict) -> list[KnownBug]:
 
 
 def bug_of_operator(signature: str, torch_version: str) -> KnownBug | None:
+    """The known bug with the signature of a fault that `ops` found."""
     bugs = (bug for bug in known_bugs().values() if bug.operator_fault and bug.affects(torch_version))
     return next((bug for bug in bugs if re.search(bug.operator_fault, signature)), None)
 
 
 def bug_of_program(signature: str, error: str, frames: Sequence[str], torch_version: str) -> KnownBug | None:
-    """Of a random program's fault. A bug that `ops` has no signature for is known by its exception."""
+    """The known bug behind a random program's fault. One that has no `operator_fault` is known by its exception."""
     others = (bug for bug in known_bugs().values() if not bug.operator_fault and bug.affects(torch_version))
     by_error = (bug for bug in others if f"in the {bug.stage} stage" in signature and bug.is_error(error, frames))
     return next(by_error, None) or bug_of_operator(signature, torch_version)

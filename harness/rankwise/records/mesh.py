@@ -14,7 +14,7 @@ MAX_RANKS = 64
 
 @dataclass(frozen=True)
 class MeshShape:
-    """Named axes, outermost first. Neighbouring ranks differ in the last axis."""
+    """A mesh's named axes and their sizes, outermost first. Neighbouring ranks differ in the last axis."""
 
     axes: tuple[tuple[str, int], ...]
 
@@ -46,6 +46,7 @@ class MeshShape:
 
 
 def rank_count(value: object, what: str) -> int:
+    """A user's number of ranks, or a UsageError that calls it `what`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise UsageError(f"{what} must be a whole number of at least 1, not {value!r}")
     if value > MAX_RANKS:
@@ -61,5 +62,6 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Spell a set of ranks as `rank 1` or `ranks 0-2, 5`."""
     distinct = set(ranks)
     return f"rank {spans(distinct)}" if len(distinct) == 1 else f"ranks {spans(distinct)}"

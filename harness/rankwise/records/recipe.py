@@ -20,14 +20,14 @@ def _option(default: Any, help: str, metavar: str | None = None) -> Any:
 
 
 def _choice(help: str, *choices: str) -> Any:
-    """The first is the default."""
+    """A field with a fixed set of values, of which the first is the default."""
     described = {"help": f"{help} Default: {choices[0]}.", "metavar": "|".join(choices), "choices": choices}
     return field(default=choices[0], metadata=described)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`mesh` is None until the case has settled it. With no `backend` there is no compiled stage."""
+    """The options of one check. `mesh` is None until the case is loaded. Without `backend`, nothing is compiled."""
 
     mesh: MeshShape | None = _option(
         None, "Such as dp=2,tp=2; a replicate axis gives HSDP. Default: dp=2, plus tp=2 if the case uses it.", "MESH"
@@ -57,7 +57,7 @@ class Recipe:
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
-        """From a user's options, where None asks for the default. Some defaults depend on the device."""
+        """A recipe from a user's options, where None asks for the default. Some defaults depend on the device."""
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(given.get("mesh"), str):
             given["mesh"] = MeshShape.parse(given["mesh"])
@@ -68,7 +68,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            value = getattr(self, option.name)
+            choices = option.metadata.get("choices")
             if choices and value not in choices:
                 raise UsageError(f"{option.name} must be one of {', '.join(choices)}, not {value!r}")
         if not isinstance(self.steps, int) or not 0 <= self.steps <= MAX_STEPS:

@@ -14,56 +14,61 @@ from typing import BinaryIO
 
 from rankwise.records.errors import UsageError
 from rankwise.records.results import ALL_TESTS, PLACEHOLDER, Result, RunShard, as_line, read_results
-from rankwise.records.runs import passes
+from rankwise.records.runs import group_runs
 
 
 class ResultLog:
-    """Appends to a results file. With `resume`, it continues the file's last pass over the tests.
+    """The writer of a results file. With `resume`, it continues the file's last group of runs.
 
-    `selection` is whatever chose the tests, apart from the shard.
+    `selection` is whatever chose the tests, apart from the shard. `earlier` holds the results that a resume keeps.
     """
 
     def __init__(
         self, path: Path, resume: bool, torch: str, shard: RunShard | None = None, selection: object = ()
     ) -> None:
         stored = read_results(path) if path.exists() else []
-        self.path, self.torch, self.shard = path.absolute(), torch, shard or ALL_TESTS
+        self.path = path.absolute()
+        self.torch = torch
+        self.shard = shard or ALL_TESTS
         self.select(selection)
         # Release 0.1.0 left this beside the results of a run that died before its first result.
         self._old_marker = self.path.with_name(f".{path.name}.started")
-        last = passes(stored)[-1] if stored and not self._old_marker.exists() else None
+        last = group_runs(stored)[-1] if stored and not self._old_marker.exists() else None
         self.earlier = last.latest if last and resume else {}
         self.run = stored[-1].run if last and resume else uuid.uuid4().hex[:12]
         self._continues = last is not None and (resume or last.admits(self.shard))
         self.had_results = bool(stored)
-        self._start: Result | None = None
+        self._placeholder: Result | None = None
         self._begun = False
         with self._locked() as file:
-            _mend_last_line(file)
+            _repair_last_line(file)
         self.remove_placeholder()
 
     def select(self, selection: object) -> None:
+        """Replace the selection that was given at first."""
         self.selection = hashlib.sha256(repr(selection).encode()).hexdigest()[:12]
 
     def write_placeholder(self) -> None:
-        """Until this run has a result, a line stands in for it, so that nobody takes other results for all there is."""
-        if self._start or self._begun:
+        """Write a line that stands for this run until it has a result, so that no older result passes for its own."""
+        if self._placeholder or self._begun:
             return
         message = "this run has given no result: it is still going, or it was stopped"
-        self._start = self._own(Result(PLACEHOLDER, "error", self.torch, self.run, message=message, remaining=1))
+        self._placeholder = self._labelled(
+            Result(PLACEHOLDER, "error", self.torch, self.run, message=message, remaining=1)
+        )
         with self._locked() as file:
-            _write(file, self._start)
+            _write(file, self._placeholder)
 
     def remove_placeholder(self) -> None:
-        """Undo `mark`, down to the file that it made."""
+        """Undo `write_placeholder`, down to the file that it made."""
         with self._locked() as file:
-            self._withdraw_start(file)
+            self._remove_own_placeholder(file)
             file.flush()
             if not file.seek(0, os.SEEK_END):
                 self.path.unlink()  # An xdist worker would take a path that exists for a test's, and move its rootdir.
 
     def refuse_other_setups(self, backend_for: Callable[[int], str]) -> None:
-        """A resumption that is refused leaves the file as it was."""
+        """Refuse to resume results from another torch or backend, and leave the file as it was."""
         for result in self.earlier.values():
             if result.torch != self.torch:
                 difference = f"torch {result.torch}, and this is {self.torch}"
@@ -75,36 +80,38 @@ class ResultLog:
             raise UsageError(f"cannot resume: the results are from {difference}")
 
     def begin(self) -> None:
-        """The run goes ahead, so its mark takes the place of those of the dead runs that it makes up for."""
+        """Start the run. Its placeholder replaces those of the dead runs whose tests it will run."""
         if self._begun:
             return
-        self._start = None  # An earlier mark may lack the selection. It goes with the others.
+        self._placeholder = None  # An earlier placeholder may lack the selection. It goes with the others.
         self.write_placeholder()
         self._begun = True
         with self._locked() as file:
-            _remove_starts(file, self._replaces)
+            _remove_placeholders(file, self._replaces)
             self._old_marker.unlink(missing_ok=True)
 
-    def _replaces(self, start: Result) -> bool:
-        return start != self._start and (not self._continues or self.shard in (ALL_TESTS, start.part))
+    def _replaces(self, placeholder: Result) -> bool:
+        return placeholder != self._placeholder and (
+            not self._continues or self.shard in (ALL_TESTS, placeholder.run_shard)
+        )
 
     def append(self, result: Result) -> None:
         with self._locked() as file:
-            _write(file, self._own(result))
-            self._withdraw_start(file)
+            _write(file, self._labelled(result))
+            self._remove_own_placeholder(file)
 
     def close(self) -> None:
-        """After a run that ended well. A shard that got no test still leaves a file for `report`."""
+        """End a run that went well. A shard that got no test still leaves a file for `report`."""
         with self._locked() as file:
-            self._withdraw_start(file)
+            self._remove_own_placeholder(file)
 
-    def _own(self, result: Result) -> Result:
+    def _labelled(self, result: Result) -> Result:
         return replace(result, shard=str(self.shard), selection=self.selection)
 
-    def _withdraw_start(self, file: BinaryIO) -> None:
-        if self._start:
-            _remove_starts(file, lambda start: start == self._start)
-            self._start = None
+    def _remove_own_placeholder(self, file: BinaryIO) -> None:
+        if self._placeholder:
+            _remove_placeholders(file, lambda placeholder: placeholder == self._placeholder)
+            self._placeholder = None
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[BinaryIO]:
@@ -124,10 +131,11 @@ def _write(file: BinaryIO, result: Result) -> None:
     os.fsync(file.fileno())
 
 
-def _remove_starts(file: BinaryIO, unwanted: Callable[[Result], bool]) -> None:
-    """Rewrites only what follows the first such line, which is at or near the end."""
+def _remove_placeholders(file: BinaryIO, unwanted: Callable[[Result], bool]) -> None:
+    """Remove the unwanted placeholders. It rewrites only what follows the first, which is at or near the end."""
     file.seek(0)
-    offset, kept = None, []
+    offset = None
+    kept = []
     for line in file:
         record = json.loads(line) if PLACEHOLDER.encode() in line else {}
         if record.get("test") == PLACEHOLDER and unwanted(Result.of(record)):
@@ -139,7 +147,8 @@ def _remove_starts(file: BinaryIO, unwanted: Callable[[Result], bool]) -> None:
         file.writelines(kept)
 
 
-def _mend_last_line(file: BinaryIO) -> None:
+def _repair_last_line(file: BinaryIO) -> None:
+    """End a last line that is whole, and drop one that a kill has torn."""
     file.seek(0)
     (last,) = deque(file, maxlen=1) or [b"\n"]
     if not last.endswith(b"\n"):

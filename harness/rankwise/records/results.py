@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from pathlib import Path
+from types import NoneType
 from typing import Any, BinaryIO
 
 from rankwise.records.errors import UsageError
@@ -15,8 +16,9 @@ from rankwise.records.errors import UsageError
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed")
 MAX_MESSAGE = 4000
-MAX_FILE_BYTES, _MAX_LINE_BYTES = 1 << 30, 16 << 20
-# The `test` of the line that stands in for a run's first result.
+MAX_FILE_BYTES = 1 << 30
+_MAX_LINE_BYTES = 16 << 20
+# The `test` of the placeholder: the line that a run writes first, and removes with its first result.
 PLACEHOLDER = "(a run with no result)"
 
 
@@ -26,6 +28,8 @@ def now() -> str:
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """One line of a results file: how one try of a test ended. docs/reference.md describes the fields."""
+
     test: str
     outcome: str
     torch: str
@@ -60,7 +64,7 @@ class Result:
         return self.test == PLACEHOLDER
 
     @property
-    def part(self) -> "RunShard":
+    def run_shard(self) -> "RunShard":
         return RunShard.parse(self.shard) if self.shard else ALL_TESTS
 
     @property
@@ -69,11 +73,24 @@ class Result:
 
 
 _FIELDS = tuple(item.name for item in fields(Result))
+_REQUIRED = ("test", "outcome", "torch", "run", "at")
+# The JSON types that each field may have. The lists hold strings.
+_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys((*_REQUIRED, "message", "rerun"), (str,)),
+    **dict.fromkeys(("signature", "backend", "shard", "selection"), (str, NoneType)),
+    **dict.fromkeys(("devices", "torch_paths", "collectives_on"), (list,)),
+    "schema": (int,),
+    "seconds": (float, int),
+    "failing_rank": (int, NoneType),
+    "disabled": (bool,),
+    "details": (dict, NoneType),
+    "remaining": (int,),
+}
 _LINE_START = b'{"schema": '
 
 
 def read_results(path: Path) -> list[Result]:
-    """A last line that a kill has torn is left out. Any other damage is an error."""
+    """The results in a file. A last line that a kill has torn is left out. Any other damage is an error."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, the limit for a results file")
@@ -85,10 +102,11 @@ def read_results(path: Path) -> list[Result]:
 
 def _results_in(file: BinaryIO, path: Path) -> Iterator[Result]:
     for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+        line = line.removeprefix(codecs.BOM_UTF8).lstrip()
         try:
-            if line := line.removeprefix(codecs.BOM_UTF8).lstrip():
+            if line:
                 yield _parse(line, f"{path}, line {number}")
-        except ValueError:
+        except (ValueError, RecursionError):
             # A torn line is cut off before the next is added, so some other file of one line must not pass for one.
             start = _LINE_START if number == 1 else b"{"
             if line.endswith(b"\n") or not start.startswith(line[: len(start)]) or file.read(1):
@@ -99,14 +117,27 @@ def _parse(line: bytes, where: str) -> Result:
     data = json.loads(line)
     if isinstance(data, dict) and isinstance(data.get("schema"), int) and data["schema"] > SCHEMA:
         raise UsageError(f"{where}: written by a newer rankwise (schema {data['schema']})")
-    texts = ("test", "torch", "run", "at")
-    if (
-        not isinstance(data, dict)
-        or data.get("outcome") not in OUTCOMES
-        or any(type(data.get(n)) is not str for n in texts)
-    ):
+    if not isinstance(data, dict) or not all(name in data for name in _REQUIRED):
         raise UsageError(f"{where}: not a rankwise result")
+    for name, value in data.items():
+        if name in _TYPES and not _is_valid(name, value):
+            raise UsageError(f"{where}: `{name}` cannot be {json.dumps(value)[:60]}")
     return Result.of(data)
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    if type(value) not in _TYPES[name]:
+        return False
+    if type(value) is list:
+        return all(type(item) is str for item in value)
+    if name == "outcome":
+        return value in OUTCOMES
+    if name == "shard" and value is not None:
+        try:
+            RunShard.parse(value)
+        except UsageError:
+            return False
+    return True
 
 
 def as_line(result: Result) -> bytes:
@@ -116,6 +147,8 @@ def as_line(result: Result) -> bytes:
 
 @dataclass(frozen=True)
 class RunShard:
+    """Part `index` of `count` of a run's tests, counting from 1."""
+
     index: int
     count: int
 
@@ -130,7 +163,7 @@ class RunShard:
         return f"{self.index}/{self.count}"
 
     def holds(self, test: str) -> bool:
-        """By name alone, so that machines agree even if they collect different tests."""
+        """Whether a test is in this shard. That goes by its name alone, so machines agree whatever they collect."""
         return int.from_bytes(hashlib.sha256(test.encode(errors="replace")).digest()[:8]) % self.count == self.index - 1
 
 

@@ -1,4 +1,4 @@
-"""Which of a file's results belong to one pass over the tests, and whether that pass was finished."""
+"""Group the runs in a results file, and tell which of them did not finish."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,8 +7,8 @@ from rankwise.records.results import Result, RunShard
 
 
 @dataclass
-class Pass:
-    """One run with its resumptions, or the runs that each took another shard. It holds a test from one run only."""
+class RunGroup:
+    """Runs that together go over the tests once: one run with its resumptions, or one run for each shard."""
 
     results: list[Result] = field(default_factory=list)
     # What each of its runs and their resumptions set out to do. None where that was not recorded.
@@ -16,14 +16,16 @@ class Pass:
 
     @property
     def latest(self) -> dict[str, Result]:
+        """Each test's newest result."""
         return {result.test: result for result in self.results if not result.is_placeholder}
 
     @property
     def setup(self) -> tuple[str, str | None]:
-        """Passes with the same setup should hold the same tests."""
+        """The torch version and the selection. Groups with the same setup should hold the same tests."""
         return self.results[0].torch, self.results[0].selection
 
     def admits(self, shard: RunShard | None, tests: Iterable[str] = ()) -> bool:
+        """Whether a later run, of this shard and with these tests, belongs to this group."""
         if not self.latest.keys().isdisjoint(tests):
             return False
         if shard is None:
@@ -31,37 +33,46 @@ class Pass:
         return all(own and own.count == shard.count and own.index != shard.index for own in self.shards)
 
     def should_hold(self, test: str) -> bool:
+        """Whether a test falls into one of the shards that were run."""
         return any(shard is None or shard.holds(test) for shard in self.shards)
 
-    def cut_short(self) -> list[Result]:
-        """The last result of each part that died, unless later results have made up for the tests that it left."""
-        # Where no shard was recorded, only the same run can make up for them.
-        parts = {result.shard or result.run: result for result in self.results}
-        found = [result for result in self.results if result.is_placeholder]
-        for like in parts.values():
-            owed, end = 0, like
-            for result in self.results:
-                same_part = (result.shard or result.run) == (like.shard or like.run)
-                if result.is_placeholder or not (same_part or (like.shard and like.part.holds(result.test))):
-                    continue
-                owed -= 1
-                if same_part and result.remaining > owed:
-                    owed, end = result.remaining, result
-            if owed > 0:
-                found.append(end)
-        return found
+    def unfinished(self) -> list[Result]:
+        """The last result of each shard that died, unless later results have made up for the tests that it left."""
+        one_of_each_shard = {_shard_key(result): result for result in self.results}
+        placeholders = [result for result in self.results if result.is_placeholder]
+        return [*placeholders, *filter(None, map(self._last_if_unfinished, one_of_each_shard.values()))]
+
+    def _last_if_unfinished(self, example: Result) -> Result | None:
+        """The result after which the shard of `example` left tests that have not run since."""
+        missing = 0
+        last = example
+        for result in self.results:
+            is_same_shard = _shard_key(result) == _shard_key(example)
+            is_its_test = bool(example.shard) and example.run_shard.holds(result.test)
+            if result.is_placeholder or not (is_same_shard or is_its_test):
+                continue
+            missing -= 1
+            if is_same_shard and result.remaining > missing:
+                missing = result.remaining
+                last = result
+        return last if missing > 0 else None
 
 
-def passes(results: Iterable[Result]) -> list[Pass]:
-    """Oldest first."""
+def _shard_key(result: Result) -> str:
+    """The result's shard. Where none was recorded, only the same run can make up for missing tests, so it is that."""
+    return result.shard or result.run
+
+
+def group_runs(results: Iterable[Result]) -> list[RunGroup]:
+    """The groups of a file's runs, oldest first."""
     runs: dict[str, list[Result]] = {}
     for result in results:
         runs.setdefault(result.run, []).append(result)
-    found: list[Pass] = []
+    found: list[RunGroup] = []
     for run in runs.values():
-        shard = run[0].part if run[0].shard else None
+        shard = run[0].run_shard if run[0].shard else None
         if not (found and found[-1].admits(shard, (result.test for result in run))):
-            found.append(Pass())
+            found.append(RunGroup())
         found[-1].results += run
-        found[-1].shards += dict.fromkeys(result.part if result.shard else None for result in run)
+        found[-1].shards += dict.fromkeys(result.run_shard if result.shard else None for result in run)
     return found

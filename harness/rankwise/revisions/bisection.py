@@ -16,21 +16,25 @@ from rankwise.revisions.commands import run_logged
 from rankwise.revisions.failure import Attempt
 from rankwise.revisions.overlay import isolated_environment
 
-Judgement = Literal["good", "bad", "skip"]
-Judge = Callable[[str], Judgement]
+Rating = Literal["good", "bad", "skip"]
+Rate = Callable[[str], Rating]
 
 
 class DoesNotBuild(Exception):
-    pass
+    """A revision cannot be installed or built."""
 
 
 @dataclass(frozen=True)
-class Place:
+class Installation:
+    """Where the command runs for one revision, and the variables that it needs for that."""
+
     folder: Path
     variables: dict[str, str]
 
 
 class Revisions(Protocol):
+    """What is bisected: torch's releases, or a repository's commits."""
+
     good: str
     bad: str
     # What, besides the two ends and the command, makes this the same bisection as an interrupted one.
@@ -38,14 +42,16 @@ class Revisions(Protocol):
 
     def describe(self, revision: str) -> str: ...
 
-    def prepare(self, revision: str) -> Place: ...
+    def prepare(self, revision: str) -> Installation: ...
 
-    def narrow(self, judge: Judge) -> tuple[str, str, list[str]]:
+    def search(self, rate: Rate) -> tuple[str, str, list[str]]:
         """The last good revision, the first known bad one, and the skipped ones between them."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class BisectResult:
+    """What a bisection found. `undecided` are the skipped revisions just before the first bad one."""
+
     last_good: str
     first_bad: str
     undecided: list[str]
@@ -54,14 +60,20 @@ class Outcome:
 
 
 class Bisection:
+    """One bisection. It saves each revision's result, so that the same command resumes it."""
+
     def __init__(
         self, revisions: Revisions, command: Sequence[str], seconds: float, work: Path, say: Callable[[str], None]
     ) -> None:
-        self.revisions, self.command, self.seconds, self.work, self.say = revisions, command, seconds, work, say
+        self.revisions = revisions
+        self.command = command
+        self.seconds = seconds
+        self.work = work
+        self.say = say
         self.attempts: dict[str, Attempt] = {}
         self.skipped: dict[str, str] = {}
 
-    def run(self, state_folder: Path) -> Outcome:
+    def run(self, state_folder: Path) -> BisectResult:
         revisions = self.revisions
         key = json.dumps([revisions.good, revisions.bad, self.command, revisions.identity])
         self.state = state_folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
@@ -74,31 +86,33 @@ class Bisection:
         except UsageError:
             self.state.unlink()  # The user will change something, so these results must not be reused.
             raise
-        good, bad, undecided = revisions.narrow(self._judge)
+        good, bad, undecided = revisions.search(self._rate)
         self.state.unlink()
-        return Outcome(good, bad, undecided, self.skipped, self._disabled_report(good, bad, undecided))
+        return BisectResult(good, bad, undecided, self.skipped, self._disabled_report(good, bad, undecided))
 
     def _check_ends(self) -> None:
+        """Run both ends. The bad end's failure becomes the `target` that later revisions are compared with."""
         describe = self.revisions.describe
-        self.followed = self._attempt(self.revisions.bad)
-        if self.followed.status in (0, None, 125, 126, 127):
-            why = "the command passes" if self.followed.status == 0 else self.followed.error
+        self.target = self._attempt(self.revisions.bad)
+        if self.target.status in (0, None, 125, 126, 127):
+            why = "the command passes" if self.target.status == 0 else self.target.error
             raise UsageError(f"the bad end ({describe(self.revisions.bad)}) shows no failure to follow: {why}")
-        self.say(f"{describe(self.revisions.bad)}: bad; following: {self.followed.error}")
-        if (good := self._attempt(self.revisions.good)).status != 0:
+        self.say(f"{describe(self.revisions.bad)}: bad; following: {self.target.error}")
+        good = self._attempt(self.revisions.good)
+        if good.status != 0:
             raise UsageError(f"the good end ({describe(self.revisions.good)}) is not good: {good.error}")
         self.say(f"{describe(self.revisions.good)}: good")
 
     def _attempt(self, revision: str) -> Attempt:
         if revision not in self.attempts:
             try:
-                place = self.revisions.prepare(revision)
-                # Each revision gets compile caches of its own. Bytecode is the place's business.
+                installation = self.revisions.prepare(revision)
+                # Each revision gets compile caches of its own. `prepare` decides about bytecode.
                 environment = isolated_environment(self.work / "caches" / revision)
                 del environment["PYTHONDONTWRITEBYTECODE"]
                 log = self.work / "command.log"
                 status, output = run_logged(
-                    self.command, place.folder, environment | place.variables, log, self.seconds
+                    self.command, installation.folder, environment | installation.variables, log, self.seconds
                 )
                 attempt = Attempt.read(status, f"timed out after {self.seconds:g} s" if status is None else output)
             except DoesNotBuild as error:
@@ -107,24 +121,31 @@ class Bisection:
             replace_text(self.state, json.dumps({name: asdict(each) for name, each in self.attempts.items()}))
         return self.attempts[revision]
 
-    def _judge(self, revision: str) -> Judgement:
+    def _rate(self, revision: str) -> Rating:
         attempt = self._attempt(revision)
-        judgement: Judgement = "good" if attempt.status == 0 else "bad" if attempt.repeats(self.followed) else "skip"
-        if judgement == "skip":
+        rating: Rating
+        if attempt.status == 0:
+            rating = "good"
+        elif attempt.fails_like(self.target):
+            rating = "bad"
+        else:
+            rating = "skip"
             self.skipped[revision] = (
                 attempt.error if attempt.status is None else f"fails in another way: {attempt.error}"
             )
-        self.say(f"{self.revisions.describe(revision)}: {judgement} {self.skipped.get(revision, '')}".strip())
-        return judgement
+        self.say(f"{self.revisions.describe(revision)}: {rating} {self.skipped.get(revision, '')}".strip())
+        return rating
 
     def _disabled_report(self, good: str, bad: str, undecided: list[str]) -> str:
+        """The text of a DISABLED issue for the failure."""
         describe = self.revisions.describe
-        test = self.followed.tests[-1] if self.followed.tests else ""
+        test = self.target.tests[-1] if self.target.tests else ""
         if "::" in test:
             _, *classes, name = test.partition("[")[0].split("::")
         else:
             script = next((word for word in self.command if word.endswith(".py")), self.command[0])
-            classes, name = [], re.sub(r"\W", "_", Path(script).stem)
+            classes = []
+            name = re.sub(r"\W", "_", Path(script).stem)
         lines = [
             f"DISABLED {name} ({'.'.join(['__main__', *classes[-1:]])})",
             "",
@@ -136,7 +157,7 @@ class Bisection:
             "",
             "Error:",
             "",
-            f"    {self.followed.error}",
+            f"    {self.target.error}",
             "",
             "To reproduce:",
             "",

@@ -32,7 +32,7 @@ def git(folder: Path, *arguments: str, stdin: str = "", check: bool = True) -> s
 def run_logged(
     command: Sequence[str], folder: Path, environment: Mapping[str, str], log: Path, seconds: float | None = None
 ) -> tuple[int | None, str]:
-    """The command's exit status, or None after a timeout, and its output."""
+    """Run a command to its end. Returns its exit status, or None after a timeout, and its output."""
     with log.open("wb") as output:
         try:
             process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Tell from a command's output whether it failed in the way that is being followed."""
+"""Tell from a command's output whether it failed in the way that is looked for."""
 
 import re
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FAILED_TEST = re.compile(r"^(?:FAILED|ERROR) (\S+?(?:\[.*?\])?)(?: - |$)", re.M
 
 @dataclass(frozen=True)
 class Attempt:
-    """One revision's run. `status` is None if it did not build, or timed out."""
+    """The command's run on one revision. `status` is None if that did not build, or timed out."""
 
     status: int | None
     errors: list[str]
@@ -40,13 +40,13 @@ class Attempt:
     def error(self) -> str:
         return self.errors[-1] if self.errors else f"exit status {self.status}"
 
-    def repeats(self, followed: "Attempt") -> bool:
-        """Other tests may fail as well, but the followed one must, with its error."""
-        known = {_gist(error) for error in self.errors}
-        same_error = _gist(followed.errors[-1]) in known if followed.errors else not known
-        return self.status == followed.status and same_error and set(followed.tests[-1:]) <= set(self.tests)
+    def fails_like(self, target: "Attempt") -> bool:
+        """Whether this run has the target's status, its last error and its last failed test. Others may fail too."""
+        known = {_error_signature(error) for error in self.errors}
+        same_error = _error_signature(target.errors[-1]) in known if target.errors else not known
+        return self.status == target.status and same_error and set(target.tests[-1:]) <= set(self.tests)
 
 
-def _gist(error: str) -> str:
+def _error_signature(error: str) -> str:
     stage = re.search(r"\w+ in the \w+ stage(: .*)?", error)
     return stage[0] if stage else signature(error)

@@ -46,7 +46,7 @@ def _mirror(source: Path, target: Path, changing: set[tuple[str, ...]]) -> None:
 
 
 def isolated_environment(caches: Path, overlay: Path | None = None) -> dict[str, str]:
-    """For a run with compile caches of its own, and no bytecode written through the overlay's links."""
+    """The environment of a run with compile caches of its own, which writes no bytecode through the overlay's links."""
     environment = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", **compile_caches_in(caches))
     if overlay:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(overlay), os.environ.get("PYTHONPATH")]))

@@ -15,20 +15,22 @@ _NEEDS_A_BUILD = re.compile(
     r"|^(aten|c10|caffe2|third_party|torchgen|tools/autograd|torch/csrc)/.*(?<!\.md)$"
 )
 _NOT_INSTALLED = re.compile(r"^(?!torch/)|\.(md|rst|in)$")
-_NOT_PRODUCT = re.compile(r"^(tests?|docs|benchmarks)/")
+_NOT_BUILT = re.compile(r"^(tests?|docs|benchmarks)/")
 _TEST = re.compile(r"^(?!torch/)(.*/)?(tests?/|(test_[^/]*|conftest)\.py$)")
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--binary", "--src-prefix=a/", "--dst-prefix=b/")
 
 
 @dataclass(frozen=True)
 class Patch:
+    """The text of a patch, and the paths that it changes."""
+
     text: str
     paths: tuple[str, ...]
     # The working tree whose changes these are.
     checkout: Path | None = None
 
     @property
-    def product(self) -> list[str]:
+    def torch_files(self) -> list[str]:
         return [path for path in self.paths if not _NOT_INSTALLED.search(path)]
 
     @property
@@ -37,19 +39,19 @@ class Patch:
 
     @property
     def test_helpers(self) -> list[str]:
-        """The part of `product` that only tests use. Where there is no other, it is the fix itself."""
-        helpers = [path for path in self.product if path.startswith("torch/testing/_internal/")]
-        return helpers if helpers != self.product else []
+        """The part of `torch_files` that only tests use. Where there is no other, it is the fix itself."""
+        helpers = [path for path in self.torch_files if path.startswith("torch/testing/_internal/")]
+        return helpers if helpers != self.torch_files else []
 
     def overlay(self, paths: Sequence[str], root: Path) -> None:
         """Make a torch in `root` that has the changes to these files."""
         git(root, "init", "--quiet")  # Or git would look for a repository above it.
         make_overlay(root, paths)
-        if complaint := self.apply(paths, root):
-            raise UsageError(f"the patch does not apply to {installed_torch()}: {complaint}")
+        if error := self.apply(paths, root):
+            raise UsageError(f"the patch does not apply to {installed_torch()}: {error}")
 
     def apply(self, paths: Sequence[str], root: Path, *flags: str) -> str | None:
-        """Apply the changes to these files. Returns git's complaint."""
+        """Apply the changes to these files. Returns git's error, if it has one."""
         only = [f"--include={glob.escape(path)}" for path in paths]
         done = git(root, "apply", "--whitespace=nowarn", *flags, *only, stdin=self.text, check=False)
         return done.stderr.strip().rpartition("\n")[2].removeprefix("error: ") if done.returncode else None
@@ -68,18 +70,18 @@ def checkout_changes(top: Path) -> str:
 
 
 def apply_to_overlay(text: str, root: Path, checkout: Path | None = None) -> Patch:
-    """`root` is an empty folder."""
+    """Check a patch, and make a patched torch in the empty folder `root`."""
     git(root, "init", "--quiet")  # Or git would look for a repository above it.
     text = text if text.endswith("\n") else text + "\n"
     patch = Patch(text, _paths(text, root), checkout)
     for path in patch.paths:
         if ".." in PurePosixPath(path).parts or path.startswith("/"):
             raise UsageError(f"the patch names {path}, which is outside a checkout")
-        if _NEEDS_A_BUILD.search(path) and not _NOT_PRODUCT.match(path):
+        if _NEEDS_A_BUILD.search(path) and not _NOT_BUILT.match(path):
             raise UsageError(f"the patch changes {path}, which needs a rebuild of torch (C++ or generated code)")
-    if not patch.product:
+    if not patch.torch_files:
         raise UsageError(f"the patch changes nothing under torch/, only {', '.join(patch.paths[:5])}")
-    patch.overlay(patch.product, root)
+    patch.overlay(patch.torch_files, root)
     return patch
 
 

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 import rankwise
 from rankwise.records.errors import UsageError
-from rankwise.revisions.bisection import DoesNotBuild, Judge, Place
+from rankwise.revisions.bisection import DoesNotBuild, Installation, Rate
 
 
 def cache_folder() -> Path:
@@ -39,6 +39,8 @@ def _uv(*arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
 
 
 class Releases:
+    """The releases between two ends, each installed into a cached environment."""
+
     def __init__(self, good: str, bad: str, packages: Sequence[str], progress: Callable[[str], None]) -> None:
         try:
             ends = Version(good), Version(bad)
@@ -47,27 +49,33 @@ class Releases:
         if ends[0] >= ends[1]:
             raise UsageError(f"the good release {good} must be older than the bad one, {bad}")
         self.good, self.bad = map(str, ends)
-        self.packages, self.progress = list(packages), progress
+        self.packages = list(packages)
+        self.progress = progress
         self.identity = [os.getcwd(), *self.packages]
 
     def describe(self, revision: str) -> str:
         return f"torch {revision}"
 
-    def narrow(self, judge: Judge) -> tuple[str, str, list[str]]:
-        good, bad, between, skipped = self.good, self.bad, self._between(), []
+    def search(self, rate: Rate) -> tuple[str, str, list[str]]:
+        good = self.good
+        bad = self.bad
+        between = self._between()
+        skipped = []
         while between:
             middle = between.pop(len(between) // 2)
-            match judge(middle):
+            match rate(middle):
                 case "good":
-                    good, between = middle, [v for v in between if Version(v) > Version(middle)]
+                    good = middle
+                    between = [v for v in between if Version(v) > Version(middle)]
                 case "bad":
-                    bad, between = middle, [v for v in between if Version(v) < Version(middle)]
+                    bad = middle
+                    between = [v for v in between if Version(v) < Version(middle)]
                 case _:
                     skipped.append(middle)
         return good, bad, sorted((v for v in skipped if Version(good) < Version(v) < Version(bad)), key=Version)
 
     def _between(self) -> list[str]:
-        """Asking the resolver, newest first, honours the user's index and this Python."""
+        """The releases between the ends, oldest first. Asking the resolver honours the user's index and this Python."""
         self.progress("listing the releases")
         found = [self.bad]
         while True:
@@ -81,7 +89,7 @@ class Releases:
                 return found[:0:-1]
             found.append(pinned[1])
 
-    def prepare(self, revision: str) -> Place:
+    def prepare(self, revision: str) -> Installation:
         from filelock import FileLock  # torch needs it too, so `doctor` must start without it.
 
         folder = cache_folder() / "environments" / f"torch-{revision}-py{sysconfig.get_python_version()}"
@@ -95,11 +103,12 @@ class Releases:
                 ["venv", "--allow-existing", "--python", sys.executable, str(folder)],
                 ["pip", "install", "--python", python, f"torch=={revision}", *needs, *self.packages],
             ):
-                if (done := _uv(*arguments)).returncode:
+                done = _uv(*arguments)
+                if done.returncode:
                     raise DoesNotBuild(" ".join(done.stderr.split())[-300:])
             _link_rankwise(folder)
         path = os.pathsep.join([str(folder / "bin"), os.environ.get("PATH", "")])
-        return Place(Path.cwd(), {"PATH": path, "VIRTUAL_ENV": str(folder)})
+        return Installation(Path.cwd(), {"PATH": path, "VIRTUAL_ENV": str(folder)})
 
 
 def _link_rankwise(environment: Path) -> None:

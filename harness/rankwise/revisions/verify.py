@@ -16,33 +16,36 @@ from rankwise.revisions.patch import Patch, apply_to_overlay
 from rankwise.revisions.workspace import Workspace
 
 # Each test's results, one for each repetition in which it ran.
-Side = dict[str, list[Result]]
+ResultsByTest = dict[str, list[Result]]
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The tests' results before and after a patch."""
+
     patch: Patch
     # The patch's test files that both sides had.
     test_files: Sequence[str]
     arguments: Sequence[str]
     repeat: int
-    before: Side
-    after: Side
+    before: ResultsByTest
+    after: ResultsByTest
 
     def _failed_before(self, test: str) -> bool:
         return any(result.failed or result.outcome == "xfailed" for result in self.before.get(test, ()))
 
     def _passes_after(self, test: str) -> bool:
-        passes, skips = ["passed"] * self.repeat, ["skipped"] * self.repeat
+        passes = ["passed"] * self.repeat
+        skips = ["skipped"] * self.repeat
         if test in self.after:
             return [result.outcome for result in self.after[test]] == passes
-        # A file that failed to collect is mended if a test in it passes, and the others pass or skip.
+        # A file that failed to collect is fixed if a test in it passes, and the others pass or skip.
         inside = [[r.outcome for r in results] for name, results in self.after.items() if name.startswith(f"{test}::")]
         return passes in inside and all(outcomes in (passes, skips) for outcomes in inside)
 
     @property
     def set_aside(self) -> list[str]:
-        return [path for path in self.patch.paths if path not in (*self.patch.product, *self.test_files)]
+        return [path for path in self.patch.paths if path not in (*self.patch.torch_files, *self.test_files)]
 
     @property
     def fixed(self) -> list[str]:
@@ -66,7 +69,7 @@ class Verification:
         return bool(self.fixed) and not self.still_failing and not self.broken
 
     def summary(self) -> str:
-        """In Markdown, for the pull request."""
+        """The outcome in Markdown, for the pull request."""
         groups = {"fixed": self.fixed, "still failing": self.still_failing, "broken": self.broken}
         changed = [test for tests in groups.values() for test in tests]
         counts = ", ".join(f"{len(tests)} {name}" for name, tests in groups.items())
@@ -76,7 +79,7 @@ class Verification:
         lines = [
             f"**{verdict}** on torch {torch}: {counts}, {len(self.before.keys() - set(changed))} unchanged.{why}",
             "",
-            f"Patched: {', '.join(map(_code, self.patch.product))}",
+            f"Patched: {', '.join(map(_code, self.patch.torch_files))}",
             *([f"On both sides: {', '.join(map(_code, self.test_files))}"] if self.test_files else []),
             *([f"Set aside: {', '.join(map(_code, self.set_aside))}"] if self.set_aside else []),
             f"Tests: {_code(shlex.join(_command(self.arguments)))}"
@@ -110,18 +113,18 @@ def _cell(results: list[Result] | None) -> str:
 def verify_fix(
     text: str, checkout: Path | None, arguments: Sequence[str], repeat: int, work: Path, progress: Callable[[str], None]
 ) -> Verification:
-    """`text` is the patch, and `checkout` the working tree that it comes from."""
+    """Run the tests before and after a patch. `text` is the patch, and `checkout` the working tree that has it."""
     overlay = work / "overlay"
     overlay.mkdir()
     patch = apply_to_overlay(text, overlay, checkout)
-    unfixed = work / "helpers" if patch.test_helpers else None
-    if unfixed:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
-        unfixed.mkdir()
-        patch.overlay(patch.test_helpers, unfixed)
+    helpers_only = work / "helpers" if patch.test_helpers else None
+    if helpers_only:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
+        helpers_only.mkdir()
+        patch.overlay(patch.test_helpers, helpers_only)
     # Both sides get the same hash seeds and random states, or luck could pass for a fix.
     seeds = [new_job_seed(new_run_seed(usable_cores())) for _ in range(repeat)]
-    sides: list[Side] = []
-    for name, root in (("before", unfixed), ("after", overlay)):
+    sides: list[ResultsByTest] = []
+    for name, root in (("before", helpers_only), ("after", overlay)):
         sides.append({})
         (work / name).mkdir()
         # Each side has its own, so that what one's tests write does not reach the other.
@@ -134,12 +137,12 @@ def verify_fix(
     return Verification(patch, [*patch.test_helpers, *workspace.applied], arguments, repeat, *sides)
 
 
-def _refuse_unpatched_tests(workspace: Workspace, side: Side) -> None:
-    """The verdict would be about other tests than the patch's."""
+def _refuse_unpatched_tests(workspace: Workspace, side: ResultsByTest) -> None:
+    """Refuse a run of test files that the patch changes but does not fit. It would judge other tests."""
     files = {test.partition("::")[0] for test in side}
-    for path, complaint in workspace.refused:
+    for path, error in workspace.refused:
         if path.exists() and any(str(path).endswith(f"/{file}") for file in files):
-            raise UsageError(f"the patch does not apply to the tests here: {complaint}")
+            raise UsageError(f"the patch does not apply to the tests here: {error}")
 
 
 def _run_tests(
@@ -174,6 +177,6 @@ def _run_tests(
         raise UsageError(f"before the patch, {words[0]} {why}")
     expected = str(overlay / "torch" if overlay else installed_torch())
     for result in results:
-        if strays := set(result.torch_paths) - {expected}:
-            raise UsageError(f"{result.test} imported torch from {strays.pop()}, not from {expected}")
+        if others := set(result.torch_paths) - {expected}:
+            raise UsageError(f"{result.test} imported torch from {others.pop()}, not from {expected}")
     return results

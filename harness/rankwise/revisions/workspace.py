@@ -12,7 +12,7 @@ from rankwise.revisions.patch import Patch
 
 _PYTEST_SETTINGS = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 # Beside the folders of tests, a larger file is linked and not copied.
-_MOST_BYTES = 1 << 20
+_MAX_COPIED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class Workspace:
     copy: Path
     # The patch's test files that it has.
     applied: tuple[str, ...] = ()
-    # Why each of the others does not apply, by the file's place in the copy.
+    # Why each of the others does not apply, by the file's path in the copy.
     refused: tuple[tuple[Path, str], ...] = ()
 
     @classmethod
     def make(cls, patch: Patch, folder: Path) -> "Workspace":
-        """`folder` does not exist yet."""
+        """Make the copy in `folder`, which does not exist yet, and apply the patch's test files."""
         here = Path.cwd()
         is_checkout = _is_torch(here / "torch")
         if not (patch.tests or is_checkout):
@@ -45,19 +45,19 @@ class Workspace:
             raise UsageError(f"cannot copy the tests in {base}: {error}") from None
         root = copy / base.relative_to(original)
         git(root, "init", "--quiet")  # Or git would look for a repository above it.
-        complaints = {path: _apply(patch, path, root) for path in patch.tests}
-        applied = tuple(path for path, complaint in complaints.items() if not complaint)
+        errors = {path: _apply(patch, path, root) for path in patch.tests}
+        applied = tuple(path for path, error in errors.items() if not error)
         if not (applied or is_checkout) and not any((root / path).exists() for path in patch.tests):
             return cls(here, here)
-        return cls(original, copy, applied, tuple((root / path, why) for path, why in complaints.items() if why))
+        return cls(original, copy, applied, tuple((root / path, why) for path, why in errors.items() if why))
 
     @property
     def directory(self) -> Path:
-        """In place of the current one."""
+        """The folder in the copy that stands for the current one."""
         return self.copy / Path.cwd().relative_to(self.original)
 
     def argument(self, word: str) -> str:
-        """One of pytest's. A path into the user's folder leads into the copy, and any other where it led before."""
+        """Translate one of pytest's arguments. A path into the user's folder leads into the copy."""
         name, mark, rest = word.partition("::")
         if self.copy == self.original or not (os.path.isabs(name) or name.startswith("..")):
             return word
@@ -82,12 +82,12 @@ def _base(tests: Sequence[str]) -> Path:
 
 
 def _is_torch(folder: Path) -> bool:
-    """A checkout's own sources would be imported in place of the torch that each side is given."""
+    """Whether it is a checkout's sources, which would be imported in place of the torch that each side is given."""
     return folder.name == "torch" and (folder / "__init__.py").exists()
 
 
 def _mirror(source: Path, target: Path, base: Path, copied: set[Path]) -> None:
-    """The rest of a checkout may be many gigabytes, so its folders are links."""
+    """Copy the tests and the small files, and link the rest, which may be many gigabytes."""
     target.mkdir(parents=True)
     for entry in source.iterdir():
         if entry.name == ".git" or _is_torch(entry):
@@ -98,24 +98,28 @@ def _mirror(source: Path, target: Path, base: Path, copied: set[Path]) -> None:
             shutil.copytree(entry, target / entry.name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
             for folder, _, _ in os.walk(target / entry.name):
                 os.chmod(folder, 0o700)  # The user's may be read-only.
-        elif entry.is_file() and os.access(entry, os.R_OK) and (entry in copied or entry.stat().st_size <= _MOST_BYTES):
+        elif (
+            entry.is_file()
+            and os.access(entry, os.R_OK)
+            and (entry in copied or entry.stat().st_size <= _MAX_COPIED_BYTES)
+        ):
             shutil.copy(entry, target / entry.name)
         else:
             (target / entry.name).symlink_to(entry)
 
 
 def _apply(patch: Patch, path: str, root: Path) -> str | None:
-    """Why the test file cannot be had as the patch leaves it."""
+    """Give the copy one test file as the patch leaves it. Returns why that is impossible, if it is."""
     target = root / path
     if not target.resolve().is_relative_to(root.resolve()):
         return "it is behind a link"
-    complaint = patch.apply([path], root)
+    error = patch.apply([path], root)
     # The folder may be the author's, and have the change already.
-    if not complaint or not patch.apply([path], root, "--reverse", "--check"):
+    if not error or not patch.apply([path], root, "--reverse", "--check"):
         return None
     if patch.checkout and (patch.checkout / path).is_file():
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)
         shutil.copy(patch.checkout / path, target)
         return None
-    return complaint
+    return error

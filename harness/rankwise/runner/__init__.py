@@ -1,1 +1,1 @@
-"""Run one case on ranks and return its verdict, hang and crash included; sweeps."""
+"""Run a case on fresh ranks and return its verdict, even if they crash or hang; and run many cases as a sweep."""

@@ -15,26 +15,28 @@ from rankwise.system.origins import Origin, origin_of
 
 @dataclass(frozen=True)
 class Imported:
+    """One of the user's files that a rank has imported, and its SHA-256."""
+
     path: str
     digest: str
 
 
-def note_imports(note: Callable[[Imported], None]) -> None:
-    """Runs in a rank. Each file is noted as it is loaded, since the rank may crash on what is in it."""
+def note_imports(report: Callable[[Imported], None]) -> None:
+    """From now on, report each of the user's files as it is loaded, since the rank may crash on what is in it."""
 
-    def noting(load: Callable[..., Any]) -> Callable[..., Any]:
+    def reporting(load: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(load)
-        def noted(loader: Any, *args: Any) -> Any:
+        def reporting_load(loader: Any, *args: Any) -> Any:
             path = Path(loader.path).absolute()
             if origin_of(str(path)) is Origin.USER and not _is_generated():
-                note(Imported(str(path), _digest(path)))
+                report(Imported(str(path), _digest(path)))
             return load(loader, *args)
 
-        return noted
+        return reporting_load
 
     # The loaders also see a module that is loaded by its path, and never enters `sys.modules`.
     for kind, method in ((SourceFileLoader, "get_code"), (ExtensionFileLoader, "create_module")):
-        setattr(kind, method, noting(getattr(kind, method)))
+        setattr(kind, method, reporting(getattr(kind, method)))
 
 
 def _is_generated() -> bool:
@@ -44,8 +46,9 @@ def _is_generated() -> bool:
     return importer.startswith(("torch._inductor.", "triton."))
 
 
-def imported_files(notes: Iterable[object]) -> dict[str, str]:
-    return {note.path: note.digest for note in notes if isinstance(note, Imported)}
+def imported_files(messages: Iterable[object]) -> dict[str, str]:
+    """The digest of each file that the ranks' messages report."""
+    return {each.path: each.digest for each in messages if isinstance(each, Imported)}
 
 
 def are_unchanged(imports: Mapping[str, str]) -> bool:

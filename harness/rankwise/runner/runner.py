@@ -34,12 +34,12 @@ _STAGES = ("reference", "parallel", "compiled")
 
 
 def second_timeout(seconds: float) -> float:
-    """For the second try after a timeout, which tells a hang from a slow machine."""
+    """The limit for the second try after a timeout, which tells a hang from a slow machine."""
     return min(3 * seconds, MAX_TIMEOUT)
 
 
 class VerdictError(Exception):
-    """The work ended in a verdict, not in an answer."""
+    """The ranks failed before they returned a value. `verdict` says how."""
 
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(str(verdict))
@@ -47,12 +47,17 @@ class VerdictError(Exception):
 
 
 class Runner:
+    """Runs functions on a case, each time on fresh ranks, for `check`, `explain` and `sweep`."""
+
     def __init__(
         self, pool: Pool, timeout: float, progress: Callable[[str], None], announce: Callable[[str], None]
     ) -> None:
-        """What `progress` shows may be overwritten. What `announce` shows stays."""
-        self.pool, self.timeout, self.progress, self.announce = pool, timeout, progress, announce
-        # All that the ranks of the last run noted, even if it failed.
+        """Both callbacks show a line of text. That of `progress` may be overwritten, and that of `announce` stays."""
+        self.pool = pool
+        self.timeout = timeout
+        self.progress = progress
+        self.announce = announce
+        # All that the ranks of the last run sent, even if it failed.
         self.messages: list[Any] = []
         self.devices: list[str] = []
         # The digest of each of the user's files that any run has imported, since this was last cleared.
@@ -73,11 +78,8 @@ class Runner:
             raise UsageError(f"loading {source.name}: {failure.verdict.message.splitlines()[0]}") from None
         return resolved
 
-    def check(
-        self,
-        source: CaseSource,
-        recipe: Recipe,
-    ) -> Verdict:
+    def check(self, source: CaseSource, recipe: Recipe) -> Verdict:
+        """Run the parity check. A crash or a hang is a verdict too."""
         try:
             verdict: Verdict = self.call(source, recipe, check_parity)
         except VerdictError as failure:
@@ -85,7 +87,7 @@ class Runner:
         return verdict
 
     def call(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int = 0, timeout: float = 0) -> Any:
-        """Do `work` on the recipe's ranks, and return the first rank's answer.
+        """Call `work` on the recipe's ranks, and return what it returns on the first.
 
         Past the runner's own timeout they get a second, longer try. A `timeout` that is given here is final.
         """
@@ -97,25 +99,26 @@ class Runner:
             job_result = self._run(source, recipe, work, ranks, longer)
         if failures := job_result.failures:
             raise VerdictError(_verdict_of(failures, job_result, recipe))
-        return next(note.value for note in job_result.logs[0].messages if isinstance(note, ReturnValue))
+        return next(message.value for message in job_result.logs[0].messages if isinstance(message, ReturnValue))
 
     def _run(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int, timeout: float) -> JobResult:
         warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
         if recipe.backend == "inductor" and not ranks:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
-            task, size = CaseTask(source, recipe, work), ranks or recipe.shape.world_size
+            task = CaseTask(source, recipe, work)
+            size = ranks or recipe.shape.world_size
             job_result = self.pool.run(task, size, Path(folder), timeout, warm, on_message=self._show, disposable=True)
-        self.messages = [note for log in job_result.logs for note in log.messages]
+        self.messages = [message for log in job_result.logs for message in log.messages]
         self.devices = [log.config.device for log in job_result.logs]
         self.imports = imported_files(self.messages) | self.imports
         return job_result
 
-    def _show(self, rank: int, note: object) -> None:
-        if rank == 0 and isinstance(note, Progress):
-            self.progress(f"{note.stage}: {note.where}")
-        elif rank == 0 and isinstance(note, Announcement):
-            self.announce(note.text)
+    def _show(self, rank: int, message: object) -> None:
+        if rank == 0 and isinstance(message, Progress):
+            self.progress(f"{message.stage}: {message.where}")
+        elif rank == 0 and isinstance(message, Announcement):
+            self.announce(message.text)
 
 
 def _timed_out(job_result: JobResult) -> bool:
@@ -153,6 +156,7 @@ def _verdict_of(failures: list[RankFailure], job_result: JobResult, recipe: Reci
 
 @contextlib.contextmanager
 def open_pool(policy: BackendPolicy, launch: TorchrunLaunch | None) -> Iterator[Pool]:
+    """A pool for a command, whose first parents start at once."""
     pool = Pool(policy, this_startup(), launch)
     pool.start_parents(0, [launch.rank] if launch else range(2))
     try:

@@ -25,7 +25,7 @@ MAX_CASE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class CaseSource:
-    """`name` is as the user typed it."""
+    """A case's name as the user typed it, with the options that cut the case down."""
 
     name: str
     layers: int | None = None
@@ -46,7 +46,7 @@ class CaseSource:
         return Path(__file__).parents[1] / "models" / f"{self.built_in}.py" if self.built_in else Path(self.name)
 
     def digest(self) -> str | None:
-        """Of the case's own file, or of an `hf:` folder's listing. A model on the hub has none."""
+        """The SHA-256 of the case's own file, or of an `hf:` folder's listing. A model on the hub has none."""
         if self.hub_name is None:
             return hashlib.sha256(self._read()).hexdigest()
         if not Path(self.hub_name).is_dir():
@@ -64,6 +64,7 @@ class CaseSource:
         return details.get("case_sha256") == self.digest() and are_unchanged(details["imports"])
 
     def command(self, verb: str, recipe: Recipe) -> str:
+        """The `rankwise` command that runs this case under a recipe."""
         layers = ["--layers", str(self.layers)] if self.layers else []
         calls = ["--calls", ",".join(map(str, self.calls))] if self.calls else []
         return f"{shlex.join(['rankwise', verb, self.name, *layers, *calls])} {recipe.flags()}".strip()
@@ -80,10 +81,11 @@ class CaseSource:
 
     def modules_to_warm(self) -> tuple[str, ...]:
         uses_transformers = self.hub_name is not None or b"transformers" in self._read()
-        return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") * uses_transformers
+        return ("transformers.modeling_utils", "transformers.models.auto.modeling_auto") if uses_transformers else ()
 
     def load(self) -> "Case":
-        case = self._load_whole()
+        """Run the code of the case. Only ranks do this."""
+        case = self._load_with_all_calls()
 
         def chosen_calls() -> list[Any]:
             calls = list(case.inputs())
@@ -93,14 +95,15 @@ class CaseSource:
 
         return replace(case, inputs=chosen_calls) if self.calls else case
 
-    def _load_whole(self) -> "Case":
+    def _load_with_all_calls(self) -> "Case":
         from rankwise.parity.case import Case
 
         if self.hub_name is not None:
             from rankwise.models.hugging_face import hugging_face_case
 
             return hugging_face_case(self.hub_name, self.layers)
-        names = vars(importlib.import_module(f"rankwise.models.{self.built_in}") if self.built_in else self._execute())
+        module = importlib.import_module(f"rankwise.models.{self.built_in}") if self.built_in else self._execute()
+        names = vars(module)
         for required in ("build", "inputs"):
             if required not in names:
                 raise UsageError(f"{self.name} defines no {required}()")
@@ -124,7 +127,8 @@ class CaseSource:
             raise UsageError(f"{self.name} is not Python source: {error}") from None
 
     def _execute(self) -> ModuleType:
-        module = sys.modules[CASE_MODULE] = ModuleType(CASE_MODULE)
+        module = ModuleType(CASE_MODULE)
+        sys.modules[CASE_MODULE] = module
         module.__file__ = str(self.path.absolute())
         sys.path.insert(0, str(self.path.absolute().parent))
         code = self._compile()

@@ -28,12 +28,14 @@ MAX_CELLS = 100_000
 
 @dataclass(frozen=True)
 class Cell:
+    """One case under one choice of recipe options."""
+
     source: CaseSource
     options: tuple[tuple[str, Any], ...]
 
     @property
     def name(self) -> str:
-        """It depends on this cell alone, so that results of different sweeps compare."""
+        """The cell's name in results. It depends on this cell alone, so that results of different sweeps compare."""
         options = dict(self.options)
         defaults = Recipe.of(device=options["device"], backend=options["backend"])
         if defaults.backend:  # Unless the backend, or having none, says which device it is, the name must.
@@ -49,6 +51,7 @@ class Cell:
 
 
 def make_cells(sources: Sequence[CaseSource], axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
+    """Each case under each combination of the axes' values."""
     combinations = itertools.product(sources, *axes.values())
     cells = [
         Cell(source, tuple(zip(axes, values, strict=True)))
@@ -61,11 +64,13 @@ def make_cells(sources: Sequence[CaseSource], axes: Mapping[str, Sequence[Any]])
 
 @dataclass(frozen=True)
 class Timing:
+    """How a passing cell is timed."""
+
     repeat: int
     iterations_per_run: int
 
     def measure(self, runner: Runner, source: CaseSource, recipe: Recipe, verdict: Verdict) -> dict[str, float]:
-        """Each side gets ranks of its own, so that neither's memory counts for the other."""
+        """Time eager and compiled, each on ranks of its own, so that neither's memory counts for the other."""
         side = partial(self._side, "checkpointed" in verdict.proof.by_case)
         eager, compiled = (runner.call(source, recipe, partial(side, compiles)) for compiles in (False, True))
         return asdict(self) | {
@@ -100,19 +105,28 @@ def still_holds(earlier: Result, cell: Cell, timing: Timing | None) -> bool:
         return False
     if earlier.failed:
         return True
-    timed = details.get("timing")
-    return not timing or bool(timed and all(timed.get(name, value) == value for name, value in asdict(timing).items()))
+    if timing is None:
+        return True
+    stored = details.get("timing")
+    if not stored:
+        return False
+    # Release 0.1.0 did not store how it timed.
+    return all(stored.get(name, value) == value for name, value in asdict(timing).items())
 
 
 def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Result:
-    started, torch = time.monotonic(), version("torch")
+    """Check a cell, and time it if it passes. `run` is the id of the run in the results file."""
+    started = time.monotonic()
+    torch = version("torch")
     runner.imports = {}
     try:
-        options, digest = dict(cell.options), cell.source.digest()
-        recipe = runner.resolve_recipe(
-            cell.source, Recipe.of(**options | {"steps": 0 if options["eval"] else options["steps"]})
-        )
-        verdict, speed = runner.check(cell.source, recipe), None
+        options = dict(cell.options)
+        digest = cell.source.digest()
+        if options["eval"]:
+            options["steps"] = 0
+        recipe = runner.resolve_recipe(cell.source, Recipe.of(**options))
+        verdict = runner.check(cell.source, recipe)
+        speed = None
         rerun = cell.source.command("check", recipe)
         if timing and verdict.passed:
             try:

@@ -22,22 +22,30 @@ MODEL_RAISED = "the model raised"
 
 @dataclass(frozen=True)
 class Progress:
+    """Where in a check a rank is. The last one sent says where a crash or a hang happened."""
+
     stage: Stage
     where: str
 
 
 @dataclass(frozen=True)
 class Announcement:
+    """A line for the user."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class ReturnValue:
+    """What a task's `Work` returned."""
+
     value: Any
 
 
 @dataclass(frozen=True)
 class CaseTask:
+    """The task that loads a case, and calls `work` with it."""
+
     source: CaseSource
     recipe: Recipe
     work: Work

@@ -59,11 +59,11 @@ def test_skipped_commits_next_to_the_fault_leave_it_undecided(tmp_path, history)
     assert done.returncode == 1
 
 
-@pytest.mark.parametrize(("kinds", "complaint"), [("good good", "the command passes"), ("bad bad", "is not good")])
-def test_both_ends_are_checked(history, kinds, complaint):
+@pytest.mark.parametrize(("kinds", "error"), [("good good", "the command passes"), ("bad bad", "is not good")])
+def test_both_ends_are_checked(history, kinds, error):
     done = rankwise("bisect", *history(kinds)[2], "--", sys.executable, "program.py")
     assert done.returncode == 2
-    assert complaint in done.stderr
+    assert error in done.stderr
 
 
 def test_a_killed_run_resumes(tmp_path, history, descendants):
@@ -89,7 +89,7 @@ def test_a_killed_run_resumes(tmp_path, history, descendants):
 def test_releases_are_narrowed_past_skips(monkeypatch):
     truth = {"2.2.0": "good", "2.3.0": "skip", "2.4.0": "good", "2.9.0": "skip", "2.10.0": "bad", "2.11.0": "bad"}
     monkeypatch.setattr(Releases, "_between", lambda self: list(truth))
-    assert Releases("2.1.0", "2.12.0", [], print).narrow(truth.get) == ("2.4.0", "2.10.0", ["2.9.0"])
+    assert Releases("2.1.0", "2.12.0", [], print).search(truth.get) == ("2.4.0", "2.10.0", ["2.9.0"])
 
 
 def test_wrong_calls():
@@ -107,6 +107,6 @@ def test_wrong_calls():
     ids=["bare assertion", "mismatch"],
 )
 def test_failures_with_the_same_headline_are_told_apart(output):
-    followed = Attempt.read(1, output.format("up"))
-    assert Attempt.read(1, output.format("up").replace("1.0e", "3.1e")).repeats(followed)
-    assert not Attempt.read(1, output.format("down")).repeats(followed)
+    target = Attempt.read(1, output.format("up"))
+    assert Attempt.read(1, output.format("up").replace("1.0e", "3.1e")).fails_like(target)
+    assert not Attempt.read(1, output.format("down")).fails_like(target)
