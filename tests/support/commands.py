@@ -1,5 +1,7 @@
 """Run `rankwise` and torchrun as a user does."""
 
+import contextlib
+import io
 import json
 import os
 import socket
@@ -7,6 +9,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 RANKWISE = [sys.executable, "-m", "rankwise"]
@@ -17,6 +22,23 @@ def rankwise(*arguments, hash_seed="0", **options):
     command, environment = [*RANKWISE, *map(str, arguments)], options.pop("env", os.environ)
     environment = {**environment, "PYTHONHASHSEED": hash_seed}
     return subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment, **options)
+
+
+def rankwise_in_process(*arguments, cwd="."):
+    """As `rankwise`, for a command that starts no ranks. It spares the start of a Python."""
+    from rankwise.cli.main import main
+
+    words = ["rankwise", *map(str, arguments)]
+    with (
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(io.StringIO()) as output,
+        contextlib.redirect_stderr(io.StringIO()) as errors,
+        mock.patch("sys.argv", words),
+        mock.patch("signal.signal"),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main()
+    return subprocess.CompletedProcess(words, stop.value.code, output.getvalue(), errors.getvalue())
 
 
 def torchrun():

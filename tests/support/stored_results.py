@@ -2,8 +2,6 @@
 
 import json
 
-from commands import rankwise
-
 # Format version 1, as stored. Every later release must read it.
 STORED = (
     '{"schema": 1, "test": "t.py::a", "outcome": "failed", "torch": "2.13.0", "run": "r", "seconds": 1.5,'
@@ -13,9 +11,13 @@ STORED = (
 )
 
 
-def report(folder, before, after, *flags):
-    for run, (name, rows) in enumerate({"before": before, "after": after}.items()):
-        common = json.loads(STORED) | {"run": name, "at": f"2026-12-2{run}"}
-        lines = [json.dumps(common | {"test": test, "outcome": outcome} | dict(*more)) for test, outcome, *more in rows]
-        (folder / name).write_text("".join(f"{line}\n" for line in lines))
-    return rankwise("report", "after", "--against", "before", *flags, cwd=folder)
+def line(**fields):
+    """`STORED` with some other fields."""
+    return json.dumps(json.loads(STORED) | fields) + "\n"
+
+
+def write_results(path, rows, day=1):
+    """One run's file. A row is a test, its outcome, and perhaps a dict of further fields."""
+    common = {"run": path.name, "at": f"2026-12-2{day}"}
+    path.write_text("".join(line(**common | dict(*more), test=test, outcome=outcome) for test, outcome, *more in rows))
+    return path

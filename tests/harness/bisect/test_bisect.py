@@ -5,9 +5,7 @@ import time
 
 import pytest
 
-from commands import RANKWISE, assert_refused, rankwise, with_json
-from rankwise.revisions.failure import Attempt
-from rankwise.revisions.releases import Releases
+from commands import RANKWISE, rankwise, with_json
 
 PROGRAMS = {"good": "pass", "bad": "raise TypeError('unhashable type')", "other": "raise KeyError('unrelated')"}
 PROGRAMS["unbuildable"] = "def"
@@ -84,29 +82,3 @@ def test_a_killed_run_resumes(tmp_path, history, descendants):
     assert with_json(tmp_path, "bisect", *arguments)[1]["first_bad"] == commits[5]
     ran = (tmp_path / "ran").read_text().split()
     assert len(ran) == len(set(ran))
-
-
-def test_releases_are_narrowed_past_skips(monkeypatch):
-    truth = {"2.2.0": "good", "2.3.0": "skip", "2.4.0": "good", "2.9.0": "skip", "2.10.0": "bad", "2.11.0": "bad"}
-    monkeypatch.setattr(Releases, "_between", lambda self: list(truth))
-    assert Releases("2.1.0", "2.12.0", [], print).search(truth.get) == ("2.4.0", "2.10.0", ["2.9.0"])
-
-
-def test_wrong_calls():
-    assert_refused(rankwise("bisect", "--good", "2.13.0", "--bad", "2.11.0", "--", "true"), "must be older")
-    assert_refused(rankwise("bisect", "--good", "main", "--bad", "2.11.0", "--", "true"), "--repo")
-    assert_refused(rankwise("bisect", "--good", "2.11.0", "--bad", "2.13.0"), "-- COMMAND")
-
-
-@pytest.mark.parametrize(
-    "output",
-    [
-        'File "a.py", line 3\n    assert {}\n    ^^^^^^\nAssertionError\n',
-        "mismatch in the compiled stage (inductor), call 1\n  grad {}.weight   error 1.0e-02\n",
-    ],
-    ids=["bare assertion", "mismatch"],
-)
-def test_failures_with_the_same_headline_are_told_apart(output):
-    target = Attempt.read(1, output.format("up"))
-    assert Attempt.read(1, output.format("up").replace("1.0e", "3.1e")).fails_like(target)
-    assert not Attempt.read(1, output.format("down")).fails_like(target)

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 
 from junit import read_outcomes
-from rankwise.ranks.output import LinePrefixer
-from rankwise.records.comm_log import CommLog, GroupCommLog, first_difference
 from rankwise.records.results import read_results
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -172,19 +170,3 @@ def test_output_that_was_cut_says_so(pytester):
     pytester.makeconftest("from rankwise.ranks import supervisor\nsupervisor.KEPT_OUTPUT_BYTES = 1000")
     pytester.makepyfile("import pytest\n@pytest.mark.ranks(1)\ndef test_it(): assert print('x' * 2999)")
     pytester.runpytest_subprocess().stdout.fnmatch_lines(["[[]the first 2,000 bytes were cut]"])
-
-
-def test_live_output_never_waits_for_a_newline(capsys):
-    show = LinePrefixer()
-    for data in (b"10%\r20%\r\xc3", b"\xa9\n", b"x" * 100_000):
-        show(1, "stdout", data)
-    assert capsys.readouterr().out == f"[rank 1] 10%\r[rank 1] 20%\r[rank 1] é\n[rank 1] {'x' * 100_000}\n"
-
-
-def test_collectives_that_the_recorder_dropped_are_no_difference():
-    def traffic(numbers, overflowed):
-        issued = {("gloo", number): "barrier" for number in numbers}
-        return CommLog({("0", 0): GroupCommLog("all", 2, 0, issued)}, overflowed)
-
-    assert first_difference({0: traffic([1, 2, 3], False), 1: traffic([2, 3], True)}, finished=True) is None
-    assert "#3" in first_difference({0: traffic([1, 2, 3], False), 1: traffic([2], True)}, finished=True)

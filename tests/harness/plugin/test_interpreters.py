@@ -1,18 +1,14 @@
 """Ranks behave as separate interpreters. The docstrings in samples/interpreters have the right answers."""
 
 import json
-import os
 import re
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from commands import with_json
-from rankwise.ranks.seeds import hash_seed, new_job_seed, new_run_seed
-from rankwise.ranks.variables import ReadVariables
 
 SAMPLES = Path(__file__).with_name("samples") / "interpreters"
 
@@ -223,24 +219,3 @@ def test_a_check_has_other_hash_seeds_on_its_ranks_too(tmp_path):
 def test_a_run_with_no_marked_test_starts_no_parent(pytester, run):
     pytester.makepyfile("import psutil\ndef test_it(): assert psutil.Process().children() == []")
     assert_ends(run()[1], {"it": "passed"})
-
-
-@pytest.mark.parametrize("cores", [1, 2, 4, 64])
-def test_neighbours_on_every_axis_get_other_hash_seeds(cores):
-    run_seed = new_run_seed(cores)
-    seeds, next_jobs = ([hash_seed(new_job_seed(run_seed), rank, {}) for rank in range(64)] for _ in range(2))
-    assert seeds == next_jobs
-    assert len(set(seeds)) == min(max(cores, 2), 8)
-    assert all(seeds[rank] != seeds[rank ^ (1 << axis)] for rank in range(64) for axis in range(6))
-
-
-def test_only_variables_that_were_asked_for_go_stale(monkeypatch):
-    monkeypatch.setenv("COPIED", "1")
-    variables = ReadVariables()
-    try:
-        os.environ.copy()
-        os.environ.get("ASKED_FOR")
-    finally:
-        variables.stop()
-    changes = {"COPIED": "2", "ASKED_FOR": "2", "OMP_WAIT_POLICY": sys.version}
-    assert variables.stale_in(os.environ | changes) == ["ASKED_FOR", "OMP_WAIT_POLICY"]

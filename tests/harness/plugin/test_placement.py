@@ -1,16 +1,7 @@
-import random
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from commands import torchrun, two_nodes
 from junit import read_outcomes
-from rankwise import UsageError
-from rankwise.ranks.host import this_startup
-from rankwise.ranks.leases import lease
-from rankwise.ranks.machine import BackendPolicy, Machine
-from rankwise.ranks.pool import Pool
 
 ONE_TEST = """
     import pytest, torch, torch.distributed as dist
@@ -25,28 +16,6 @@ ONE_TEST = """
 """
 
 
-@pytest.mark.parametrize(
-    ("requested", "share", "gpus", "backend"),
-    [
-        ("auto", False, 0, "gloo"),
-        ("auto", False, 3, "gloo"),
-        ("auto", False, 4, "nccl"),
-        ("auto", True, 1, "nccl"),
-        ("auto", True, 0, "gloo"),
-        ("gloo", True, 8, "gloo"),
-        ("gloo-cuda", False, 1, "gloo-cuda"),
-        ("nccl", True, 1, "nccl"),
-    ],
-)
-def test_backend_for_four_ranks(requested, share, gpus, backend):
-    assert BackendPolicy(requested, share).choose(gpus, 4)[0] == backend
-
-
-def test_nccl_with_too_few_gpus_names_the_way_out():
-    with pytest.raises(UsageError, match="--ranks-share-gpus"):
-        BackendPolicy("nccl").choose(1, 4)
-
-
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
 def test_nccl_without_gpus_is_an_error(pytester, monkeypatch, workers):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -54,31 +23,6 @@ def test_nccl_without_gpus_is_an_error(pytester, monkeypatch, workers):
     result = pytester.runpytest_subprocess("--ranks-backend=nccl", *workers)
     result.stderr.fnmatch_lines(["*nccl needs one GPU per rank*no GPU visible*"])
     assert result.ret == pytest.ExitCode.USAGE_ERROR
-
-
-def test_ranks_get_the_gpus_that_are_free(tmp_path):
-    pool = Pool(BackendPolicy(share_gpus=True), this_startup(), shared=tmp_path)
-    pool.machine = Machine(cores=2, gpus=4)
-    with pool._assign_ranks(2, "", 1) as first, pool._assign_ranks(2, "", 1) as second:
-        assert [config.device for config in first + second] == ["cuda:0", "cuda:1", "cuda:2", "cuda:3"]
-        assert not any(config.shares_gpu for config in first)
-    with pool._assign_ranks(6, "", 1) as crowded:
-        assert [(config.gpu, config.shares_gpu) for config in crowded] == [(gpu, True) for gpu in (0, 1, 2, 3, 0, 1)]
-
-
-def test_leases_never_overlap_or_deadlock(tmp_path):
-    held = set()
-
-    def work(wanted):
-        with lease(tmp_path, "gpu", wanted, 4) as slots:
-            assert len(slots) == wanted
-            assert held.isdisjoint(slots)
-            held.update(slots)
-            time.sleep(0.005)
-            held.difference_update(slots)
-
-    with ThreadPoolExecutor(6) as workers:
-        list(workers.map(work, random.Random(0).choices([1, 2, 3, 4], k=40), timeout=60))
 
 
 @pytest.mark.periodic

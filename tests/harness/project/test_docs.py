@@ -8,16 +8,12 @@ import subprocess
 import sys
 import venv
 import zipfile
-from importlib.metadata import version
 
 import pytest
-from typer.main import get_command
 
 from commands import ROOT, rankwise
-from rankwise.cli.main import app
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def blocks(language):
@@ -30,25 +26,6 @@ def test_the_readmes_command_prints_what_it_shows():
     done = rankwise(*shlex.split(command)[2:], "--ranks-backend=gloo", cwd=ROOT)
     assert done.stdout.startswith("pass on torch")
     assert set(shown[1:]) <= set(done.stdout.splitlines())
-
-
-def test_every_command_in_the_manual_parses():
-    text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
-    commands = re.findall(r"^(?:\$ |\S+/)?rankwise ([^:].*)", text, re.MULTILINE)
-    assert len(commands) > 15
-    for words in map(shlex.split, commands):
-        assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/"))), words
-        command = get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        command.make_context("rankwise", words)
-
-
-def test_every_link_leads_to_a_file():
-    for page in PAGES:
-        prose = re.sub(r"`[^`\n]+`", "", page.read_text())
-        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
-            assert (page.parent / target).exists(), (page.name, target)
 
 
 def install(tmp_path, source):
@@ -91,13 +68,3 @@ def test_an_installed_package_runs_each_command(tmp_path, monkeypatch, source):
     ]:
         done = subprocess.run([python.with_name("rankwise"), *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert words in done.stdout, done.stdout + done.stderr
-
-
-def test_version():
-    assert rankwise("--version").stdout == f"rankwise {version('rankwise')}, torch {version('torch')}\n"
-
-
-def test_the_page_of_torchs_bugs_is_current():
-    page = subprocess.run([sys.executable, ROOT / "tools" / "bugs_page.py"], capture_output=True, text=True).stdout
-    assert page == (ROOT / "docs" / "torch-bugs.md").read_text()
-    assert re.search(r"\d+ bugs, \d+ of them silent", page)[0] in " ".join(README.split())

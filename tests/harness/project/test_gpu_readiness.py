@@ -1,13 +1,11 @@
 """What can be known of the GPU path without a GPU."""
 
-import json
 import os
 import runpy
 import site
 import subprocess
 import sys
 import venv
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,23 +14,11 @@ import torch
 import torch.distributed as dist
 
 from commands import ROOT, rankwise
-from rankwise.internals import flight_recorder, modes
-from rankwise.internals.startup import backend_of
-from rankwise.ranks.network import interface_towards, local_settings
-from rankwise.ranks.protocol import BACKEND_CONFIGS, RankConfig
-from rankwise.records.known_bugs import known_bugs
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, read_results
 
 ABSENT = ("expecttest", "platformdirs", "uv", "matplotlib")
 TOOL = ROOT / "tools" / "gpu_acceptance.py"
-
-
-@pytest.mark.parametrize(("backend", "on_gpus"), [("nccl", "nccl"), ("gloo-cuda", "gloo")])
-def test_a_group_on_gpus_takes_cpu_tensors_too_and_keeps_its_name(backend, on_gpus):
-    assert dist.BackendConfig(BACKEND_CONFIGS[backend]).get_device_backend_map() == {"cpu": "gloo", "cuda": on_gpus}
-    assert backend_of(BACKEND_CONFIGS[backend], "cuda") == backend
-    assert backend_of(BACKEND_CONFIGS[backend], "cpu") == "gloo"
 
 
 @pytest.mark.ranks(2, timeout=7200)
@@ -41,20 +27,6 @@ def test_subgroups_outwait_the_tests_timeout():
     waits = {group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups}
     assert len(waits) == 1
     assert waits.pop() > 7200
-
-
-@pytest.mark.ranks(1)
-@pytest.mark.parametrize("takes_a_backend", [False, True], ids=["2.13", "2.16"])
-def test_every_flight_recorder_is_read_under_nccl(monkeypatch, takes_a_backend):
-    def dump(name):
-        return json.dumps({"entries": [{"profiling_name": name, "time_created_ns": 1, "record_id": 0}]})
-
-    recorders = (lambda backend="gloo": dump(backend)) if takes_a_backend else (lambda: dump("gloo"))
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_fr_trace_json", recorders)
-    monkeypatch.setattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", lambda: dump("legacy"), raising=False)
-    monkeypatch.setattr(torch, "__version__", "2.16.0" if takes_a_backend else "2.13.0")
-    read = {entry["profiling_name"] for entry in flight_recorder._entries("nccl")}
-    assert read >= {"gloo", "legacy", *(["nccl2"] if takes_a_backend else [])}
 
 
 @pytest.mark.parametrize(("driver_sees", "available"), [(0, False), (1, True)], ids=["too old", "working"])
@@ -77,51 +49,6 @@ def test_nvml_is_believed_only_if_the_driver_agrees(pytester, driver_sees, avail
             assert bool(ASKED_BY) is not {available}, "asking a working driver here would break CUDA in forks"
     """)
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
-
-
-def test_shared_gpus_overrule_infiniband_on_one_machine_and_use_one_way_of_sharing():
-    config = RankConfig(1, 2, 1, 2, "nccl", 0, True, True, "", 1)
-    assert (
-        local_settings(config, {"NCCL_NET": "IB"}).items()
-        >= {"NCCL_NET": "Socket", "NCCL_HOSTID": "rankwise-1"}.items()
-    )
-    assert local_settings(replace(config, one_machine=False), {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}) == {}
-
-
-def test_gloo_takes_the_interface_that_leads_to_the_first_node():
-    assert interface_towards("127.0.0.1", 9) == "lo"
-
-
-def test_randomness_is_switched_off_inside_dtensors_higher_order_operator():
-    from torch._prims import rng_prims
-
-    if hasattr(rng_prims, "run_dtensor_rng_op"):
-        draw = rng_prims.run_dtensor_rng_op
-    else:  # Before torch 2.12, DTensor calls the operator itself.
-        draw = lambda start, end, operator, *args: operator(*args)  # noqa: E731
-    with modes.NoRandomness():
-        kept, mask = draw(0, 4, torch.ops.aten.native_dropout.default, torch.ones(64), 0.5, True)
-    assert mask.all()
-    assert kept.eq(2).all()
-
-
-def test_the_probe_reads_the_tuple_of_cudnns_rnn(monkeypatch):
-    class OnGpu(torch.Tensor):
-        is_cuda = True
-
-    rnn = torch.ops.aten._cudnn_rnn.default
-    result = (torch.ones(1).as_subclass(OnGpu), torch.ones(1, dtype=torch.uint8))
-    for precision in ("tf32", "ieee"):
-        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", precision)
-        assert modes._is_low_precision(rnn, result) == (precision == "tf32")
-    assert modes._is_low_precision(rnn, (torch.ones(1).half(),))
-    assert [modes.draws(rnn, [dropout] * 16, {}) for dropout in (0.0, 0.1)] == [False, True]
-
-
-def test_a_known_bug_may_spare_a_device():
-    bug = known_bugs()["checkpointed-randomness"]
-    settings = [("cpu", "float32"), ("cuda", "float32"), ("cuda", "bfloat16")]
-    assert [bug.affects("2.13.0", *setting) for setting in settings] == [True, False, True]
 
 
 @pytest.mark.periodic

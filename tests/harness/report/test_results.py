@@ -1,29 +1,16 @@
 import json
 import sys
-from dataclasses import asdict
-from html.parser import HTMLParser
 from importlib.metadata import version
 
 import pytest
 
-from commands import assert_refused, rankwise
-from rankwise.records.findings import Finding, Reason, TensorKind
-from rankwise.records.result_log import ResultLog
+from commands import rankwise_in_process
 from rankwise.records.results import read_results
-from rankwise.records.signature import verdict_signature
-from rankwise.records.verdict import Verdict
-from stored_results import STORED, report
+from stored_results import STORED
 
 WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(
     "workers", [[], pytest.param(["-n", "1"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
 )
-
-
-def test_format_version_1_opens_whole(tmp_path):
-    (tmp_path / "stored").write_text(STORED)
-    (result,) = read_results(tmp_path / "stored")
-    added = {"remaining": 0, "shard": None, "selection": None, "collectives_on": []}
-    assert {"schema": 1} | asdict(result) == json.loads(STORED) | added
 
 
 def test_a_result_does_not_depend_on_the_worker_that_ran_it(pytester):
@@ -107,64 +94,6 @@ def test_shards_run_each_test_once_and_a_finished_run_resumes_to_success(pyteste
     assert pytester.runpytest_subprocess("--ranks-shard=0/2").ret == pytest.ExitCode.USAGE_ERROR
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "status", "heading"),
-    [
-        ("passed", ["failed"], 1, "newly failing"),
-        ("failed", ["failed"], 0, "still failing"),
-        ("failed", ["passed"], 0, "fixed"),
-        ("passed", ["failed", "passed"], 0, "flaky"),
-        ("passed", ["skipped"], 1, "turned into skips"),
-        ("passed", ["xfailed"], 1, "turned into skips"),
-        ("passed", [], 1, "vanished"),
-    ],
-)
-def test_what_changed(tmp_path, before, after, status, heading):
-    done = report(tmp_path, [("t::a", before)], [("t::a", outcome) for outcome in after])
-    assert (done.returncode, done.stdout.splitlines()[1]) == (status, f"{heading} (1):")
-
-
-def test_failures_are_grouped_by_cause_and_a_new_cause_is_a_new_failure(tmp_path):
-    rows = [(f"t::{number}", "failed") for number in range(45)]
-    done = report(tmp_path, rows, [(*row, {"signature": "TypeError: networkx"}) for row in rows])
-    assert done.returncode == 1
-    assert done.stdout.splitlines()[1:] == [
-        "newly failing (45):",
-        "  45 × TypeError: networkx   (t::0, t::1, t::2, ...)",
-    ]
-
-
-def test_names_and_errors_stay_text_in_the_page(tmp_path):
-    text = '"><script>alert(1)</script><img src=x>'
-    more = dict.fromkeys(["signature", "message", "rerun", "torch", "backend"], text)
-    report(tmp_path, [], [(f"t::{text}", "failed", more)], "--html", "page.html")
-    tags, data, parser = set(), [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), data.append
-    parser.feed((tmp_path / "page.html").read_text())
-    assert not tags & {"script", "img", "link"}
-    assert f"t::{text}" in data
-
-
-def test_damage_before_the_last_line_is_an_error(tmp_path):
-    (tmp_path / "out").write_text("{torn\n" + STORED)
-    assert_refused(rankwise("report", tmp_path / "out"), "line 1")
-    (tmp_path / "out").write_text(STORED.replace('"schema": 1', '"schema": 2'))
-    assert_refused(rankwise("report", tmp_path / "out"), "newer rankwise")
-
-
-def test_resuming_ignores_what_only_an_older_run_finished(tmp_path):
-    rows = [("old", "a"), ("old", "b"), ("old", "c"), ("shard 1", "a"), ("shard 2", "b")]
-    lines = (json.dumps(json.loads(STORED) | {"run": run, "test": test}) + "\n" for run, test in rows)
-    (tmp_path / "out").write_text("".join(lines))
-    assert list(ResultLog(tmp_path / "out", True, "2.13.0").earlier) == ["a", "b"]
-
-
-def test_a_whole_job_that_is_missing_has_vanished_but_an_upgrade_has_not(tmp_path):
-    both = [("t::a", "passed"), ("t::a", "passed", {"backend": "nccl"})]
-    assert report(tmp_path, both, both[:1]).returncode == 1
-    assert report(tmp_path, both[:1], [("t::a", "passed", {"torch": "2.16.0"})]).returncode == 0
-
-
 def test_a_results_file_outside_the_project_does_not_move_the_rootdir(pytester, tmp_path):
     pytester.makeini("[pytest]")
     pytester.makepyfile(test_it="def test_it(): assert __name__")
@@ -190,38 +119,8 @@ def test_a_run_that_was_killed_before_its_first_result_does_not_resume_the_one_b
     assert [path.name for path in pytester.path.glob("*out.jsonl*")] == ["out.jsonl"]
 
 
-def test_a_run_that_was_cut_short_needs_attention_until_it_is_finished_or_replaced(tmp_path):
-    cut_short = [("t::a", "passed", {"remaining": 1})]
-    done = report(tmp_path, [], cut_short)
-    assert (done.returncode, done.stdout.splitlines()[1]) == (1, "unfinished runs, by their last test (1):")
-    assert report(tmp_path, [], [*cut_short, ("t::b", "passed")]).returncode == 0
-    assert report(tmp_path, [], [*cut_short, ("t::a", "passed", {"run": "later"})]).returncode == 0
-    assert report(tmp_path, [], [*cut_short, ("t::z", "passed", {"run": "another shard"})]).returncode == 1
-
-
-def test_an_error_without_ranks_is_mended_by_its_retry_but_not_by_another_job(tmp_path):
-    error = ("t::a", "error", {"backend": None})
-    assert report(tmp_path, [], [error, ("t::a", "passed")]).returncode == 0
-    assert report(tmp_path, [], [error, ("t::a", "passed", {"run": "another job"})]).returncode == 1
-
-
 def test_a_shard_with_no_test_leaves_a_file(pytester):
     pytester.makepyfile("def test_it(): assert __name__")
     for shard in (1, 2):
         assert pytester.runpytest_subprocess(f"--ranks-results={shard}.jsonl", f"--ranks-shard={shard}/2").ret == 0
-    assert rankwise("report", "1.jsonl", "2.jsonl", cwd=pytester.path).stdout == "1 passed\n"
-
-
-def test_mismatches_of_one_stage_are_told_apart_and_old_signatures_still_compare(tmp_path):
-    def signed(name, factor):
-        finding = Finding(TensorKind.GRAD, name, (0,), Reason.SCALED if factor else Reason.VALUES, factor=factor)
-        return {"signature": verdict_signature(Verdict("mismatch", "compiled", findings=(finding,)))}
-
-    old, first = {"signature": "mismatch in the compiled stage"}, signed("a.weight", 2.0001)
-    for before, after, status in (
-        (old, first, 0),
-        (signed("a.weight", 1.9999), first, 0),
-        (first, signed("b.weight", 2), 1),
-        (first, signed("a.weight", None), 1),
-    ):
-        assert report(tmp_path, [("t::a", "failed", before)], [("t::a", "failed", after)]).returncode == status
+    assert rankwise_in_process("report", "1.jsonl", "2.jsonl", cwd=pytester.path).stdout == "1 passed\n"

@@ -1,14 +1,9 @@
 """No report shows an old pass for a run that did not finish."""
 
-import json
-import os
-
 import pytest
 
-from commands import assert_refused, rankwise
-from rankwise.records.result_log import ResultLog
-from rankwise.records.results import MAX_FILE_BYTES, RunShard, read_results
-from stored_results import STORED, report
+from commands import rankwise_in_process
+from rankwise.records.results import read_results
 
 TESTS = """
 import os, pytest
@@ -32,7 +27,7 @@ class Project:
         return self.pytester.runpytest_subprocess("-p", "rankwise.plugin", "--ranks-results=out.jsonl", *flags)
 
     def report(self):
-        done = rankwise("report", "out.jsonl")
+        done = rankwise_in_process("report", "out.jsonl")
         return done.returncode, done.stdout
 
 
@@ -71,14 +66,6 @@ def test_what_runs_no_test_leaves_the_results_as_they_are(project):
     assert (project.pytester.path / "out.jsonl").read_text() == stored
 
 
-@pytest.mark.parametrize("command", ["sweep", "ops"])
-def test_a_case_that_no_longer_loads_leaves_a_mark(tmp_path, command):
-    (tmp_path / "out").write_text(STORED.replace('"failed"', '"passed"'))
-    (tmp_path / "case.py").write_text("def build(:")
-    assert_refused(rankwise(command, "case.py", "--results=out", cwd=tmp_path), "syntax error")
-    assert rankwise("report", tmp_path / "out").returncode == 1
-
-
 @pytest.mark.parametrize("flag", ["--ranks-resume", "test_other.py"])
 def test_a_collection_error_fails_the_report_until_it_is_mended(project, flag):
     project.pytester.makepyfile(test_other="import nowhere")
@@ -95,16 +82,6 @@ def test_a_class_that_fails_to_collect_is_not_mended_by_its_neighbours(project):
     project.pytester.makepyfile(test_it=TESTS + broken)
     project.run("--continue-on-collection-errors")
     assert (project.report()[0], "8 passed, 1 error" in project.report()[1]) == (1, True)
-
-
-def test_a_collection_error_is_not_mended_by_another_shard_or_job(tmp_path):
-    error = ("t.py", "error", {"backend": None, "shard": "1/2", "run": "first"})
-    beside = ("u.py::a", "passed", {"shard": "1/2", "run": "first"})
-    for later, status in (({}, 0), ({"shard": "2/2"}, 1), ({"backend": "nccl"}, 1), ({"torch": "2.16.0"}, 1)):
-        assert (
-            report(tmp_path, [], [error, beside, ("t.py::a", "passed", later | {"selection": "t.py"})]).returncode
-            == status
-        )
 
 
 def test_expectations_are_not_rewritten_by_several_workers(project, monkeypatch):
@@ -150,47 +127,6 @@ def test_a_test_vanishes_between_two_runs_in_one_file_but_not_from_a_narrower_on
     assert project.report() == (1, "7 passed\nvanished (1):\n  test_it.py::test_it[7]\n")
     project.run(count=7)
     assert project.report() == (0, "7 passed\n")
-
-
-def test_the_marker_of_release_0_1_still_stops_a_resume(tmp_path):
-    (tmp_path / "out").write_text(STORED)
-    (tmp_path / ".out.started").touch()
-    assert ResultLog(tmp_path / "out", True, "2.13.0").earlier == {}
-
-
-def test_shards_that_share_a_file_at_one_time_lose_nothing(tmp_path):
-    (tmp_path / "old").write_text(STORED)
-    (result,) = read_results(tmp_path / "old")
-    logs = []
-    for index in (1, 2):
-        logs.append(ResultLog(tmp_path / "out", False, "2.13.0", RunShard(index, 2)))
-        logs[-1].begin()
-    for log in logs:
-        log.append(result)
-    assert [(r.test, r.shard) for r in read_results(tmp_path / "out")] == [("t.py::a", "1/2"), ("t.py::a", "2/2")]
-
-
-@pytest.mark.parametrize("command", ["check missing.py", "check mlp --bogus", "explain x.py", "verify-fix", "bisect"])
-def test_a_refused_command_leaves_no_earlier_verdict(tmp_path, command):
-    (tmp_path / "out.json").write_text(json.dumps({"schema": 1, "verdict": "pass"}, indent=2))
-    assert rankwise(*command.split(), "--json", "out.json", cwd=tmp_path).returncode == 2
-    assert not (tmp_path / "out.json").exists()
-
-
-def test_a_refused_report_leaves_no_earlier_page(tmp_path):
-    (tmp_path / "out").write_text(STORED)
-    for results, exists in (("out", True), ("missing", False)):
-        rankwise("report", results, "--html=page.html", cwd=tmp_path)
-        assert (tmp_path / "page.html").exists() == exists
-
-
-def test_files_that_cannot_be_used_get_one_line(tmp_path):
-    (tmp_path / "out").write_text(STORED)
-    assert_refused(rankwise("report", tmp_path / "out", "--html", "/proc/page.html"), "cannot write")
-    os.truncate(tmp_path / "out", MAX_FILE_BYTES)
-    assert_refused(rankwise("report", tmp_path / "out"), "line 2: not a rankwise result")
-    os.truncate(tmp_path / "out", 3 << 30)
-    assert_refused(rankwise("report", tmp_path / "out"), "larger than 1 GiB")
 
 
 def test_results_that_cannot_be_written_end_the_run_with_the_cause(project):

@@ -4,10 +4,8 @@ import subprocess
 
 import pytest
 
-from commands import RANKWISE, assert_refused, rankwise
-from rankwise.records.results import Result, read_results
-from rankwise.runner.source import CaseSource
-from rankwise.runner.sweep import Cell, Timing, still_holds
+from commands import RANKWISE, rankwise
+from rankwise.records.results import read_results
 
 CASE = """
 import os, torch
@@ -66,33 +64,6 @@ def test_a_killed_sweep_resumes_and_blames_exactly_the_planted_cells(tmp_path, d
     ]
 
 
-def test_an_earlier_pass_holds_only_for_the_same_file_and_the_same_timing(tmp_path):
-    write_cases(tmp_path)
-    cell = Cell(CaseSource(str(tmp_path / "fine.py")), ())
-
-    def holds(wanted=None, **details):
-        return still_holds(Result("cell", "passed", "2.13.0", "run", details=details), cell, wanted)
-
-    timed = {"speedup": 1.0, "repeat": 3, "iterations_per_run": 10}
-    same = {"case_sha256": cell.source.digest(), "imports": {}}
-    assert holds(Timing(3, 10), timing=timed, **same)
-    assert not holds(case_sha256="0" * 64, imports={})
-    assert not holds(Timing(3, 10), **same)
-    assert not holds(Timing(5, 10), timing=timed, **same)
-    # Earlier releases did not store what a case file imports. A built-in case imports nothing of the user's.
-    assert not holds(case_sha256=cell.source.digest())
-    cell = Cell(CaseSource("builtin:mlp"), ())
-    assert holds(Timing(3, 10), timing={"speedup": 1.0})
-
-
-def test_an_earlier_result_of_a_hugging_face_folder_holds_until_a_file_in_it_changes(tmp_path, tiny_llama):
-    source = CaseSource(tiny_llama)
-    details = {"case_sha256": source.digest(), "imports": {}}
-    assert source.is_unchanged_since(details)
-    (tmp_path / "config.json").write_text("{}")
-    assert not source.is_unchanged_since(details)
-
-
 TIMED = """
 import os, torch
 
@@ -132,21 +103,3 @@ def test_a_crash_while_timing_is_not_blamed_on_the_reference(tmp_path):
     assert result.message.startswith("crash in the compiled stage (planted), while timing")
     assert result.rerun.startswith("rankwise sweep case.py")
     assert result.details["timing"] is None
-
-
-def test_selecting_cells(tmp_path):
-    write_cases(tmp_path)
-
-    def listed(*flags):
-        return rankwise(*SWEEP, "--dry-run", *flags, cwd=tmp_path).stdout.split()
-
-    assert listed("--filter", "eval", "--exclude", "^(wrong|crashes)") == ["fine.py::eager-eval-dp=1"]
-    assert sorted(listed("--shard", "1/2") + listed("--shard", "2/2")) == sorted(listed())
-    assert len(listed("--dtype", "float32", "--dtype", "bfloat16")) == 12
-    assert listed("--device", "xla")[0] == "fine.py::eager-train-dp=1-device=xla"
-    for flags, complaint in (
-        (["--filter", "none"], "no cell"),
-        (["--dtype", "fp8"], "fp8"),
-        (["--resume"], "--results"),
-    ):
-        assert_refused(rankwise(*SWEEP, *flags, cwd=tmp_path), complaint)
