@@ -17,6 +17,35 @@ def _own_pytest_settings(monkeypatch):
     for name in ("PYTEST_ADDOPTS", "EXPECTTEST_ACCEPT", "DISABLED_TESTS_FILE", "PR_BODY", "COMMIT_MESSAGES", "CI"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "200")
+    # With one hash seed, one parent imports torch and not several. `hash_seeds_by_rank` undoes this.
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+
+
+@pytest.fixture
+def hash_seeds_by_rank(monkeypatch):
+    """Ranks get different hash seeds, and so different parents, as they do for users."""
+    monkeypatch.delenv("PYTHONHASHSEED")
+
+
+@pytest.fixture(scope="module")
+def _pools():
+    pools = {}
+    yield pools
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def reused_parents(_pools, monkeypatch):
+    """The commands that a module runs in this process share their parents."""
+    from reused_pool import ReusedPool
+
+    def open_pool(policy, launch):
+        if policy not in _pools:
+            _pools[policy] = ReusedPool(policy)
+        return contextlib.nullcontext(_pools[policy])
+
+    monkeypatch.setattr("rankwise.cli.session.open_pool", open_pool)
 
 
 class Descendants:
@@ -51,12 +80,9 @@ def descendants(monkeypatch):
 
 
 @pytest.fixture
-def command(monkeypatch):
-    """A command in this process, which spares each test the import of torch. Gives its status and its output."""
+def command(monkeypatch, reused_parents):
+    """A command in this process, which spares each test the imports of torch. Gives its status and its output."""
     from rankwise.cli.main import app
-    from rankwise.internals.startup import warm_up
-
-    warm_up("compile")
 
     def run(mistake, *arguments):
         monkeypatch.setenv("MISTAKE", mistake)

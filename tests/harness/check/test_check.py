@@ -11,11 +11,11 @@ from commands import ROOT, assert_refused, rankwise, two_nodes, with_json
 from marks import on_2_13
 from rankwise.cli.main import app, main
 from rankwise.cli.session import open_runner
-from rankwise.internals.startup import warm_up
 from rankwise.records.known_bugs import known_bugs
 from rankwise.records.recipe import Recipe
 from rankwise.runner.source import CaseSource
 
+pytestmark = pytest.mark.usefixtures("reused_parents")
 WORDS = {
     "tp_unties_weights": "tie between",
     "unused_head": "None in eager",
@@ -60,7 +60,6 @@ def known_bugs_in(text):
 @pytest.fixture
 def check(tmp_path):
     """`rankwise check` in this process, which spares each test the import of torch."""
-    warm_up("compile")
 
     def run(*arguments):
         file = tmp_path / "verdict.json"
@@ -74,7 +73,6 @@ def check(tmp_path):
 
 def run_main(monkeypatch, capsys, folder, flags):
     """The exit status of `rankwise check case.py`, and its complaints."""
-    warm_up("compile")
     monkeypatch.chdir(folder)
     monkeypatch.setattr("sys.argv", ["rankwise", "check", "case.py", *flags.split()])
     monkeypatch.setattr("signal.signal", lambda *_: None)

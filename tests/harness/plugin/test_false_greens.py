@@ -38,7 +38,7 @@ def run(pytester, *arguments, **samples):
     return result, {name.removeprefix("test_"): row for name, row in read_outcomes(pytester.path / "out.xml").items()}
 
 
-def test_each_wrong_test_fails_with_its_own_cause(pytester):
+def test_each_wrong_test_fails_with_its_own_cause(pytester, hash_seeds_by_rank):
     # The healthy module is imported first, and its seeds must not reach the other one's ranks.
     strict = "-Werror::pytest.PytestUnraisableExceptionWarning"
     _, outcomes = run(pytester, strict, test_a="must_pass.py", test_b="must_not_pass.py")
@@ -61,7 +61,7 @@ def test_{}(rank):
 
 
 @pytest.mark.periodic
-def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester):
+def test_a_seed_can_be_given_again_and_each_module_keeps_its_own(pytester, hash_seeds_by_rank):
     pytester.makepyfile(
         helper="import torch\ntorch.manual_seed(5)",
         tools="import torch\ndef set_seed(): torch.manual_seed(5)",
@@ -132,16 +132,17 @@ def test_timeouts_and_reruns_of_other_plugins(pytester):
     assert len(list(pytester.path.glob("pid *"))) == 4
 
 
-def test_hypothesis_gives_all_ranks_the_same_examples(pytester):
+def test_hypothesis_gives_all_ranks_the_same_examples_and_they_must_reject_the_same(pytester, hash_seeds_by_rank):
     pytester.makepyfile("""
         import pytest, torch.distributed as dist
-        from hypothesis import given, strategies as st
+        from hypothesis import HealthCheck, assume, given, settings, strategies as st
 
         def gathered(value):
             dist.all_gather_object(values := [None, None], value)
             return values
 
         @pytest.mark.ranks(2)
+        @settings(max_examples=20)
         @given(number=st.integers())
         def test_same(number):
             assert gathered(number) == [number, number]
@@ -151,9 +152,18 @@ def test_hypothesis_gives_all_ranks_the_same_examples(pytester):
         def test_wrong_on_one_rank(rank, number):
             assert gathered(number) == [number, number]
             assert not rank or number < 100, "too large"
+
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("by_rank", [0, 1], ids=["alike", "by_rank"])
+        @settings(max_examples=10, suppress_health_check=list(HealthCheck))
+        @given(number=st.integers())
+        def test_assumes(rank, by_rank, number):
+            assume((number + by_rank * rank) % 2)
+            gathered(number)
     """)
     _, outcomes = run(pytester)
-    assert outcomes["same"][0] == "passed"
+    assert [kind for kind, _ in outcomes.values()] == ["passed", "failure", "passed", "failure"]
+    assert "`assume` depends on the rank" in outcomes["assumes[by_rank]"][1]
     assert re.search(r"(?s)^rank 1: AssertionError: too large.*number=\d{3}", outcomes["wrong_on_one_rank"][1])
 
 

@@ -21,7 +21,7 @@ def test_fixtures_classes_warnings_and_captured_output(pytester, workers):
         assert kind == ("failure" if name.endswith("_fails") else "passed"), text
     assert "{'a': 1} != {'a': 0}" in outcomes["test_diff_fails"][1]
     assert "rank 1: UserWarning: strictly" in outcomes["test_warning_as_error_fails"][1]
-    result.stdout.fnmatch_lines(["rankwise: gloo on the CPU (as --ranks-backend asks); ranks fork from a warm parent"])
+    result.stdout.fnmatch_lines(["rankwise: gloo on the CPU (as --ranks-backend asks); ranks fork from a warm*"])
     result.stdout.fnmatch_lines(["*Captured stdout rank 0*", "printed by 0", "*stdout rank 1*", "printed by 1"])
     result.stdout.fnmatch_lines(["*Captured stderr rank 1*", "logged by 1"], consecutive=True)
     assert result.stdout.str().count("UserWarning: gently") == 1

@@ -14,10 +14,9 @@ SAMPLES = Path(__file__).with_name("samples") / "interpreters"
 
 
 @pytest.fixture
-def run(pytester, monkeypatch):
+def run(pytester, monkeypatch, hash_seeds_by_rank):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
 
     def run(*arguments, samples=()):
         shutil.copy(SAMPLES / "two_ranks.py", pytester.path)

@@ -14,10 +14,8 @@ WITH_AND_WITHOUT_XDIST = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.parametrize(
-    "workers", [pytest.param([], marks=pytest.mark.periodic), ["-n", "2"]], ids=["serial", "xdist"]
-)
-def test_each_fault_gets_its_outcome_and_leaves_no_process(pytester, descendants, workers):
+@WITH_AND_WITHOUT_XDIST
+def test_each_fault_gets_its_outcome_and_leaves_no_process(pytester, descendants, hash_seeds_by_rank, workers):
     pytester.makepyfile(test_faults=(SAMPLES / "faults.py").read_text())
     result = pytester.runpytest_subprocess("--junitxml=out.xml", "--show-capture=no", *workers, timeout=280)
 
