@@ -14,7 +14,8 @@ PAGES = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
 
 def test_every_command_in_the_manual_parses():
     text = "".join(page.read_text() for page in PAGES).replace("\\\n", " ")
-    commands = re.findall(r"^(?:\$ |\S+/)?rankwise ([^:].*)", text, re.MULTILINE)
+    code = "".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL))
+    commands = re.findall(r"^(?:\$ |\S+/)?rankwise ([^:].*)", code, re.MULTILINE)
     assert len(commands) > 15
     for words in map(shlex.split, commands):
         assert all((ROOT / word).exists() for word in words if word.startswith(("examples/", "tests/"))), words
@@ -24,11 +25,18 @@ def test_every_command_in_the_manual_parses():
         command.make_context("rankwise", words)
 
 
-def test_every_link_leads_to_a_file():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_its_heading():
     for page in PAGES:
         prose = re.sub(r"`[^`\n]+`", "", page.read_text())
-        for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
-            assert (page.parent / target).exists(), (page.name, target)
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(target), (page.name, file, anchor)
 
 
 def test_version():
