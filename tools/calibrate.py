@@ -25,10 +25,10 @@ from rankwise.internals.distributed import plain_name, without_ddp
 from rankwise.internals.dynamo import compiled_modules
 from rankwise.internals.trees import tensors
 from rankwise.models import bert, llama, mlp, moco
-from rankwise.parity import setup
+from rankwise.parity import factory
 from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
-from rankwise.parity.programs.recipe import apply_recipe
+from rankwise.parity.runs.recipe import apply_recipe
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.rank_context import RankContext
 from rankwise.records.mesh import MeshShape
@@ -131,7 +131,7 @@ class Run:
         healthy = Check(case, self.recipe, context.device).run()
         victim = random.Random(self.seed).choice([name for name, _ in case.new_model().named_parameters()])
         factor = 1.001 if self.recipe.dtype == "float32" else 1.02
-        with mock.patch.object(setup, "apply_recipe", functools.partial(apply_with_fault, victim, factor)):
+        with mock.patch.object(factory, "apply_recipe", functools.partial(apply_with_fault, victim, factor)):
             planted = Check(case, self.recipe, context.device).run()
         caught = any(finding.name == victim for finding in planted.findings)
         listed = f"grad {victim}" in planted.too_noisy

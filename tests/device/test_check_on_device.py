@@ -69,7 +69,7 @@ def take_out(module_name, path, text):
     [
         (("judge.checksum", "checksum", ".cpu()"), InternalError, "tensor on the CPU"),
         (("judge.sums", "_of_floats", ".cpu()"), InternalError, "same device"),
-        (("parity.programs.calls", "Calls.projection", ".to(part.device)"), ParityError, "same device"),
+        (("parity.runs.calls", "Calls.projection", ".to(part.device)"), ParityError, "same device"),
     ],
     ids=["checksum", "sums", "projection"],
 )

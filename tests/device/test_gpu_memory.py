@@ -7,9 +7,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from rankwise import ParityError, UsageError, assert_parity
 from rankwise.internals.switches import tf32_off
-from rankwise.parity import scratch
-from rankwise.parity.budget import GpuBudget, GpuRoom
-from rankwise.parity.programs import builder
+from rankwise.parity.budget import FreeGpuMemory, GpuBudget
+from rankwise.parity.runs import builder
+from rankwise.parity.storage import spill
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from small_models import scale_gradient
@@ -55,7 +55,7 @@ def too_small_for_references(mesh):
 @pytest.fixture
 def as_if_large(monkeypatch):
     monkeypatch.setattr(builder, "LARGE", 10)
-    monkeypatch.setattr(scratch, "_SHELVED_BYTES", 1)
+    monkeypatch.setattr(spill, "_MIN_BYTES", 1)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,6 @@ def test_running_out_where_the_estimate_does_not_reach_is_no_internal_error():
 def test_ranks_that_share_a_gpu_add_up():
     recipe, size = Recipe.of(mesh="dp=2"), builder.size_of(Net())
     free = 1.5 * GpuBudget(recipe, size, []).sharded_model()
-    GpuBudget(recipe, size, [GpuRoom("a", free), GpuRoom("b", free)]).refuse_if_too_small()
+    GpuBudget(recipe, size, [FreeGpuMemory("a", free), FreeGpuMemory("b", free)]).refuse_if_too_small()
     with pytest.raises(UsageError, match="even with the references on the CPU"):
-        GpuBudget(recipe, size, [GpuRoom("a", free), GpuRoom("a", free)]).refuse_if_too_small()
+        GpuBudget(recipe, size, [FreeGpuMemory("a", free), FreeGpuMemory("a", free)]).refuse_if_too_small()

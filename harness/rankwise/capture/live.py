@@ -31,11 +31,11 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 
 def local_parameters(model: nn.Module) -> list[LocalParameter]:
-    """In the plain model's order. A collective, if a gradient is still a partial sum."""
+    """This rank's part of every parameter. A collective, if a gradient is still a partial sum."""
     model = distributed.without_ddp(model)
     flat = distributed.flat_parameters(model)
-    held = [LocalParameter(tuple(map(plain_name, names)), weight, gradient) for names, weight, gradient in flat]
-    taken = {name for each in held for name in each.names}
+    parameters = [LocalParameter(tuple(map(plain_name, names)), weight, gradient) for names, weight, gradient in flat]
+    taken = {name for each in parameters for name in each.names}
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if plain_name(name) not in taken and not name.endswith("_flat_param"):
@@ -45,31 +45,30 @@ def local_parameters(model: nn.Module) -> list[LocalParameter]:
         if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
             gradient = distributed.placed_like(gradient, parameter)
         local_gradient = None if gradient is None else distributed.local_shard(gradient)
-        held.append(LocalParameter(tuple(own), distributed.local_shard(parameter), local_gradient))
-    return held
+        parameters.append(LocalParameter(tuple(own), distributed.local_shard(parameter), local_gradient))
+    return parameters
 
 
-def weights(held: list[LocalParameter]) -> list[Shard]:
-    return [
-        shard for each in held for name in each.names for shard in shards_of(Key(TensorKind.WEIGHT, name), each.weight)
-    ]
+def weights(parameters: list[LocalParameter]) -> list[Shard]:
+    named = ((name, parameter.weight) for parameter in parameters for name in parameter.names)
+    return [shard for name, local in named for shard in shards_of(Key(TensorKind.WEIGHT, name), local)]
 
 
-def gradients(held: list[LocalParameter]) -> list[Shard]:
-    return [
-        shard for each in held for name in each.names for shard in shards_of(Key(TensorKind.GRAD, name), each.gradient)
-    ]
+def gradients(parameters: list[LocalParameter]) -> list[Shard]:
+    named = ((name, parameter.gradient) for parameter in parameters for name in parameter.names)
+    return [shard for name, local in named for shard in shards_of(Key(TensorKind.GRAD, name), local)]
 
 
 def shards_of(key: Key, local: LocalShard | None) -> list[Shard]:
-    """At least one, so that a rank with an empty shard still has its say."""
+    """The shards in a local tensor: one, or several for a run of FSDP1's flat parameter. An empty one counts too."""
     if local is None:
         return [Shard(key, None)]
     if local.flat_start is None:
         if local.values.shape != local.extent:
             return [Shard(key, Misshapen(tuple(local.values.shape), local.extent))]
         return [Shard(key, local.values, local.shape, local.offset)]
-    shards, done = [], 0
+    shards = []
+    done = 0
     for start, extent in boxes_of_range(local.extent, local.flat_start, local.flat_start + local.values.numel()):
         offset = tuple(outer + inner for outer, inner in zip(local.offset, start, strict=True))
         shards.append(Shard(key, local.values[done : done + math.prod(extent)].view(extent), local.shape, offset))

@@ -27,8 +27,8 @@ _BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
 
 
 def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
-    from rankwise.parity.programs.calls import loss_weight
-    from rankwise.parity.programs.moved import move_weights
+    from rankwise.parity.runs.calls import loss_weight
+    from rankwise.parity.runs.moved import move_weights
 
     recipe, layout, done = setting.recipe, Layout.of(setting.recipe), verdict.proof.by_case
     if verdict.proof.moved_weights:

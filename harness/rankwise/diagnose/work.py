@@ -42,7 +42,7 @@ class Locate:
 
     def __call__(self, case: "Case", recipe: Recipe, context: RankContext) -> Any:
         from rankwise.parity.locate import locate
-        from rankwise.parity.programs.moved import with_moved_weights
+        from rankwise.parity.runs.moved import with_moved_weights
 
         case = with_moved_weights(case) if self.moved_weights else case
         return locate(case, recipe, context.device, self.stage, self.turn)
@@ -56,7 +56,7 @@ class Outline:
 
 
 def outline(case: "Case", recipe: Recipe, context: RankContext) -> Outline:
-    from rankwise.parity.programs.blocks import blocks
+    from rankwise.parity.runs.blocks import blocks
 
     hooks = {name for name in ("parallelize", "shard_inputs", "loss", "context") if getattr(case, name)}
     if case.tp_plan:

@@ -19,4 +19,4 @@ def hugging_face_case(name: str, layers: int | None) -> Case:
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot load hf:{name}: {str(error).splitlines()[0]}") from error
     plan = None if model.why_no_tp(1) else model.tp_plan()
-    return Case(model.build, model.inputs, plan, outline=model.with_random_weights, why_no_tp=model.why_no_tp)
+    return Case(model.build, model.inputs, plan, build_on_meta=model.with_random_weights, why_no_tp=model.why_no_tp)

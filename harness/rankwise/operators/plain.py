@@ -15,7 +15,7 @@ from rankwise.judge.nudge import with_ties_broken
 from rankwise.judge.shard import Key, Value
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
-from rankwise.parity.programs.devices import Device
+from rankwise.parity.runs.devices import Device
 from rankwise.records.findings import TensorKind
 
 Function = Callable[..., Any]

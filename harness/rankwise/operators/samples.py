@@ -12,7 +12,7 @@ from rankwise.operators.plain import NAMESPACES, function_of, plain_result
 from rankwise.operators.sample import Code, NoSourceText, Sample
 from rankwise.parity.case import BUILD_SEED, seed_all, split_call
 from rankwise.parity.errors import describe_error
-from rankwise.parity.programs.devices import Device
+from rankwise.parity.runs.devices import Device
 from rankwise.records.errors import UsageError
 from rankwise.runner.source import CaseSource
 

@@ -31,7 +31,7 @@ from rankwise.operators.plain import (
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.operators.trials import Trial
 from rankwise.parity.errors import describe_error
-from rankwise.parity.programs.devices import Device
+from rankwise.parity.runs.devices import Device
 from rankwise.ranks.rank_context import RankContext
 from rankwise.records.findings import Finding, TensorKind, ranks_in
 from rankwise.records.verdict import Stage

@@ -59,10 +59,11 @@ def assert_parity(
     if not dist.is_initialized():
         raise UsageError("assert_parity needs a process group: mark the test with @pytest.mark.ranks")
     shape = MeshShape.of({DATA: dist.get_world_size()}) if mesh is None else _shape_of(mesh)
-    on_gpu = (
-        mesh.device_type == "cuda" if mesh is not None else any(word in dist.get_backend() for word in ("nccl", "cuda"))
-    )
-    home = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    if mesh is None:
+        on_gpu = any(word in dist.get_backend() for word in ("nccl", "cuda"))
+    else:
+        on_gpu = mesh.device_type == "cuda"
+    own_device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     case = Case(build, inputs, tp_plan, parallelize, shard_inputs, loss, context)
     if mesh is None and tp_plan:
         raise UsageError("tp_plan needs mesh=, with a tp axis; pass the test's `mesh` fixture")
@@ -81,7 +82,7 @@ def assert_parity(
         ignore=ignore,
     )
     try:
-        verdict = Check(case, recipe, home).run()
+        verdict = Check(case, recipe, own_device).run()
     except RankError as error:
         raise ParityError(error.verdict) from error.__cause__
     if not verdict.passed:

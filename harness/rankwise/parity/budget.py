@@ -10,20 +10,21 @@ from pathlib import Path
 import psutil
 import torch
 
-from rankwise.parity.layout import Layout
-from rankwise.parity.programs.size import Size
+from rankwise.parity.layout import Layout, is_fsdp
+from rankwise.parity.runs.size import ModelSize
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
-_FLOAT = 4
-_PER_RANK = 150 << 20
-# The references go on a GPU only if they leave this share of its free memory for activations.
+_FLOAT32_BYTES = 4
+# What a rank needs besides the model.
+_BYTES_PER_RANK = 150 << 20
+# The references go on a GPU only if they leave this fraction of its free memory for activations.
 _FOR_ACTIVATIONS = 0.2
 
 
 @dataclass(frozen=True)
-class Room:
-    """Bytes on one machine."""
+class Resources:
+    """Bytes of memory and of disk on one machine: those that are free, or those that are needed."""
 
     memory: float
     disk: float
@@ -31,7 +32,8 @@ class Room:
     disk_is_memory: bool = False
 
     @classmethod
-    def here(cls, folder: Path) -> "Room":
+    def here(cls, folder: Path) -> "Resources":
+        """What is free on this machine, with the disk that holds `folder`."""
         memory = psutil.virtual_memory().available
         with contextlib.suppress(OSError, ValueError):  # No container, or no limit.
             memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -39,66 +41,71 @@ class Room:
         in_memory = bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
         return cls(memory, shutil.disk_usage(folder).free, in_memory)
 
-    def holds(self, need: "Room") -> bool:
+    def holds(self, need: "Resources") -> bool:
         return need.disk <= self.disk and need.memory + need.disk * self.disk_is_memory <= self.memory
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory and disk that a check needs on one machine."""
+
     recipe: Recipe
     calls: int
     # How many of the ranks are on this machine.
     local_ranks: int
     on_gpus: bool
 
-    def need(self, size: Size, calls: int) -> Room:
-        """Without activations, which depend on the inputs."""
-        model = size.parameters * _FLOAT
+    def need(self, size: ModelSize, calls: int) -> Resources:
+        """What the check needs on this machine, without activations, which depend on the inputs."""
+        model = size.parameters * _FLOAT32_BYTES
         # All ranks of this machine together hold the model this many times.
-        copies = _share_of_a_rank(self.recipe) * self.local_ranks
+        copies = _fraction_on_a_rank(self.recipe) * self.local_ranks
         # For steps, two optimizers with their weights, and the eager twin.
         for_steps = 7 * model * copies if self.recipe.steps else 0
         per_rank = _held_bytes(size, self.recipe) + _gathered_bytes(size, self.recipe)
         running = 0 if self.on_gpus else per_rank * self.local_ranks + for_steps
-        memory = max(2 * model, running) + _PER_RANK * self.local_ranks
+        memory = max(2 * model, running) + _BYTES_PER_RANK * self.local_ranks
         # The weights in two dtypes and as tp shards, and for each call three sets of gradients.
         per_call = 0 if self.recipe.eval else 2 + copies + 2 * (self.recipe.reference == "joined")
-        return Room(memory, model * (5 + per_call * calls + (4 if self.recipe.steps else 0)))
+        return Resources(memory, model * (5 + per_call * calls + (4 if self.recipe.steps else 0)))
 
-    def check(self, size: Size, room: Room) -> str:
-        """What the check needs, in words. It refuses one that will not fit."""
+    def describe(self, size: ModelSize) -> str:
+        """What the check needs, in words."""
         need = self.need(size, self.calls)
-        words = f"{size.parameters / 1e6:,.0f}M parameters need about {_gib(need.memory)} of memory"
-        words += f" and {_gib(need.disk)} of disk"
-        if room.holds(need):
-            return words
+        parameters = f"{size.parameters / 1e6:,.0f}M parameters"
+        return f"{parameters} need about {_gib(need.memory)} of memory and {_gib(need.disk)} of disk"
+
+    def refuse_if_too_small(self, size: ModelSize, available: Resources) -> None:
+        if available.holds(self.need(size, self.calls)):
+            return
+        disk = "that disk is in memory too" if available.disk_is_memory else f"{_gib(available.disk)} of disk"
+        raise UsageError(
+            f"{self.describe(size)}, but there are {_gib(available.memory)} of memory, and {disk} (TMPDIR moves it);"
+            f" {self._remedy(size, available)}"
+        )
+
+    def _remedy(self, size: ModelSize, available: Resources) -> str:
         remedies = []
-        if calls := max((n for n in range(1, self.calls) if room.holds(self.need(size, n))), default=0):
+        if calls := max((n for n in range(1, self.calls) if available.holds(self.need(size, n))), default=0):
             remedies.append(f"--calls {','.join(map(str, range(1, calls + 1)))}")
-        fitting = (n for n in range(1, size.blocks) if room.holds(self.need(size.with_blocks(n), self.calls)))
+        fitting = (n for n in range(1, size.blocks) if available.holds(self.need(size.with_blocks(n), self.calls)))
         if blocks := max(fitting, default=0):
             remedies.append(f"{blocks} of its {size.blocks} blocks (--layers {blocks} for an hf: model)")
-        remedy = (
-            f"{', or '.join(remedies)} would fit"
-            if remedies
-            else "no number of --layers or --calls fits: it takes a narrower model"
-        )
-        disk = "that disk is in memory too" if room.disk_is_memory else f"{_gib(room.disk)} of disk"
-        raise UsageError(
-            f"{words}, but there are {_gib(room.memory)} of memory, and {disk} (TMPDIR moves it); {remedy}"
-        )
+        if not remedies:
+            return "no number of --layers or --calls fits: it takes a narrower model"
+        return f"{', or '.join(remedies)} would fit"
 
 
 @dataclass(frozen=True)
-class GpuRoom:
+class FreeGpuMemory:
     """One rank's GPU, and how many bytes are free on it."""
 
-    # Equal for the ranks that share it.
+    # The GPU's identity, which is equal for the ranks that share it.
     gpu: str
     free: float
 
     @classmethod
-    def here(cls, device: torch.device) -> "GpuRoom":
+    def here(cls, device: torch.device) -> "FreeGpuMemory":
         torch.cuda.empty_cache()
         gpu = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
         return cls(gpu, torch.cuda.mem_get_info(device)[0])
@@ -109,29 +116,29 @@ class GpuBudget:
     """The bytes that a check needs on the GPUs, without activations."""
 
     recipe: Recipe
-    size: Size
+    size: ModelSize
     # By rank.
-    rooms: Sequence[GpuRoom]
+    free_memory: Sequence[FreeGpuMemory]
 
     def sharded_model(self) -> float:
-        """For one rank, while the eager twin is built or runs beside it. A model is whole until it is sharded."""
-        model = self.size.parameters * _FLOAT
+        """One rank's need while the twin is built or runs beside the model. A model is whole until it is sharded."""
+        model = self.size.parameters * _FLOAT32_BYTES
         held = _held_bytes(self.size, self.recipe)
         twin = max(model, held + _gathered_bytes(self.size, self.recipe))
-        adamw = 2 * model * _share_of_a_rank(self.recipe) if self.recipe.steps else 0
+        adamw = 2 * model * _fraction_on_a_rank(self.recipe) if self.recipe.steps else 0
         return held + twin + adamw
 
     def references(self, rank: int) -> float:
-        """At most. Each pair holds the weights in float64, and twice in float32."""
+        """The most that a rank's references need. Each pair holds the weights in float64, and twice in float32."""
         layout, recipe = Layout.of(self.recipe), self.recipe
-        if not layout.leads(rank):
+        if not layout.is_leader(rank):
             return 0
         is_joined = recipe.reference == "joined"
         # A second pair runs without randomness, or without FSDP's casts.
         has_second = is_joined or layout.tensor_ranks > 1 or recipe.dtype != "float32"
         pairs = 1 + has_second + (is_joined and rank == 0)
         # One more copy in float64 is for nudged weights, or for gradients.
-        return self.size.parameters * _FLOAT * (4 * pairs + 2)
+        return self.size.parameters * _FLOAT32_BYTES * (4 * pairs + 2)
 
     def refuse_if_too_small(self) -> None:
         need, free = self._tightest(with_references=False)
@@ -155,33 +162,33 @@ class GpuBudget:
         """The need and the free bytes of the GPU that has the least to spare."""
         needs: dict[str, float] = {}
         free: dict[str, float] = {}
-        for rank, room in enumerate(self.rooms):
+        for rank, available in enumerate(self.free_memory):
             own = self.sharded_model() + (self.references(rank) if with_references else 0)
-            needs[room.gpu] = needs.get(room.gpu, 0) + own
-            free[room.gpu] = min(free.get(room.gpu, room.free), room.free)
+            needs[available.gpu] = needs.get(available.gpu, 0) + own
+            free[available.gpu] = min(free.get(available.gpu, available.free), available.free)
         gpu = max(needs, key=lambda gpu: needs[gpu] / max(free[gpu], 1))
         return needs[gpu], free[gpu]
 
 
-def _share_of_a_rank(recipe: Recipe) -> float:
-    """The part of the sharded model that one rank holds."""
+def _fraction_on_a_rank(recipe: Recipe) -> float:
+    """The fraction of the sharded model that one rank holds."""
     layout = Layout.of(recipe)
-    is_fsdp = layout.sharding(recipe) in ("fsdp1", "fsdp2")
-    return (layout.replicas if is_fsdp else layout.data_ranks) / layout.shape.world_size
+    copies = layout.replicas if is_fsdp(layout.sharding(recipe)) else layout.data_ranks
+    return copies / layout.shape.world_size
 
 
-def _held_bytes(size: Size, recipe: Recipe) -> float:
+def _held_bytes(size: ModelSize, recipe: Recipe) -> float:
     """One rank's weights and gradients, and DDP's buckets."""
     copies = 3 if Layout.of(recipe).sharding(recipe) == "ddp" else 2
-    return _FLOAT * size.parameters * _share_of_a_rank(recipe) * copies
+    return _FLOAT32_BYTES * size.parameters * _fraction_on_a_rank(recipe) * copies
 
 
-def _gathered_bytes(size: Size, recipe: Recipe) -> float:
-    """On one rank, FSDP gathers the parameters outside the blocks and two blocks, with buffers and gradients."""
+def _gathered_bytes(size: ModelSize, recipe: Recipe) -> float:
+    """What FSDP gathers on one rank: two blocks and all outside the blocks, with their buffers and gradients."""
     layout = Layout.of(recipe)
-    if layout.sharding(recipe) not in ("fsdp1", "fsdp2"):
+    if not is_fsdp(layout.sharding(recipe)):
         return 0
-    return 3 * _FLOAT * (size.outside_blocks + 2 * size.largest_block) / layout.tensor_ranks
+    return 3 * _FLOAT32_BYTES * (size.outside_blocks + 2 * size.largest_block) / layout.tensor_ranks
 
 
 def _gib(count: float) -> str:

@@ -17,6 +17,8 @@ from rankwise.records.errors import UsageError
 
 Call = Any
 BUILD_SEED = 0
+# Each dp rank adds its number to this.
+_INPUTS_SEED = 1000
 
 
 def seed_all(seed: int) -> None:
@@ -28,12 +30,14 @@ def seed_all(seed: int) -> None:
 
 
 def split_call(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A call's positional and keyword arguments."""
     if isinstance(call, Mapping):
         return (), dict(call)
     return (call if type(call) is tuple else (call,)), {}
 
 
 def _call_hook(name: str, hook: Callable[[], Any]) -> Any:
+    """Call one of the user's hooks. An exception in it is a wrong case, not a verdict."""
     try:
         return hook()
     except UsageError:
@@ -45,6 +49,8 @@ def _call_hook(name: str, hook: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Case:
+    """The user's hooks, which docs/check.md describes."""
+
     build: Callable[[], nn.Module]
     inputs: Callable[[], Iterable[Call]]
     tp_plan: Mapping[str, Any] | None = None
@@ -54,8 +60,8 @@ class Case:
     context: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
     # Not the user's: `explain` attaches its observers with it.
     after_sharding: Callable[[nn.Module], nn.Module] = lambda model: model
-    # Of an `hf:` case: a `build` for the meta device, and what speaks against a tp degree, as `: a reason`.
-    outline: Callable[[], nn.Module] | None = None
+    # For an `hf:` case: a `build` for the meta device, and why a tp degree cannot be used, as `: a reason`.
+    build_on_meta: Callable[[], nn.Module] | None = None
     why_no_tp: Callable[[int], str] = lambda degree: ""
 
     def __post_init__(self) -> None:
@@ -77,21 +83,23 @@ class Case:
         model = _call_hook("build", self.build)
         if not isinstance(model, nn.Module):
             raise UsageError(f"build() must return a torch.nn.Module, not {type(model).__name__}")
-        if vars(model).setdefault("_rankwise_builds", mark := object()) is not mark:
+        mark = object()
+        if vars(model).setdefault("_rankwise_builds", mark) is not mark:
             raise UsageError("build() must return a new module each time, but it returned the same one again")
         return model
 
     def new_calls(self, data_rank: int) -> list[Call]:
-        seed_all(1000 + data_rank)
+        seed_all(_INPUTS_SEED + data_rank)
         calls = _call_hook("inputs", self.inputs)
         if isinstance(calls, torch.Tensor | Mapping | str) or not isinstance(calls, Iterable):
             raise UsageError(f"inputs() must return a list of calls, not {type(calls).__name__}")
-        if not (calls := list(calls)):
+        calls = list(calls)
+        if not calls:
             raise UsageError("inputs() is empty: there is nothing to check")
         return calls
 
     def check_plan(self, model: nn.Module) -> None:
-        """torch only warns about a name that matches nothing, and the layer then goes unsharded."""
+        """Refuse a name in the TP plan that matches no module. torch would only warn, and shard nothing."""
         paths = [name.split(".") for name, _ in model.named_modules(remove_duplicate=False)]
         for key in self.tp_plan or ():
             atoms = str(key).split(".")

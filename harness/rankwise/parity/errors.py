@@ -14,21 +14,12 @@ from rankwise.internals.autograd import ANOMALY_WARNING, forward_line_in
 from rankwise.internals.dynamo import traced_stack, unwrap_error
 from rankwise.records.errors import UsageError
 
-# These observe the model in the midst of its work. What fails in them is rankwise's own fault,
-_OBSERVERS = tuple(
-    f"{PACKAGE}/{path}"
-    for path in (
-        "capture/",
-        "judge/",
-        "parity/evidence.py",
-        "parity/shapes.py",
-        "parity/scratch.py",
-        "parity/table.py",
-        "internals/distributed.py",
-    )
-)
-# except in these functions, which only hand over to the model, or ask DTensor or FSDP to do their part.
-_HANDING_OVER = ("_call_unit", "full_tensor", "placed_like", "_awaited", "reshard")
+# This code observes the model in the midst of its work. An exception that it raises is rankwise's own fault.
+_OBSERVERS = ("capture/", "judge/", "parity/evidence/", "parity/storage/", "internals/distributed.py")
+# The exceptions to that: these functions only call the model, or ask DTensor or FSDP to do their part.
+_HANDING_OVER = ("_call_compiled", "full_tensor", "placed_like", "_awaited", "reshard")
+_MAX_LINE_LENGTH = 700
+# Python's record of the warnings that it has shown once already.
 _shown: dict[object, object] = {}
 
 
@@ -55,7 +46,7 @@ class ModelError(Exception):
 
 @contextlib.contextmanager
 def model_code() -> Iterator[list[str]]:
-    """Around all that may fail through the model's fault. The list gets the warnings, when the block ends."""
+    """Turn what the model or torch raises in the block into a `ModelError`. The list gets the block's warnings."""
     warned: list[str] = []
     recorded: list[warnings.WarningMessage] = []
     try:
@@ -68,10 +59,16 @@ def model_code() -> Iterator[list[str]]:
     except (UsageError, ModelError):
         raise
     except (Exception, SystemExit, CheckpointException) as error:
-        last = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(PACKAGE)][-1]
-        if last.filename.startswith(_OBSERVERS) and last.name not in _HANDING_OVER:
+        if _is_raised_by_an_observer(error):
             raise
         raise ModelError(error, warned) from error
+
+
+def _is_raised_by_an_observer(error: BaseException) -> bool:
+    own_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(PACKAGE)]
+    innermost = own_frames[-1]
+    is_observer = innermost.filename.removeprefix(f"{PACKAGE}/").startswith(_OBSERVERS)
+    return is_observer and innermost.name not in _HANDING_OVER
 
 
 def _pass_on(recorded: list[warnings.WarningMessage]) -> list[str]:
@@ -92,17 +89,19 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
+    """The type and the first lines of the real error, without the compiler's wrappers and hints."""
     inner = unwrap_error(error)
     lines = [line for line in str(inner).splitlines() if line.strip() and not line.lstrip().startswith("Hint:")]
     return f"{type(inner).__name__}: " + "\n".join(map(_shortened, lines[:5]))
 
 
 def _shortened(line: str) -> str:
-    """Dynamo puts the real error at the end of a very long line."""
-    return line if len(line) < 700 else f"{line[:400]} ... {line[-300:]}"
+    """A long line without its middle. Dynamo puts the real error at the end."""
+    return line if len(line) < _MAX_LINE_LENGTH else f"{line[:400]} ... {line[-300:]}"
 
 
 def user_line(error: BaseException) -> str | None:
+    """The innermost line of the user's own code in the traceback, or else of a Hugging Face model."""
     frames = [*traceback.extract_tb(error.__traceback__), *traced_stack(error)]
     own = [f for f in frames if is_user_file(f.filename)] or [f for f in frames if is_model_file(f.filename)]
     return f"{own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else None

@@ -9,9 +9,13 @@ from rankwise.records.recipe import Recipe
 REPLICATE, DATA, TENSOR = "replicate", "dp", "tp"
 
 
+def is_fsdp(sharding: str | None) -> bool:
+    return sharding in ("fsdp1", "fsdp2")
+
+
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered with the tensor axis innermost. The ranks of one tensor group get the same data."""
+    """The sizes of the three axes. The tp axis is innermost, and the ranks of one tp group get the same data."""
 
     replicas: int = 1
     shards: int = 1
@@ -31,7 +35,7 @@ class Layout:
 
     @property
     def axes(self) -> dict[str, int]:
-        """Of the mesh that a case is given, outermost first."""
+        """The axes of the mesh that a case is given, outermost first."""
         axes = {DATA: self.shards, TENSOR: self.tensor_ranks}
         return {REPLICATE: self.replicas} | axes if self.replicas > 1 else axes
 
@@ -49,17 +53,18 @@ class Layout:
         return self.replicas * self.shards
 
     def data_rank(self, rank: int) -> int:
+        """The number of the rank's batch."""
         return rank // self.tensor_ranks
 
-    def leads(self, rank: int) -> bool:
-        """Whether the rank is the first of those that get its data. It makes that data, and runs its reference."""
+    def is_leader(self, rank: int) -> bool:
+        """Whether the rank is the first of its tp group. It makes the group's batch, and runs the references on it."""
         return rank % self.tensor_ranks == 0
 
-    def lead_of(self, rank: int) -> int:
+    def leader_of(self, rank: int) -> int:
         return rank - rank % self.tensor_ranks
 
     def data_groups(self) -> list[list[int]]:
-        """Each has one rank for each batch."""
+        """The data-parallel groups, each of which has one rank for each batch."""
         size = self.data_ranks * self.tensor_ranks
         return [list(range(first, size, self.tensor_ranks)) for first in range(self.tensor_ranks)]
 

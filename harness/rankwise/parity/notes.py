@@ -18,13 +18,15 @@ def nothing_to_compare(comparison: Comparison) -> str | None:
 
 
 def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
-    recipe, layout, notes = setup.recipe, setup.world.layout, []
+    """The notes that any verdict gets."""
+    recipe, layout = setup.recipe, setup.world.layout
+    notes = []
     if plan.recipe_changes_draws:
         notes.append(
             "randomness: the recipe changes the draws, so parallel was compared with the reference with"
             " randomness off, and compiled with parallel with it on"
         )
-    elif plan.draws:
+    elif plan.behaviour.is_random:
         notes.append("randomness: on, with the same seed in every stage")
     if proof.weighted_losses:
         notes.append(
@@ -33,19 +35,19 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         )
     if proof.by_case:
         notes.append(f"the case itself {' and '.join(proof.by_case)} the model, so the recipe did not do that again")
-    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not setup.done.data_parallel:
+    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not plan.done_by_case.data_parallel:
         notes.append("the reduction of gradients was left to the case")
     if setup.gpu_shortage:
         notes.append(f"the references ran on the CPU, and TF32 was off: {setup.gpu_shortage}")
-    if plan.no_float64:
-        notes.append(f"the working dtype stands in for float64 ({plan.no_float64})")
+    if plan.why_no_float64:
+        notes.append(f"the working dtype stands in for float64 ({plan.why_no_float64})")
     if plan.precision.mixed:
         notes.append("parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach")
-    if setup.idle_autocast:
+    if setup.autocast.is_idle:
         notes.append(f"context()'s autocast is for another device, and had no effect on {setup.world.device.type}")
     if setup.case.tp_plan and layout.tensor_ranks == 1:
         notes.append(f"the mesh has one tp rank, so the TP plan was not checked{setup.case.why_no_tp(2)}")
-    if plan.communicates:
+    if plan.behaviour.communicates:
         notes.append("the model uses its process group, which in the reference holds the dp ranks")
     if proof.dynamic_shapes == "not exercised":
         needed = "two" if recipe.dynamic == "on" else "three"
@@ -60,12 +62,11 @@ def zero_gradients_note(keys: list[Key], why: str) -> str:
 
 
 def limits_of_a_pass(setup: Setup, plan: Plan) -> list[str]:
-    recipe, notes = setup.recipe, []
-    if setup.world.layout.data_ranks > 1 and not recipe.eval:
-        if recipe.reference == "joined":
-            notes.append("the gradients were held against one process that got all ranks' batches")
-        elif setup.case.loss or plan.communicates:
-            notes.append(
-                "not checked: that the loss and the gradients are those of one process; add --reference joined"
-            )
-    return notes
+    """The notes that only a pass gets."""
+    if setup.world.layout.data_ranks == 1 or setup.recipe.eval:
+        return []
+    if setup.recipe.reference == "joined":
+        return ["the gradients were held against one process that got all ranks' batches"]
+    if setup.case.loss or plan.behaviour.communicates:
+        return ["not checked: that the loss and the gradients are those of one process; add --reference joined"]
+    return []

@@ -1,4 +1,4 @@
-"""Run the plain model once, and settle from that how the stages will judge it."""
+"""Run the plain model on every call, and decide from that how the stages will judge it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,214 +6,185 @@ from dataclasses import dataclass, replace
 import torch
 
 from rankwise.internals.allocator import release_memory
-from rankwise.internals.modes import Probe, rounded
-from rankwise.internals.trees import tensors
+from rankwise.internals.modes import Probe
 from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import findings_in
-from rankwise.judge.rule import FULL, HALF, Level, Precision
+from rankwise.judge.rule import FULL, HALF, Precision
 from rankwise.parity.errors import ModelError
-from rankwise.parity.programs.reference import Reference, References
-from rankwise.parity.referee import Referee
-from rankwise.parity.setup import Setup, Version
-from rankwise.parity.turns import Turn, schedule
-from rankwise.records.findings import Finding, TensorKind
+from rankwise.parity.factory import ModelFactory, PlainOptions
+from rankwise.parity.harmful_casts import HarmfulCasts, find_harmful_casts
+from rankwise.parity.iterations import Iteration, schedule
+from rankwise.parity.judging import DistributedJudge
+from rankwise.parity.runs.recipe import DoneByCase
+from rankwise.parity.runs.reference import Reference, References
+from rankwise.records.findings import TensorKind
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Stage
 
-# FSDP's casts of inputs are a fault if they alone move a tensor by this much, and by four times the other rounding.
-_CAST_DAMAGE = replace(HALF, floor=0.03, suspect_scaling=0.03)
-_DAMAGE_ROUNDS = 4
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What the plain model did on any rank."""
+
+    is_random: bool
+    communicates: bool
+    uses_half_precision: bool
+    # Whether its forward calls `torch.utils.checkpoint`.
+    recomputes: bool
 
 
 @dataclass(frozen=True)
 class Plan:
-    """It is the same on every rank, and no stage changes it."""
+    """How the stages judge the model. It is the same on every rank."""
 
+    behaviour: Behaviour
+    done_by_case: DoneByCase
     # What is left of the user's recipe after what the case does itself.
     recipe: Recipe
     precision: Precision
-    draws: bool
-    communicates: bool
-    # Why the working dtype stands in for float64.
-    no_float64: str | None
-    # Whether float64 agreed so closely with the working dtype that it has served as the model's second run.
-    is_steady: bool
-    # If so, the parallel stage runs with randomness off.
+    # Why the working dtype stands in for float64, if it does.
+    why_no_float64: str | None
+    # Whether float64 agreed so closely with the working dtype that it has served as the plain model's second run.
+    is_known_deterministic: bool
+    # If the recipe changes the random numbers, the parallel stage runs with randomness off.
     recipe_changes_draws: bool
     ignored: tuple[str, ...]
-    # The first turn in which FSDP's casts of inputs do damage by themselves.
-    cast_damage: tuple[Turn, tuple[Finding, ...]] | None
+    harmful_casts: HarmfulCasts | None
 
     @property
     def low_precision(self) -> bool:
         return self.precision.rounding > FULL.rounding
 
-    def exact(self, draws: bool) -> Version:
-        return _exact_version(draws, self.no_float64, self.low_precision)
+    def exact_options(self, randomness: bool) -> PlainOptions:
+        """The options for the exact reference: float64, or what stands in for it."""
+        if self.why_no_float64:
+            return _stand_in(randomness, self.low_precision)
+        return PlainOptions(randomness, float64=True)
 
 
-def _exact_version(draws: bool, no_float64: str | None, low_precision: bool) -> Version:
-    if no_float64:
-        return Version(draws, stand_in=torch.bfloat16 if low_precision else torch.float32)
-    return Version(draws, float64=True)
+def _stand_in(randomness: bool, low_precision: bool) -> PlainOptions:
+    return PlainOptions(randomness, stand_in=torch.bfloat16 if low_precision else torch.float32)
 
 
 class Planner:
-    """Each step runs every call once. The references that it makes serve the stages too."""
+    """Makes the plan. The references that it runs for that serve the stages too."""
 
-    def __init__(self, setup: Setup, referee: Referee, enter: Callable[[Stage, Turn], None]) -> None:
-        self.setup, self.world, self.referee = setup, setup.world, referee
+    def __init__(
+        self, factory: ModelFactory, judge: DistributedJudge, enter: Callable[[Stage, Iteration], None]
+    ) -> None:
+        self.factory = factory
+        self.setup = factory.setup
+        self.world = factory.setup.world
+        self.judge = judge
         self.enter = enter
-        self.turns = schedule(len(setup.calls.calls), not setup.recipe.eval, 0)
-        if setup.recipe.steps:
-            self.turns.append(Turn(len(self.turns), 0, False, "evaluation"))
+        self.iterations = schedule(len(self.setup.calls.calls), not self.setup.recipe.eval, steps=0)
+        if self.setup.recipe.steps:
+            self.iterations.append(Iteration(len(self.iterations), 0, False, "evaluation"))
 
     def make(self) -> tuple[Plan, References]:
-        setup = self.setup
-        working, probe = self._first_run()
-        ignored = self.referee.ignored.among(
-            list(dict.fromkeys(k for t in self.turns for k in working.table(t).all_keys))
-        )
-        low_precision = probe.half_precision or setup.lowering.is_in_effect
-        precision = replace(HALF, mixed=setup.lowering.overall is None) if low_precision else FULL
+        """A collective."""
+        policy = self.setup.precision_policy
+        working = self.factory.reference(PlainOptions())
+        behaviour = self._first_run(working)
+        keys = dict.fromkeys(key for iteration in self.iterations for key in working.table(iteration).all_keys)
+        ignored = self.judge.ignored.among(list(keys))
+        low_precision = behaviour.uses_half_precision or policy.is_low_precision
+        precision = replace(HALF, mixed=policy.overall is None) if low_precision else FULL
 
-        exact = self._reference(Version(float64=True))
-        no_float64 = self._obstacle_to_float64(References(working, exact), probe, precision)
-        if no_float64:
-            exact.forget()
-            exact = self._reference(_exact_version(True, no_float64, low_precision))
-        references, recipe = References(working, exact), setup.done_by_case().remainder(setup.recipe)
+        references = References(working, self.factory.reference(PlainOptions(float64=True)))
+        why_no_float64 = self._why_no_float64(references, behaviour, precision)
+        if why_no_float64:
+            references.exact.forget()
+            references = References(working, self.factory.reference(_stand_in(True, low_precision)))
+
+        done = self.setup.facts.done_by_case
+        done = replace(done, recomputes=done.recomputes or behaviour.recomputes)
+        recipe = done.remainder(self.setup.recipe)
         plan = Plan(
+            behaviour=behaviour,
+            done_by_case=done,
             recipe=recipe,
             precision=precision,
-            draws=probe.draws,
-            communicates=probe.communicates,
-            no_float64=no_float64,
-            is_steady=not no_float64 and self._is_steady(references, precision),
-            recipe_changes_draws=probe.draws and self._recipe_changes_draws(recipe, references, precision),
+            why_no_float64=why_no_float64,
+            is_known_deterministic=not why_no_float64 and self._agree_within_the_floor(references, precision),
+            recipe_changes_draws=behaviour.is_random and self._recipe_changes_draws(recipe, references, precision),
             ignored=ignored,
-            cast_damage=None if no_float64 else self._cast_damage(references),
+            harmful_casts=None if why_no_float64 else self._harmful_casts(references),
         )
         release_memory()
         return plan, references
 
-    def _reference(self, version: Version) -> Reference:
-        return Reference(self.setup.scratch, self.setup.plain(version))
-
-    def _first_run(self) -> tuple[Reference, Probe]:
-        """In the working dtype. The probe holds what any rank saw."""
-        working, probe, setup = self._reference(Version()), Probe(), self.setup
+    def _first_run(self, working: Reference) -> Behaviour:
+        """Run the working reference under a probe."""
+        probe = Probe()
         contexts = working.plain.contexts if working.plain else []
         contexts.append(lambda: probe)
-        for turn in self.turns:
-            self.enter("reference", turn)
+        for iteration in self.iterations:
+            self.enter("reference", iteration)
             try:
-                working.table(turn)
+                working.table(iteration)
             except ModelError as error:
-                if setup.gpu_shortage:  # On the GPU it may well be right.
-                    raise setup.cpu_will_not_do(f"the model fails there ({str(error).splitlines()[0]})") from error
+                if self.setup.gpu_shortage:  # On the GPU it may well be right.
+                    raise self.setup.refusal_of_cpu(f"the model fails there ({str(error).splitlines()[0]})") from error
                 raise
         contexts.pop()
-        own = (
-            probe.draws,
-            probe.half_precision,
-            probe.communicates,
-            setup.bypassed.checkpointed,
-            set(setup.casts.lossy),
+        self.factory.input_casts.all_gather(self.world)
+        own = Behaviour(probe.draws, probe.communicates, probe.half_precision, self.factory.bypassed.checkpointed > 0)
+        by_rank = self.world.all_gather(own)
+        return Behaviour(
+            is_random=any(each.is_random for each in by_rank),
+            communicates=any(each.communicates for each in by_rank),
+            uses_half_precision=any(each.uses_half_precision for each in by_rank),
+            recomputes=any(each.recomputes for each in by_rank),
         )
-        for draws, half_precision, communicates, checkpointed, lossy in self.world.everyone(own):
-            probe.draws |= draws
-            probe.half_precision |= half_precision
-            probe.communicates |= communicates
-            setup.bypassed.checkpointed = max(setup.bypassed.checkpointed, checkpointed)
-            setup.casts.lossy |= lossy
-        return working, probe
 
-    def _obstacle_to_float64(self, references: References, probe: Probe, precision: Precision) -> str | None:
-        if probe.draws and self.setup.home.where.type == "cuda":
+    def _why_no_float64(self, references: References, behaviour: Behaviour, precision: Precision) -> str | None:
+        """Run the float64 reference. The result says why it cannot serve, if it cannot."""
+        if behaviour.is_random and self.setup.reference_device.torch_device.type == "cuda":
             return "on a GPU, the random numbers depend on the dtype"
-        working, exact = references.both
-        for turn in self.turns:
-            self.enter("reference", replace(turn, label=f"{turn.label} in float64"))
-            if obstacle := exact.attempt(turn):
-                return obstacle
-            if any(self.world.everyone(working.random_states.get(turn) != exact.random_states.get(turn))):
+        working, exact = references.working, references.exact
+        for iteration in self.iterations:
+            self.enter("reference", replace(iteration, label=f"{iteration.label} in float64"))
+            if error := exact.try_to_run(iteration):
+                return error
+            if any(self.world.all_gather(working.random_states.get(iteration) != exact.random_states.get(iteration))):
                 return "it draws other random numbers"
-            outputs = [shard for shard in working.table(turn).shards() if shard.key.kind == TensorKind.OUTPUT]
-            own = {shard.key: shard.values for shard in outputs}
-            comparison = self.referee.compare(outputs, Baseline(own, exact.table(turn)), precision)
-            if any((judged.measure.noise or 0) > precision.max_float64_distance for judged in comparison.values()):
+            outputs = [shard for shard in working.table(iteration).shards() if shard.key.kind == TensorKind.OUTPUT]
+            baseline = Baseline({shard.key: shard.values for shard in outputs}, exact.table(iteration))
+            comparison = self.judge.compare(outputs, baseline, precision)
+            if any((each.measure.noise or 0) > precision.max_float64_distance for each in comparison.values()):
                 return "its outputs differ by more than rounding"
         return None
 
-    def _is_steady(self, references: References, precision: Precision) -> bool:
-        for turn in self.turns:
-            working, exact = (reference.table(turn) for reference in references.both)
-            second = [p if p.key.kind.is_gradient else p.cast_like(working.get(p.key)) for p in exact.shards()]
-            # With no noise to go by, only the floor is allowed, and in a model that is partly float32, the lower one.
-            strict = FULL if precision.mixed else precision
-            if findings_in(self.referee.compare(second, Baseline(working, working, None, ("working",)), strict)):
+    def _agree_within_the_floor(self, references: References, precision: Precision) -> bool:
+        # In a model that is partly float32, the lower of the two floors applies.
+        strictest = FULL if precision.mixed else precision
+        for iteration in self.iterations:
+            working = references.working.table(iteration)
+            exact = references.exact.table(iteration).shards()
+            shards = [each if each.key.kind.is_gradient else each.cast_like(working.get(each.key)) for each in exact]
+            if findings_in(self.judge.compare(shards, Baseline(working, working, agrees_with=("working",)), strictest)):
                 return False
         return True
 
     def _recipe_changes_draws(self, recipe: Recipe, references: References, precision: Precision) -> bool:
-        if self.setup.gpu_shortage or not self.setup.target.shares_draws() or recipe.reference == "joined":
+        """Whether the model draws other random numbers under the recipe than the references do."""
+        setup = self.setup
+        if setup.gpu_shortage or not setup.device.draws_like_the_reference() or recipe.reference == "joined":
             return True
         if self.world.layout.tensor_ranks == 1:
             return False
         # A sharded activation draws its own mask, and a replicated one the plain model's. Only a run can tell.
-        trial = self.setup.parallel(recipe, None, compiles=False)
-        for turn in self.turns:
-            self.enter("parallel", turn)
-            baseline = Baseline(references.working.table(turn), references.exact.table(turn))
-            comparison = self.referee.compare(trial.run(turn), baseline, precision)
-            if any(
-                key.kind in (TensorKind.OUTPUT, TensorKind.BUFFER) and j.measure.level > Level.AGREES
-                for key, j in comparison.items()
-            ):
+        sharded = self.factory.parallel(recipe, None, compiles=False)
+        for iteration in self.iterations:
+            self.enter("parallel", iteration)
+            baseline = Baseline(references.working.table(iteration), references.exact.table(iteration))
+            findings = findings_in(self.judge.compare(sharded.run(iteration), baseline, precision))
+            if any(finding.kind in (TensorKind.OUTPUT, TensorKind.BUFFER) for finding in findings):
                 return True
         return False
 
-    def _cast_damage(self, references: References) -> tuple[Turn, tuple[Finding, ...]] | None:
-        """Both references make FSDP's casts, so that those are no noise. Here float64 also runs without them."""
-        setup = self.setup
-        dtype = setup.lowering.overall if setup.is_fsdp else None
-        inputs = [tensor for _, tensor in tensors(setup.calls.calls) if tensor.is_floating_point()]
-        loses_inputs = dtype is not None and any(not torch.equal(rounded(tensor, dtype), tensor) for tensor in inputs)
-        if not any(self.world.everyone(loses_inputs or bool(setup.casts.lossy))):
-            return None
-        uncast = self._reference(Version(float64=True, casts=False))
-        unrounded = self._reference(Version(float64=True, rounds_weights=False))
-        try:
-            for turn in self.turns:
-                self.enter("reference", replace(turn, label=f"{turn.label} without FSDP's casts"))
-                if uncast.attempt(turn) or unrounded.attempt(turn):
-                    break
-                damaged = self._damaged(uncast, unrounded, references, turn)
-                # One ReLU input that changes sign is an accident, which does not come again on nearby numbers.
-                for again in (replace(turn, round=number) for number in range(1, _DAMAGE_ROUNDS + 1)):
-                    if damaged:
-                        still = self._damaged(uncast, unrounded, references, again)
-                        damaged = {label: finding for label, finding in damaged.items() if label in still}
-                        for reference in references.both:
-                            reference.forget(again)
-                if damaged:
-                    return turn, tuple(damaged.values())
-            return None
-        finally:
-            uncast.forget()
-            unrounded.forget()
-
-    def _damaged(
-        self, uncast: Reference, unrounded: Reference, references: References, turn: Turn
-    ) -> dict[str, Finding]:
-        """What the casts move much further than the working dtype does, and than rounding the weights does."""
-        moved = []
-        for ordinary in (unrounded, references.working):
-            baseline = Baseline(ordinary.table(turn), references.exact.table(turn), None, ("exact",))
-            findings = findings_in(self.referee.compare(uncast.table(turn).shards(), baseline, _CAST_DAMAGE))
-            # Rounding an input may rightly move an argmax, which has no figures.
-            moved.append({f.label: f for f in findings if (f.error or 0) > (f.allowed or 0)})
-        uncast.forget()
-        unrounded.forget()
-        return {label: finding for label, finding in moved[1].items() if label in moved[0]}
+    def _harmful_casts(self, references: References) -> HarmfulCasts | None:
+        return find_harmful_casts(
+            self.factory, self.judge, references, self.iterations, lambda iteration: self.enter("reference", iteration)
+        )

@@ -1,4 +1,4 @@
-"""One stage: take a program through every turn, next to its references."""
+"""The three stages. Each runs one version of the model through the iterations, beside its references."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -12,225 +12,245 @@ from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import Comparison, compare
 from rankwise.judge.confirm import confirm
-from rankwise.judge.rule import Level
 from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.errors import model_code
+from rankwise.parity.iterations import Iteration
+from rankwise.parity.judging import DistributedJudge
 from rankwise.parity.plan import Plan
-from rankwise.parity.programs import training
-from rankwise.parity.programs.model import ModelRun
-from rankwise.parity.programs.program import Program
-from rankwise.parity.programs.reference import Reference, References
-from rankwise.parity.programs.twin import Twin
-from rankwise.parity.referee import Referee
+from rankwise.parity.runs import training
+from rankwise.parity.runs.model import ModelRun
+from rankwise.parity.runs.reference import Reference, References
+from rankwise.parity.runs.runnable import Runnable
+from rankwise.parity.runs.twin import Twin
 from rankwise.parity.setup import Setup
-from rankwise.parity.table import Table
-from rankwise.parity.turns import Turn
+from rankwise.parity.storage.table import TensorTable
 from rankwise.records.findings import TensorKind
-from rankwise.records.patterns import Pattern
+from rankwise.records.patterns import WrongRows
+
+# A gradient that uses less than this fraction of its allowed error is as good as the reference's own.
+_CLOSE_TO_THE_REFERENCE = 0.25
 
 
 class StageRun:
-    """What the three stages share. Where `references` overlap, the last one counts."""
+    """What the three stages share. Their methods are collectives."""
 
     def __init__(
-        self, setup: Setup, plan: Plan, referee: Referee, subject: Program, references: Sequence[References]
+        self, setup: Setup, plan: Plan, judge: DistributedJudge, tested: Runnable, references: Sequence[References]
     ) -> None:
-        self.setup, self.plan, self.referee = setup, plan, referee
-        self.subject, self.references = subject, references
+        """Where several of the `references` have a tensor, the last one counts."""
+        self.setup = setup
+        self.plan = plan
+        self.judge = judge
+        self.tested = tested
+        self.references = references
         self.precision = plan.precision
-        # Of the last turn.
+        # The results of the last iteration.
         self.shards: list[Shard] = []
         self.objective: float | None = None
-        self.rows: dict[Key, Pattern] = {}
+        self.wrong_rows: dict[Key, WrongRows] = {}
 
-    def judge(self, turn: Turn, progress: Callable[[str], None]) -> Comparison:
-        """Play a turn, and settle every suspect: afterwards a key agrees, or it is wrong."""
-        comparison, baseline = self._play(turn)
-        self.objective = self.subject.objective
-        self.rows = self.referee.rows_at_fault(comparison, self.shards, baseline)
-        self._after_first_play(turn, comparison)
+    def run_iteration(self, iteration: Iteration, progress: Callable[[str], None]) -> Comparison:
+        """Run an iteration, compare it, and confirm any suspect."""
+        comparison, baseline = self._run_and_compare(iteration)
+        self.objective = self.tested.objective
+        self.wrong_rows = self.judge.wrong_rows(comparison, self.shards, baseline)
+        self._after_first_run(iteration, comparison)
 
-        def replay(number: int) -> Comparison:
+        def repeat(round_number: int) -> Comparison:
             progress("confirming a difference")
-            again = replace(turn, round=number, low_precision=self.plan.low_precision) if number else turn
-            result, _ = self._play(again)
-            if number:
-                self._forget(again)
+            if round_number == 0:
+                return self._run_and_compare(iteration)[0]
+            nudged = replace(iteration, round=round_number, low_precision=self.plan.low_precision)
+            result, _ = self._run_and_compare(nudged)
+            for references in self.references:
+                references.forget(nudged)
             return result
 
-        return confirm(comparison, replay)
+        return confirm(comparison, repeat)
 
-    def _play(self, turn: Turn) -> tuple[Comparison, Baseline]:
-        self.shards = []
-        baseline = self._baseline(turn)
-        self.shards = self.subject.run(turn)
-        return self.referee.compare(self.shards, baseline, self.precision), baseline
-
-    def _baseline(self, turn: Turn) -> Baseline:
-        working: list[Any] = [references.working.table(turn) for references in self.references]
-        exact: list[Any] = [references.exact.table(turn) for references in self.references]
-        return Baseline(ChainMap(*reversed(working)), ChainMap(*reversed(exact)))
-
-    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
-        pass
-
-    def _forget(self, turn: Turn | None = None) -> None:
-        for references in self.references:
-            for reference in references.both:
-                reference.forget(turn)
-
-    def _adopt(self, weights: Table) -> None:
-        """Healthy runs drift apart, so the next turn is judged at the subject's weights."""
-        self._forget()
-        for references in self.references:
-            for reference in references.both:
-                reference.adopt(weights)
-
-    def step(self) -> Comparison:
-        """Take an optimizer step with the last turn's gradients."""
+    def optimizer_step(self) -> Comparison:
+        """Take a step with the last iteration's gradients, and judge the new weights."""
         raise NotImplementedError
 
     def save_and_load(self) -> Comparison:
+        """Save a checkpoint, load it into the plain model, and judge what arrives."""
         return {}
+
+    def _run_and_compare(self, iteration: Iteration) -> tuple[Comparison, Baseline]:
+        self.shards = []  # Their memory is freed before the references run.
+        baseline = self._baseline(iteration)
+        self.shards = self.tested.run(iteration)
+        return self.judge.compare(self.shards, baseline, self.precision), baseline
+
+    def _baseline(self, iteration: Iteration) -> Baseline:
+        working: list[Any] = [references.working.table(iteration) for references in self.references]
+        exact: list[Any] = [references.exact.table(iteration) for references in self.references]
+        return Baseline(ChainMap(*reversed(working)), ChainMap(*reversed(exact)))
+
+    def _after_first_run(self, iteration: Iteration, comparison: Comparison) -> None:
+        """A hook that runs before any round of confirmation."""
+
+    def _continue_from(self, weights: TensorTable) -> None:
+        """Give the references the tested model's weights, since even healthy runs drift apart over the steps."""
+        for references in self.references:
+            references.forget()
+        for references in self.references:
+            references.load_weights(weights)
 
 
 class ReferenceStage(StageRun):
-    """A second plain model against the first. Its own unsteadiness must not pass for rounding."""
+    """Compares a second plain model with the first, to find one that is not deterministic."""
 
-    def __init__(self, setup: Setup, plan: Plan, referee: Referee, again: Reference, references: References) -> None:
-        super().__init__(setup, plan, referee, again, [references])
-        self.again, self.precision = again, replace(plan.precision, trusts_noise=False)
-        self.steps: training.PlainSteps | None = None
-        if setup.recipe.steps and again.plain:
-            training.optimizer_for(again.plain.model)
-            if setup.world.is_judge:
-                self.steps = training.PlainSteps(training.current_weights(again.plain))
-        self._turn: Turn | None = None
+    def __init__(
+        self, setup: Setup, plan: Plan, judge: DistributedJudge, second: Reference, references: References
+    ) -> None:
+        super().__init__(setup, plan, judge, second, [references])
+        self.second = second
+        self.precision = replace(plan.precision, trusts_noise=False)
+        self._optimizer: training.PlainOptimizer | None = None
+        if setup.recipe.steps and second.plain:
+            training.trainable_parameters(second.plain.model)  # It refuses a model that has none.
+            if setup.world.is_rank_0:
+                self._optimizer = training.PlainOptimizer(training.current_weights(second.plain))
+        self._last_iteration: Iteration | None = None
 
-    def _baseline(self, turn: Turn) -> Baseline:
-        self._turn = turn
-        return replace(super()._baseline(turn), agrees_with=("working",))
-
-    def step(self) -> Comparison:
-        assert self._turn
-        gradients = self.again.table(self._turn)
-        stepped = self.steps.step(Shard.whole(key, gradients[key]) for key in gradients) if self.steps else {}
-        weights = Table.of_shards(self.setup.scratch, list(stepped.values()))
-        self._adopt(weights)
-        self.again.adopt(weights)
-        self.setup.world.meet()
+    def optimizer_step(self) -> Comparison:
+        assert self._last_iteration
+        table = self.second.table(self._last_iteration)
+        gradients = (Shard.whole(key, table[key]) for key in table)
+        stepped = self._optimizer.step(gradients) if self._optimizer else {}
+        weights = TensorTable.of_shards(self.setup.scratch, list(stepped.values()))
+        self._continue_from(weights)
+        self.second.load_weights(weights)
+        self.setup.world.barrier()
         weights.discard()
         return {}
 
+    def _baseline(self, iteration: Iteration) -> Baseline:
+        self._last_iteration = iteration
+        return replace(super()._baseline(iteration), agrees_with=("working",))
+
 
 class ParallelStage(StageRun):
-    """The recipe in eager against the references. It leaves its results to the `twin`, if they will serve there."""
+    """Compares the recipe in eager with the references. It leaves its results to the `twin`, for the next stage."""
 
     def __init__(
-        self, setup: Setup, plan: Plan, referee: Referee, run: ModelRun, references: Sequence[References], twin: Twin
+        self,
+        setup: Setup,
+        plan: Plan,
+        judge: DistributedJudge,
+        run: ModelRun,
+        references: Sequence[References],
+        twin: Twin,
     ) -> None:
-        super().__init__(setup, plan, referee, run, references)
-        self.run, self.twin = run, twin
-        self._weights: Table | None = None
+        super().__init__(setup, plan, judge, run, references)
+        self.run = run
+        self.twin = twin
+        self._weights: TensorTable | None = None
         if setup.recipe.steps:
-            self.optimizer = training.optimizer_for(run.model)
-            self.plain_steps = training.PlainSteps(training.current_weights(run))
-
-    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
-        assert self.run.evidence
-        self.twin.entered[turn.number] = self.run.evidence.entered
-        if self.setup.recipe.backend and not (self.setup.recipe.steps or self.plan.recipe_changes_draws):
-            self.twin.remember(turn, [shard for shard in self.shards if self._is_worth_keeping(shard, comparison)])
-
-    def _is_worth_keeping(self, shard: Shard, comparison: Comparison) -> bool:
-        """For a large model's float32 gradient that is close to the reference's, the reference serves as well."""
-        if self.plan.low_precision or not self.setup.builder.is_large or shard.key not in comparison:
-            return True
-        measure = comparison[shard.key].measure
-        return shard.key.kind != TensorKind.GRAD or measure.noisy or measure.ratio > 0.25
+            self._optimizer = training.adamw(training.trainable_parameters(run.model))
+            self._plain_optimizer = training.PlainOptimizer(training.current_weights(run))
 
     def unequal_replicas(self) -> Comparison:
-        """Weights, and tables such as a fixed random projection. A count or a scalar may well be a rank's own."""
+        """The weights and buffers whose replicas differ. Counts and scalars may be a rank's own, and are left out."""
         with model_code():
             buffers = live.buffers(self.run.model)
-        tables = [
-            p
-            for p in buffers
-            if isinstance(p.values, torch.Tensor) and p.values.is_floating_point() and p.values.numel() > 1
-        ]
-        return self.referee.unequal_replicas([*training.current_weights(self.run), *tables])
+        return self.judge.unequal_replicas([*training.current_weights(self.run), *filter(_is_float_array, buffers)])
 
     def zero_weights(self) -> set[str]:
-        """A collective. The names of the weights that are zero on all ranks."""
+        """The names of the weights that are zero on all ranks."""
         shards = training.current_weights(self.run)
-        own = [(p.key.name, bool(p.values.any())) for p in shards if isinstance(p.values, torch.Tensor)]
-        seen = [pair for theirs in self.setup.world.everyone(own) for pair in theirs]
+        own = [(shard.key.name, bool(shard.values.any())) for shard in shards if isinstance(shard.values, torch.Tensor)]
+        seen = [pair for theirs in self.setup.world.all_gather(own) for pair in theirs]
         return {name for name, _ in seen} - {name for name, is_nonzero in seen if is_nonzero}
 
     def broken_ties(self) -> list[tuple[str, ...]]:
+        """The names of each parameter that is tied in the plain model, and not in this one."""
         with model_code():
-            together = [set(held.names) for held in live.local_parameters(self.run.model)]
-        return [names for names in self.setup.ties if not any(group >= set(names) for group in together)]
+            tied = [set(parameter.names) for parameter in live.local_parameters(self.run.model)]
+        return [names for names in self.setup.facts.ties if not any(group >= set(names) for group in tied)]
 
-    def step(self) -> Comparison:
-        """The weights must be what the same step gives on plain tensors, and the same on all replicas."""
-        expected = self.plain_steps.step(self.shards)
+    def optimizer_step(self) -> Comparison:
+        """The new weights must be what the same step gives on plain tensors, and must agree between replicas."""
+        expected = self._plain_optimizer.step(self.shards)
         with model_code():
-            self.optimizer.step()
+            self._optimizer.step()
             self.run.device.finish_step()
         weights = training.current_weights(self.run)
-        table = Table.of_shards(self.setup.scratch, weights)
-        self._adopt(table)
-        comparison = self.referee.compare(weights, Baseline(table, table, expected, ()), None)
-        between_replicas = self.referee.compare(weights, Baseline(table, table), None)
-        self.plain_steps.follow(weights)
+        table = TensorTable.of_shards(self.setup.scratch, weights)
+        self._continue_from(table)
+        comparison = self.judge.compare(weights, Baseline(table, table, twin=expected, agrees_with=()), None)
+        # Not bit for bit: tp ranks each compute a replicated weight's gradient, and a GPU's atomics round freely.
+        between_replicas = self.judge.compare(weights, Baseline(table, table), None)
+        self._plain_optimizer.load_weights(weights)
         if self._weights:
             self._weights.discard()
         self._weights = table
-        return comparison | {key: j for key, j in between_replicas.items() if j.measure.level > Level.AGREES}
+        return comparison | {key: judgement for key, judgement in between_replicas.items() if not judgement.agrees}
 
     def save_and_load(self) -> Comparison:
         setup, world = self.setup, self.setup.world
         folder = training.save(self.run, setup.scratch)
-        buffers = world.to_judge(
-            {shard.key.name: shard.values for shard in self.shards if shard.key.kind == TensorKind.BUFFER}
-        )
-        model = setup.builder.on_leads()
+        own_buffers = {shard.key.name: shard.values for shard in self.shards if shard.key.kind == TensorKind.BUFFER}
+        buffers_by_rank = world.gather(own_buffers)
+        model = setup.builder.build_on_leaders()
         comparison: Comparison = {}
-        if model is not None and self._weights is not None and world.is_judge:
+        if model is not None and self._weights is not None and world.is_rank_0:
             weights = {key.name: value for key, value in self._weights.items()}
-            comparison = self._compare_loaded(training.load(model, folder), weights, buffers)
-        comparison = world.from_rank(0, comparison)
+            comparison = self._compare_loaded(training.load(model, folder), weights, buffers_by_rank)
+        comparison = world.broadcast(comparison)
         setup.scratch.discard(folder)
         return comparison
 
     def _compare_loaded(
-        self, loaded: Mapping[str, Value], weights: Mapping[str, Value], buffers: Sequence[Mapping[str, Value]]
+        self, loaded: Mapping[str, Value], weights: Mapping[str, Value], buffers_by_rank: Sequence[Mapping[str, Value]]
     ) -> Comparison:
-        """Buffers may be any one rank's."""
-        attempts: list[Comparison] = []
-        for theirs in buffers:
-            state = {**(weights if not attempts else {}), **theirs}
-            expected = {Key(TensorKind.SAVED, name): value for name, value in state.items() if name in loaded}
-            expected = {key: value for key, value in expected.items() if not self.referee.ignored.covers(key)}
+        """Compare a loaded state with the live one. Each buffer may be that of any one rank."""
+
+        def compared_with(state: Mapping[str, Value]) -> Comparison:
+            saved = {Key(TensorKind.SAVED, name): value for name, value in state.items() if name in loaded}
+            expected = {key: value for key, value in saved.items() if not self.judge.ignored.covers(key)}
             shards = [Shard.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
-            attempts.append(compare([Baseline(expected, expected).all_stats(shards, None)], None))
-        judged = {key: [attempt[key] for attempt in attempts if key in attempt] for key in attempts[0]}
-        return {key: min(each, key=lambda j: (j.measure.level, j.measure.ratio)) for key, each in judged.items()}
+            return compare([Baseline(expected, expected).all_stats(shards, None)], None)
+
+        first, *others = buffers_by_rank
+        best = compared_with({**weights, **first})
+        for buffers in others:
+            for key, judgement in compared_with(buffers).items():
+                if key in best:
+                    best[key] = min(best[key], judgement, key=lambda each: (each.measure.level, each.measure.ratio))
+        return best
+
+    def _after_first_run(self, iteration: Iteration, comparison: Comparison) -> None:
+        assert self.run.evidence
+        self.twin.entered_blocks[iteration.number] = self.run.evidence.entered_blocks
+        if self.setup.recipe.backend and not (self.setup.recipe.steps or self.plan.recipe_changes_draws):
+            self.twin.remember(iteration, [shard for shard in self.shards if self._twin_needs(shard, comparison)])
+
+    def _twin_needs(self, shard: Shard, comparison: Comparison) -> bool:
+        """False for a large model's float32 gradient that is so close to the reference's that this serves as well."""
+        if self.plan.low_precision or not self.setup.builder.is_large or shard.key not in comparison:
+            return True
+        measure = comparison[shard.key].measure
+        return shard.key.kind != TensorKind.GRAD or measure.noisy or measure.ratio > _CLOSE_TO_THE_REFERENCE
 
 
 class CompiledStage(ParallelStage):
-    """The recipe compiled, against its twin in eager, and against the references if they draw the same numbers."""
+    """Compares the compiled recipe with its twin in eager, and with the references if they draw the same numbers."""
 
-    def _baseline(self, turn: Turn) -> Baseline:
-        baseline = replace(super()._baseline(turn), twin=self.twin.shards(turn))
-        clear_sharding_cache()
+    def _baseline(self, iteration: Iteration) -> Baseline:
+        baseline = replace(super()._baseline(iteration), twin=self.twin.shards(iteration))
+        clear_sharding_cache()  # The twin's decisions must not carry over.
         return replace(baseline, agrees_with=()) if self.plan.recipe_changes_draws else baseline
 
-    def _after_first_play(self, turn: Turn, comparison: Comparison) -> None:
-        assert self.run.evidence
-        self.run.evidence.end(turn, self.twin.entered.get(turn.number, set()))
+    def _after_first_run(self, iteration: Iteration, comparison: Comparison) -> None:
+        assert self.run.evidence and self.run.evidence.compilation
+        self.run.evidence.compilation.end(iteration, self.twin.entered_blocks.get(iteration.number, set()))
 
-    def _adopt(self, weights: Table) -> None:
-        super()._adopt(weights)
-        self.twin.adopt(self.run)
+    def _continue_from(self, weights: TensorTable) -> None:
+        super()._continue_from(weights)
+        self.twin.copy_weights_from(self.run)
+
+
+def _is_float_array(shard: Shard) -> bool:
+    return isinstance(shard.values, torch.Tensor) and shard.values.is_floating_point() and shard.values.numel() > 1

@@ -1,72 +1,96 @@
 """Make each stage of a planned check, with the references that it needs."""
 
 import functools
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from rankwise.parity.evidence import Evidence
+from rankwise.parity.evidence.evidence import Evidence
+from rankwise.parity.factory import ModelFactory, PlainOptions
+from rankwise.parity.judging import DistributedJudge
 from rankwise.parity.plan import Plan
-from rankwise.parity.programs.calls import JoinedCalls, joined_calls
-from rankwise.parity.programs.reference import Reference, References
-from rankwise.parity.programs.twin import Twin
-from rankwise.parity.referee import Referee
-from rankwise.parity.setup import Setup, Version
+from rankwise.parity.runs.calls import JoinedCalls, joined_calls
+from rankwise.parity.runs.reference import Reference, References
+from rankwise.parity.runs.twin import Twin
 from rankwise.parity.stage import CompiledStage, ParallelStage, ReferenceStage
 from rankwise.records.recipe import Recipe
 
 
-class Stages:
-    """Stages share their references, so the plain model runs each turn once. With steps, each needs its own."""
+@dataclass(frozen=True)
+class CompiledRecipe:
+    """One run of the compiled stage."""
 
-    def __init__(self, setup: Setup, plan: Plan, referee: Referee, planned: References) -> None:
-        self.setup, self.plan, self.referee = setup, plan, referee
-        self.is_joined = setup.recipe.reference == "joined" and setup.world.layout.data_ranks > 1
-        self._joined_calls = joined_calls(setup.calls.calls, setup.world) if self.is_joined else []
-        # By whether they draw random numbers, and whether they are joined.
-        self._made = {(True, False): planned}
-        in_eager = functools.partial(setup.parallel, plan.recipe, None, compiles=False)
-        self.twin = Twin(in_eager, setup.turns, setup.builder.shelf)
+    recipe: Recipe
+    # Whether it must show that every block was compiled.
+    needs_evidence: bool = True
+
+
+class _ReferenceKind(NamedTuple):
+    randomness: bool
+    is_joined: bool
+
+
+class Stages:
+    """Makes the stages. They share their references, except with optimizer steps, which change the weights."""
+
+    def __init__(self, factory: ModelFactory, plan: Plan, judge: DistributedJudge, planned: References) -> None:
+        """`planned` are the references that the planner has run."""
+        self.factory = factory
+        self.setup = setup = factory.setup
+        self.plan = plan
+        self.judge = judge
+        self._is_joined = setup.recipe.reference == "joined" and setup.world.layout.data_ranks > 1
+        self._joined_calls = joined_calls(setup.calls.calls, setup.world) if self._is_joined else []
+        self._made = {_ReferenceKind(randomness=True, is_joined=False): planned}
+        make_in_eager = functools.partial(factory.parallel, plan.recipe, None, compiles=False)
+        self._twin = Twin(make_in_eager, setup.iterations, setup.builder.spill)
 
     def reference(self) -> ReferenceStage:
-        (references,) = self._references(draws=True, joined=False)
-        again = Reference(self.setup.scratch, self.setup.plain(Version()))
-        return ReferenceStage(self.setup, self.plan, self.referee, again, references)
+        (references,) = self._references(randomness=True, joined=False)
+        return ReferenceStage(self.setup, self.plan, self.judge, self.factory.reference(PlainOptions()), references)
 
     def parallel(self, evidence: Evidence) -> ParallelStage:
-        draws = not self.plan.recipe_changes_draws
-        references = self._references(draws, self.is_joined)
-        run = self.setup.parallel(self.plan.recipe, evidence, compiles=False, draws=draws)
-        return ParallelStage(self.setup, self.plan, self.referee, run, references, self.twin)
+        randomness = not self.plan.recipe_changes_draws
+        references = self._references(randomness, self._is_joined)
+        run = self.factory.parallel(self.plan.recipe, evidence, compiles=False, randomness=randomness)
+        return ParallelStage(self.setup, self.plan, self.judge, run, references, self._twin)
 
-    def compiled_recipes(self) -> list[tuple[Recipe, bool]]:
-        """After the parallel stage: each way to compile, and whether it must prove that every block was compiled."""
-        recipe, setup = self.plan.recipe, self.setup
-        if setup.recipe.backend is None:
+    def compiled_recipes(self) -> list[CompiledRecipe]:
+        """The runs of the compiled stage. They are known once the parallel stage has run."""
+        recipe = self.plan.recipe
+        if self.setup.recipe.backend is None:
             return []
-        if setup.done.compiles or not any(setup.world.everyone(setup.bypassed.compiled)):
-            return [(recipe, True)]
+        if self.plan.done_by_case.compiles or not any(self.setup.world.all_gather(self.factory.bypassed.compiled)):
+            return [CompiledRecipe(recipe)]
         # The model calls compiled functions. Inside the recipe's regions, its backend would replace theirs.
-        return [(replace(recipe, backend=None), False), (recipe, True)]
+        return [CompiledRecipe(replace(recipe, backend=None), needs_evidence=False), CompiledRecipe(recipe)]
 
     def compiled(self, recipe: Recipe, evidence: Evidence) -> CompiledStage:
-        references = self._references(draws=True, joined=self.is_joined and not self.plan.recipe_changes_draws)
-        self.twin.start_over()
-        run = self.setup.parallel(recipe, evidence, compiles=True)
-        return CompiledStage(self.setup, self.plan, self.referee, run, references, self.twin)
+        references = self._references(randomness=True, joined=self._is_joined and not self.plan.recipe_changes_draws)
+        self._twin.drop_model()
+        run = self.factory.parallel(recipe, evidence, compiles=True)
+        return CompiledStage(self.setup, self.plan, self.judge, run, references, self._twin)
 
-    def _references(self, draws: bool, joined: bool) -> list[References]:
-        for key in [key for key in self._made if self.setup.recipe.steps or (not key[0] and draws)]:
-            for reference in self._made.pop(key).both:
-                reference.forget()
-        versions = Version(draws), self.plan.exact(draws)
-        if (draws, False) not in self._made:
-            own = (Reference(self.setup.scratch, self.setup.plain(version)) for version in versions)
-            self._made[draws, False] = References(*own)
-        if joined and (draws, True) not in self._made:
-            self._made[draws, True] = References(*(self._joined(v, self._made[draws, False].working) for v in versions))
-        return [self._made[draws, False], *([self._made[draws, True]] if joined else [])]
+    def _references(self, randomness: bool, joined: bool) -> list[References]:
+        """The references for each rank's own batch, and if asked for, those for the joined batches."""
+        for kind in list(self._made):
+            is_done_with = randomness and not kind.randomness
+            if is_done_with or self.setup.recipe.steps:
+                self._made.pop(kind).forget()
+        working, exact = PlainOptions(randomness), self.plan.exact_options(randomness)
+        by_rank = _ReferenceKind(randomness, is_joined=False)
+        if by_rank not in self._made:
+            self._made[by_rank] = References(self.factory.reference(working), self.factory.reference(exact))
+        if not joined:
+            return [self._made[by_rank]]
+        in_one = _ReferenceKind(randomness, is_joined=True)
+        if in_one not in self._made:
+            own = self._made[by_rank].working
+            self._made[in_one] = References(self._joined(working, own), self._joined(exact, own))
+        return [self._made[by_rank], self._made[in_one]]
 
-    def _joined(self, version: Version, by_rank: Reference) -> Reference:
-        """The judge runs it, alone in its process group."""
-        calls = JoinedCalls(self._joined_calls, 0, True, lambda turn, key: by_rank.table(turn).shapes(key))
-        plain = self.setup.plain(version, calls, self.setup.world.solo_group())
-        return Reference(self.setup.scratch, plain if self.setup.world.is_judge else None, is_joined=True)
+    def _joined(self, options: PlainOptions, by_rank: Reference) -> Reference:
+        """A reference on the joined batches. Rank 0 runs it, alone in its process group."""
+        world = self.setup.world
+        calls = JoinedCalls(self._joined_calls, 0, True, lambda iteration, key: by_rank.table(iteration).shapes(key))
+        plain = self.factory.plain_on_leaders(options, calls, world.solo_group())
+        return Reference(self.setup.scratch, plain if world.is_rank_0 else None, is_joined=True)

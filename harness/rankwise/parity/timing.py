@@ -11,12 +11,13 @@ import torch
 from rankwise.internals.distributed import full_tensor
 from rankwise.internals.trees import tensors
 from rankwise.parity.case import Call, Case, split_call
-from rankwise.parity.defaults import settle
+from rankwise.parity.defaults import validate_recipe
 from rankwise.parity.errors import model_code
+from rankwise.parity.factory import ModelFactory, PlainOptions
 from rankwise.parity.layout import Layout
-from rankwise.parity.programs.model import ModelRun
-from rankwise.parity.scratch import Scratch
-from rankwise.parity.setup import Setup, Version
+from rankwise.parity.runs.model import ModelRun
+from rankwise.parity.setup import set_up
+from rankwise.parity.storage.scratch import Scratch
 from rankwise.parity.world import World
 from rankwise.records.recipe import Recipe
 
@@ -25,6 +26,8 @@ _WARM_UP_PASSES = 2
 
 @dataclass(frozen=True)
 class Speed:
+    """The timings of one version of the model."""
+
     # The first pass over the calls, less a warm one.
     start_up_seconds: float
     step_seconds: float
@@ -33,50 +36,50 @@ class Speed:
 
 
 def measure_speed(
-    case: Case, recipe: Recipe, device: torch.device, compiles: bool, repeat: int, steps: int, checkpoints_itself: bool
+    case: Case, recipe: Recipe, device: torch.device, compiles: bool, repeat: int, steps: int, case_recomputes: bool
 ) -> Speed:
-    recipe = settle(case, recipe)
-    setup = Setup(case, recipe, Scratch(World(Layout.of(recipe), device)), needs_references=False)
-    turns = setup.turns[: len(setup.calls.calls)]
-    done = replace(setup.done, checkpoints=checkpoints_itself)
-    subject: ModelRun
-    if (
-        recipe.device and not compiles
-    ):  # A lazy device has no eager mode, so the plain model on the CPU is the one to beat.
-        subject = setup.plain_from(setup.builder.build(), Version())
+    """Time `repeat` runs of `steps` steps each. A collective."""
+    validate_recipe(case, recipe)
+    setup = set_up(case, recipe, Scratch(World(Layout.of(recipe), device)), needs_references=False)
+    iterations = setup.iterations[: len(setup.calls.calls)]
+    run: ModelRun
+    if recipe.device and not compiles:
+        # A lazy device has no eager mode, so the plain model on the CPU is the one to beat.
+        run = ModelFactory(setup).plain_on_all_ranks(PlainOptions())
     else:
-        subject = setup.parallel(done.remainder(recipe), None, compiles)
+        done = replace(setup.facts.done_by_case, recomputes=case_recomputes)
+        run = ModelFactory(setup).parallel(done.remainder(recipe), None, compiles)
 
     def seconds_per_step(count: int) -> float:
-        """On the slowest rank, over the case's calls in turn."""
-        calls = [subject.prepare(turn)[1] for turn in turns]
-        subject.device.synchronize()
-        setup.world.everyone(None)
+        """The mean time of so many steps on the slowest rank. They take the case's calls in turn."""
+        calls = [run.prepare(iteration).as_passed for iteration in iterations]
+        run.device.synchronize()
+        setup.world.barrier()
         start = time.perf_counter()
         with model_code():
             for index in range(count):
-                _step(subject, calls[index % len(calls)], not recipe.eval)
-        subject.device.synchronize()
-        return max(setup.world.everyone(time.perf_counter() - start)) / count
+                _step(run, calls[index % len(calls)], not recipe.eval)
+        run.device.synchronize()
+        return max(setup.world.all_gather(time.perf_counter() - start)) / count
 
-    first, *_, warm = (seconds_per_step(len(turns)) for _ in range(1 + _WARM_UP_PASSES))
+    first, *_, warm = (seconds_per_step(len(iterations)) for _ in range(1 + _WARM_UP_PASSES))
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     runs = [seconds_per_step(steps) for _ in range(repeat)]
-    peak = max(setup.world.everyone(_peak_memory(device)))
-    return Speed(max(first - warm, 0) * len(turns), statistics.median(runs), max(runs) - min(runs), peak)
+    peak = max(setup.world.all_gather(_peak_memory(device)))
+    return Speed(max(first - warm, 0) * len(iterations), statistics.median(runs), max(runs) - min(runs), peak)
 
 
-def _step(subject: ModelRun, call: Call, training: bool) -> None:
+def _step(run: ModelRun, call: Call, training: bool) -> None:
     args, kwargs = split_call(call)
-    subject.model.zero_grad()
-    with subject.surroundings(training):
-        output = subject.model(*args, **kwargs)
-        terms = [subject.loss(output)] if subject.loss else [tensor for _, tensor in tensors(output)]
+    run.model.zero_grad()
+    with run.in_contexts(training):
+        output = run.model(*args, **kwargs)
+        terms = [run.loss(output)] if run.loss else [tensor for _, tensor in tensors(output)]
         if sums := [full_tensor(term.sum()).real for term in terms if term.requires_grad]:
-            with subject.device.without_autocast():
+            with run.device.without_autocast():
                 sum(sums[1:], sums[0]).backward()
-    subject.device.finish_step()
+    run.device.finish_step()
 
 
 def _peak_memory(device: torch.device) -> int:

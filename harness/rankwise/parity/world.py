@@ -1,4 +1,4 @@
-"""The ranks of a check: their mesh, and a side channel over which they exchange small values."""
+"""The ranks of a check: their mesh, and the collectives with which the check itself exchanges small values."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,27 +14,32 @@ U = TypeVar("U")
 
 
 def device_mesh(layout: Layout, device_type: str) -> DeviceMesh:
-    table = torch.arange(layout.shape.world_size).view(*layout.axes.values())
-    return DeviceMesh(device_type, table, mesh_dim_names=tuple(layout.axes))
+    ranks = torch.arange(layout.shape.world_size).view(*layout.axes.values())
+    return DeviceMesh(device_type, ranks, mesh_dim_names=tuple(layout.axes))
 
 
 class World:
-    """Every method is a collective. Rank 0 is the judge: it adds up what the ranks have measured."""
+    """This rank's view of all ranks. Making it is a collective, and so is every method."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.is_judge = self.rank == 0
-        self.data_rank, self.leads = layout.data_rank(self.rank), layout.leads(self.rank)
+        self.layout = layout
+        self.device = device
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.is_rank_0 = self.rank == 0
+        self.data_rank = layout.data_rank(self.rank)
+        self.is_leader = layout.is_leader(self.rank)
         self.mesh = device_mesh(layout, device.type)
-        self.data_mesh, self.tensor_mesh = self.mesh[layout.data_axes], self.mesh[TENSOR]
+        self.data_mesh = self.mesh[layout.data_axes]
+        self.tensor_mesh = self.mesh[TENSOR]
+        # It has one rank for each batch.
         self.data_group: Any = dist.group.WORLD
         if layout.tensor_ranks > 1 and self.data_mesh.ndim > 1:
             self.data_group, _ = dist.new_subgroups_by_enumeration(layout.data_groups())
         elif layout.tensor_ranks > 1:
             self.data_group = self.data_mesh.get_group()
-        # A group of its own, so that a model's stray collective never pairs with one of the checker's.
-        self.side = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
+        # A group of its own, so that a model's stray collective never pairs with one of the check's.
+        self._group = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
         self._solo_group: Any = None
 
     def solo_group(self) -> Any:
@@ -43,31 +48,33 @@ class World:
             self._solo_group, _ = dist.new_subgroups(group_size=1)
         return self._solo_group
 
-    def everyone(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
-        if self.side:
-            dist.all_gather_object(values, value, group=self.side)
+        if self._group:
+            dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def meet(self) -> None:
-        if self.side:
-            dist.barrier(self.side)
+    def barrier(self) -> None:
+        if self._group:
+            dist.barrier(self._group)
 
-    def from_rank(self, rank: int, value: T) -> T:
-        box = [value]
-        if self.side:
-            dist.broadcast_object_list(box, src=rank, group=self.side)
-        return box[0]
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value."""
+        values = [value]
+        if self._group:
+            dist.broadcast_object_list(values, src=0, group=self._group)
+        return values[0]
 
-    def to_judge(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size if self.is_judge else []
-        if self.side:
-            dist.gather_object(value, values or None, dst=0, group=self.side)
+    def gather(self, value: T) -> list[T]:
+        """All ranks' values on rank 0, and an empty list on the others."""
+        values: list[Any] = [value] * self.size if self.is_rank_0 else []
+        if self._group:
+            dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
-    def decided(self, value: T, decide: Callable[[list[T]], U]) -> U:
-        """What the judge makes of every rank's value."""
-        values = self.to_judge(value)
-        decision: Any = decide(values) if self.is_judge else None
-        answer: U = self.from_rank(0, decision)
-        return answer
+    def all_reduce(self, value: T, reduce: Callable[[list[T]], U]) -> U:
+        """What `reduce` makes of all ranks' values. It runs on rank 0 alone."""
+        values = self.gather(value)
+        reduced: Any = reduce(values) if self.is_rank_0 else None
+        result: U = self.broadcast(reduced)
+        return result

@@ -84,16 +84,14 @@ class Timing:
             "speedup": eager.step_seconds / compiled.step_seconds,
         }
 
-    def _side(
-        self, checkpoints_itself: bool, compiles: bool, case: "Case", recipe: Recipe, context: RankContext
-    ) -> Any:
+    def _side(self, case_recomputes: bool, compiles: bool, case: "Case", recipe: Recipe, context: RankContext) -> Any:
         from rankwise.parity.timing import measure_speed
 
         context.send(Progress("compiled" if compiles else "parallel", "while timing"))
         # The check has just built these very kernels, which would leave them out of the compile time.
         os.environ.update(compile_caches_in(context.shared_folder))
         return measure_speed(
-            case, recipe, context.device, compiles, self.repeat, self.iterations_per_run, checkpoints_itself
+            case, recipe, context.device, compiles, self.repeat, self.iterations_per_run, case_recomputes
         )
 
 

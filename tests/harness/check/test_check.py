@@ -155,7 +155,9 @@ def test_the_default_mesh_has_tp_only_if_the_case_uses_it(name, mesh):
         assert str(runner.resolve_recipe(CaseSource(str(CASES / f"{name}.py")), Recipe()).mesh) == mesh
 
 
-@pytest.mark.parametrize("victim", ["judge.compare.measure", "parity.evidence.leaves", "capture.live.shards_of"])
+@pytest.mark.parametrize(
+    "victim", ["judge.compare.measure", "parity.evidence.compilation.leaves", "capture.live.shards_of"]
+)
 def test_a_bug_in_rankwise_is_not_the_models(tmp_path, monkeypatch, capsys, victim):
     module, _, name = victim.rpartition(".")
     sabotage = f"import rankwise.{module} as part\npart.{name} = None\n"

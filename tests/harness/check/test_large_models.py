@@ -12,10 +12,10 @@ import torch.distributed as dist
 from commands import RANKWISE, assert_refused, rankwise
 from rankwise import UsageError
 from rankwise.models import llama, mlp
-from rankwise.parity import scratch
-from rankwise.parity.budget import Budget, Room
-from rankwise.parity.programs import builder
-from rankwise.parity.programs.size import Size
+from rankwise.parity.budget import Budget, Resources
+from rankwise.parity.runs import builder
+from rankwise.parity.runs.size import ModelSize
+from rankwise.parity.storage import scratch, spill
 from rankwise.records.recipe import Recipe
 from small_models import model, one_call, scale_gradient, verdict_of
 
@@ -42,7 +42,7 @@ inputs = lambda: [torch.randn(2, {width})]
 @pytest.fixture
 def as_if_large(monkeypatch):
     monkeypatch.setattr(builder, "LARGE", 10)
-    monkeypatch.setattr(scratch, "_SHELVED_BYTES", 1)
+    monkeypatch.setattr(spill, "_MIN_BYTES", 1)
 
 
 @pytest.mark.ranks(dp=2, tp=2)
@@ -87,11 +87,12 @@ def test_a_model_that_cannot_fit_is_refused_without_being_built(tmp_path):
 
 
 def test_the_refusal_names_what_would_fit():
-    size, budget = Size(10**9, 10, 10**8, 0), Budget(Recipe.of(mesh="dp=2"), 3, 2, False)
-    fits_two_calls = Room(10**12, budget.need(size, 2).disk)
+    size, budget = ModelSize(10**9, 10, 10**8, 0), Budget(Recipe.of(mesh="dp=2"), 3, 2, False)
+    fits_two_calls = Resources(10**12, budget.need(size, 2).disk)
     with pytest.raises(UsageError, match=r"--calls 1,2, or 7 of its 10 blocks"):
-        budget.check(size, fits_two_calls)
-    assert budget.check(size.with_blocks(7), fits_two_calls).startswith("700M parameters need about")
+        budget.refuse_if_too_small(size, fits_two_calls)
+    budget.refuse_if_too_small(size.with_blocks(7), fits_two_calls)
+    assert budget.describe(size.with_blocks(7)).startswith("700M parameters need about")
 
 
 @pytest.mark.parametrize("end", ["crash", "killed"])

@@ -1,6 +1,6 @@
 import pytest
 
-from rankwise.parity.shapes import ShapeHistory, Signature
+from rankwise.parity.evidence.shapes import CallShapes, ShapeHistory
 
 
 @pytest.mark.parametrize(
@@ -15,4 +15,6 @@ from rankwise.parity.shapes import ShapeHistory, Signature
 )
 def test_which_calls_must_reuse_a_graph(all_dynamic, calls, reuse):
     history = ShapeHistory(all_dynamic)
-    assert [history.must_reuse(Signature((), sizes), not due) for sizes, due in zip(calls, reuse, strict=True)] == reuse
+    assert [
+        history.must_reuse(CallShapes((), sizes), not due) for sizes, due in zip(calls, reuse, strict=True)
+    ] == reuse

@@ -1,4 +1,4 @@
-"""Find a model's repeated blocks: the units that are checkpointed, compiled and sharded."""
+"""Find a model's repeated blocks: the units that are recomputed, compiled and sharded."""
 
 from collections.abc import Callable, Iterator
 
@@ -19,13 +19,14 @@ def blocks(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module,
 
 
 def _is_dict_of_blocks(module: nn.Module) -> bool:
-    """A dict of unlike parts, such as nanoGPT's `transformer`, only gives them names."""
+    """Whether it is a dict of modules of one class. A mixed one, such as nanoGPT's `transformer`, only gives names."""
     if not isinstance(module, nn.ModuleDict):
         return False
     return len({class_as_built(child) for child in module.children()}) == 1
 
 
 def replace_blocks(model: nn.Module, wrap: Callable[[str, nn.Module], nn.Module]) -> None:
+    """Replace each block with its wrapper. A block that appears twice is wrapped once."""
     wrapped: dict[nn.Module, nn.Module] = {}
     for path, owner, name in list(blocks(model)):
         block = owner.get_submodule(name)

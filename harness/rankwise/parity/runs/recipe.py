@@ -1,4 +1,4 @@
-"""Apply a recipe to a model: tensor parallelism, checkpointing, compile, data parallelism, in that order."""
+"""Apply a recipe to a model: tensor parallelism, recomputation, compile, data parallelism, in that order."""
 
 import contextlib
 import copy
@@ -21,15 +21,16 @@ from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, checkpoint_wrapper, plain_name
 from rankwise.internals.dynamo import compiled_modules, make_traceable
 from rankwise.parity.case import Case
-from rankwise.parity.evidence import Evidence
+from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.layout import TENSOR
-from rankwise.parity.programs.blocks import blocks, replace_blocks
-from rankwise.parity.scratch import Shelf
+from rankwise.parity.runs.blocks import blocks, replace_blocks
+from rankwise.parity.storage.spill import TensorSpill
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
 _aten = torch.ops.aten
+# Selective recomputation keeps the results of these.
 _WORTH_SAVING = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default)
 
 
@@ -39,24 +40,26 @@ class DoneByCase:
 
     data_parallel: str | None = None
     fsdp_units: Mapping[str, MixedPrecision] = field(default_factory=dict)
-    checkpoints: bool = False
+    recomputes: bool = False
     compiles: bool = False
     # Its DDP gives every rank the first one's buffers before each forward.
     broadcasts_buffers: bool = False
 
     @classmethod
     def of(cls, model: nn.Module) -> "DoneByCase":
+        ddp = distributed.outer_ddp(model)
         return cls(
             data_parallel=distributed.data_parallelism_in(model),
             fsdp_units=distributed.fsdp_units(model),
-            checkpoints=distributed.is_checkpointed(model),
+            recomputes=distributed.is_checkpointed(model),
             compiles=any(True for _ in compiled_modules(model)),
-            broadcasts_buffers=(ddp := distributed.outer_ddp(model)) is not None and ddp.will_sync_module_buffers(),
+            broadcasts_buffers=ddp is not None and ddp.will_sync_module_buffers(),
         )
 
     @property
     def words(self) -> tuple[str, ...]:
-        done = {"sharded": self.data_parallel, "checkpointed": self.checkpoints, "compiled": self.compiles}
+        """The verdict's words for it."""
+        done = {"sharded": self.data_parallel, "checkpointed": self.recomputes, "compiled": self.compiles}
         return tuple(word for word, is_done in done.items() if is_done)
 
     def remainder(self, recipe: Recipe) -> Recipe:
@@ -64,7 +67,7 @@ class DoneByCase:
         changes: dict[str, Any] = {}
         if self.data_parallel:
             changes["data_parallel"] = "none"
-        if self.checkpoints:
+        if self.recomputes:
             changes["ac"] = "none"
         if self.compiles:
             changes["backend"] = None
@@ -74,16 +77,16 @@ class DoneByCase:
         return replace(recipe, **changes)
 
 
-def apply_case(model: nn.Module, case: Case, mesh: DeviceMesh, shelf: Shelf) -> nn.Module:
-    """The case's own part: its plan, and its `parallelize`."""
+def apply_case(model: nn.Module, case: Case, mesh: DeviceMesh, spill: TensorSpill) -> nn.Module:
+    """Apply the case's own part: its TP plan, and its `parallelize`."""
 
-    def shelve(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    def spill_shard(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is not None:  # Or every dp rank would hold its tp shard of the whole model until FSDP comes.
-            distributed.replace_local(parameter, shelf.keep)
+            distributed.replace_local(parameter, spill.share)
 
     # Inputs that are DTensors need parameters that are, even when there is one tp rank.
     if case.tp_plan and (mesh[TENSOR].size() > 1 or case.shard_inputs):
-        with register_module_parameter_registration_hook(shelve) if shelf.folder else contextlib.nullcontext():
+        with register_module_parameter_registration_hook(spill_shard) if spill.folder else contextlib.nullcontext():
             parallelize_module(model, mesh[TENSOR], copy.deepcopy(dict(case.tp_plan)))
     if case.parallelize:
         model = case.parallelize(model, mesh)
@@ -95,13 +98,14 @@ def apply_case(model: nn.Module, case: Case, mesh: DeviceMesh, shelf: Shelf) -> 
 def apply_recipe(
     model: nn.Module, recipe: Recipe, world: World, evidence: Evidence | None, compiles: bool
 ) -> nn.Module:
-    """With no `evidence`, it adds no observer."""
+    """Apply the rest of the recipe. With no `evidence`, it adds no observer."""
     has_blocks = any(blocks(model))
     scope = recipe.compile_scope if has_blocks or recipe.compile_scope == "inner" else "block"
     traced_by_case: set[nn.Module] = set()
-    for name, unit in list(compiled_modules(model)):
-        if compiles and evidence:
-            evidence.see_compiled(plain_name(name) or "the model", unit)
+    compilation = evidence.compilation if evidence else None
+    if compilation:
+        for name, unit in list(compiled_modules(model)):
+            compilation.watch_compiled(plain_name(name) or "the model", unit)
             traced_by_case.update(unit.modules())
     compiles = compiles and recipe.backend is not None
 
@@ -110,19 +114,19 @@ def apply_recipe(
             return module
         dynamic = {"auto": None, "on": True, "off": False}[recipe.dynamic]
         unit = cast(nn.Module, torch.compile(module, backend=recipe.backend or "", dynamic=dynamic))
-        if evidence:
-            evidence.see_compiled(name, unit)
+        if compilation:
+            compilation.watch_compiled(name, unit)
         return unit
 
     def prepared(name: str, block: nn.Module) -> nn.Module:
         traced = block in traced_by_case or (compiles and scope != "inner")
         if evidence:
-            evidence.see_block(name, block, inside_unit=compiles and scope == "model")
+            evidence.watch_block(name, block, in_compiled_model=compiles and scope == "model")
         if scope == "inner":
             block = compiled(name, block)
         if evidence and recipe.ac != "none":
-            evidence.see_checkpoint(block, traced)
-        block = _checkpointed(block, recipe.ac)
+            evidence.recomputation.watch(block, traced)
+        block = _with_recomputation(block, recipe.ac)
         if scope == "model" and compiles:
             make_traceable(block)
         return compiled(name, block) if scope == "block" else block
@@ -143,7 +147,7 @@ def _save_matmuls(context: Any, operator: Any, *args: Any, **kwargs: Any) -> Che
     return CheckpointPolicy.MUST_SAVE if operator in _WORTH_SAVING else CheckpointPolicy.PREFER_RECOMPUTE
 
 
-def _checkpointed(block: nn.Module, ac: str) -> nn.Module:
+def _with_recomputation(block: nn.Module, ac: str) -> nn.Module:
     if ac == "none":
         return block
     if ac == "full":

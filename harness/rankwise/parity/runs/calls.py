@@ -16,7 +16,7 @@ from rankwise.judge.checksum import checksum
 from rankwise.judge.nudge import nudged
 from rankwise.judge.shard import Key, Value
 from rankwise.parity.case import Call, Case
-from rankwise.parity.turns import Turn
+from rankwise.parity.iterations import Iteration
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 
@@ -25,34 +25,41 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Calls:
+    """One rank's calls, and how it makes a scalar of their outputs."""
+
     calls: list[Call]
     data_rank: int
-    # If a batch is held against joined batches, all ranks' outputs are differentiated along the same direction.
+    # If the reference joins the batches, all ranks' outputs are differentiated along the same direction.
     shares_direction: bool
     # By call: what this rank multiplies its objective by before backward. Empty means 1 for all.
     loss_weights: tuple[float, ...] = field(default=(), kw_only=True)
 
-    def weighted(self, objective: torch.Tensor, turn: Turn) -> torch.Tensor:
-        weight = self.loss_weights[turn.call] if self.loss_weights else 1
+    def weighted(self, objective: torch.Tensor, iteration: Iteration) -> torch.Tensor:
+        weight = self.loss_weights[iteration.call] if self.loss_weights else 1
         return objective if weight == 1 else objective * weight
 
-    def at(self, turn: Turn) -> Call:
-        call = self.calls[turn.call]
-        return copy_with(call, lambda tensor: nudged(tensor, turn.round, turn.low_precision)) if turn.round else call
+    def at(self, iteration: Iteration) -> Call:
+        """The iteration's call, nudged in a round of confirmation."""
+        call = self.calls[iteration.call]
+        return (
+            copy_with(call, lambda tensor: nudged(tensor, iteration.round, iteration.low_precision))
+            if iteration.round
+            else call
+        )
 
-    def projection(self, outputs: Mapping[Key, Value], turn: Turn) -> torch.Tensor:
-        """The outputs along a random direction. A plain sum would hide faults, such as any behind a softmax."""
+    def projection(self, outputs: Mapping[Key, Value], iteration: Iteration) -> torch.Tensor:
+        """The outputs' dot product with a random direction. A plain sum would hide any fault behind a softmax."""
         terms = []
         for key, output in outputs.items():
             if isinstance(output, torch.Tensor) and output.requires_grad:
                 parts = [output.real, output.imag] if output.is_complex() else [output]
                 for number, part in enumerate(parts):
-                    direction = self._direction(key, number, tuple(part.shape), turn)
+                    direction = self._direction(key, number, tuple(part.shape), iteration)
                     terms.append((part * direction.to(part.dtype).to(part.device)).sum())
         return sum(terms[1:], terms[0]) if terms else torch.zeros(())
 
-    def _direction(self, key: Key, part: int, shape: Shape, turn: Turn) -> torch.Tensor:
-        seed = turn.cotangent_seed(0 if self.shares_direction else self.data_rank)
+    def _direction(self, key: Key, part: int, shape: Shape, iteration: Iteration) -> torch.Tensor:
+        seed = iteration.cotangent_seed(0 if self.shares_direction else self.data_rank)
         # Not torch's generator: these draws are not the model's.
         generator = numpy.random.default_rng([seed, zlib.crc32(key.name.encode()), part])
         # Sixty-fourths are exact in every dtype, so that all versions get the very same direction. None is zero.
@@ -62,26 +69,26 @@ class Calls:
 
 @dataclass(frozen=True)
 class JoinedCalls(Calls):
-    """All ranks' batches in one. Their outputs' direction is the mean of the ranks' own."""
+    """Calls that hold all ranks' batches in one. Their outputs' direction is the mean of the ranks' own."""
 
     # The shape of an output on each data rank.
-    shapes: Callable[[Turn, Key], list[Shape]]
+    shapes: Callable[[Iteration, Key], list[Shape]]
 
-    def _direction(self, key: Key, part: int, shape: Shape, turn: Turn) -> torch.Tensor:
-        shapes = self.shapes(turn, key)
-        directions = [Calls._direction(self, key, part, own, turn) for own in shapes]
+    def _direction(self, key: Key, part: int, shape: Shape, iteration: Iteration) -> torch.Tensor:
+        shapes = self.shapes(iteration, key)
+        directions = [Calls._direction(self, key, part, own, iteration) for own in shapes]
         if shapes and all(own == shape for own in shapes):
             return directions[0]
-        if not (
-            shapes and all(own and own[1:] == shape[1:] for own in shapes) and sum(s[0] for s in shapes) == shape[0]
-        ):
+        differ_only_in_rows = bool(shapes) and all(own and own[1:] == shape[1:] for own in shapes)
+        if not differ_only_in_rows or sum(own[0] for own in shapes) != shape[0]:
             raise UsageError(f"cannot join the batches: {key} has no batch in dimension 0; give the case a loss()")
         return torch.cat(directions).double() / len(shapes)
 
 
 def _packed(calls: list[Call]) -> bytes:
-    """Unlike a plain pickle, this keeps views of one storage together."""
-    torch.save(calls, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    """The calls as bytes. Unlike a plain pickle, this keeps views of one storage together."""
+    buffer = io.BytesIO()
+    torch.save(calls, buffer, pickle_module=cloudpickle)
     return buffer.getvalue()
 
 
@@ -91,25 +98,26 @@ def _unpacked(data: bytes) -> list[Call]:
 
 
 def own_calls(case: Case, world: World) -> list[Call]:
-    """A collective. The ranks of a tp group all take their first member's."""
+    """This rank's calls. The ranks of a tp group all take their leader's. A collective."""
     calls = [copy_with(call, torch.Tensor.cpu) for call in case.new_calls(world.data_rank)]
     if world.layout.tensor_ranks > 1:
-        box = [_packed(calls) if world.leads else b""]
-        dist.broadcast_object_list(box, world.layout.lead_of(world.rank), world.tensor_mesh.get_group())
-        calls = calls if world.leads else _unpacked(box[0])
-    if len(counts := set(world.everyone(len(calls)))) > 1:
+        box = [_packed(calls) if world.is_leader else b""]
+        dist.broadcast_object_list(box, world.layout.leader_of(world.rank), world.tensor_mesh.get_group())
+        calls = calls if world.is_leader else _unpacked(box[0])
+    if len(counts := set(world.all_gather(len(calls)))) > 1:
         raise UsageError(f"inputs() must give every dp rank the same number of calls, not {sorted(counts)}")
     return calls
 
 
 def loss_weights(calls: list[Call], world: World, is_joined: bool) -> tuple[float, ...]:
-    """A collective. Ranks with one batch have one gradient, which hides a missing reduction. Weights tell them apart.
+    """This rank's weight for each call's loss, or none if no call needs one. A collective.
 
-    Empty if no call needs them. Their mean is 1, so one process on the joined batches, if all are equal, needs none.
+    Ranks with the same batch have the same gradient, which would hide a missing reduction. Weights tell them apart.
+    Their mean is 1, so one process on the joined batches, if all are equal, needs none.
     """
     ranks = world.layout.data_ranks
-    digests = world.everyone([tuple(checksum(tensor.to_dense()) for _, tensor in tensors(call)) for call in calls])
-    batches = [len(set(of_call)) for of_call in zip(*digests, strict=True)]
+    checksums = world.all_gather([tuple(checksum(tensor.to_dense()) for _, tensor in tensors(call)) for call in calls])
+    batches = [len(set(of_call)) for of_call in zip(*checksums, strict=True)]
     repeats = [count < ranks and (count == 1 or not is_joined) for count in batches]
     if not any(repeats):
         return ()
@@ -117,32 +125,35 @@ def loss_weights(calls: list[Call], world: World, is_joined: bool) -> tuple[floa
 
 
 def loss_weight(data_rank: int, data_ranks: int) -> float:
-    """From 0.5 to 1.5, in steps that are exact in every dtype."""
+    """A rank's weight: from 0.5 to 1.5, in steps that are exact in every dtype."""
     return 1 + round(64 * (data_rank / (data_ranks - 1) - 0.5)) / 64
 
 
 def joined_calls(calls: list[Call], world: World) -> list[Call]:
-    """A collective. On the judge, every data rank's calls joined along dimension 0."""
-    batches = [_unpacked(data) for data in world.to_judge(_packed(calls) if world.leads else b"") if data]
-    joined, obstacle = [], None
+    """On rank 0, every data rank's calls joined along dimension 0. A collective."""
+    batches = [_unpacked(data) for data in world.gather(_packed(calls) if world.is_leader else b"") if data]
+    joined = []
+    reason = None
     for number, call in enumerate(zip(*batches, strict=True), 1):
         try:
             joined.append(_join([dict(each) if isinstance(each, Mapping) else each for each in call]))
         except ValueError as error:
-            obstacle = obstacle or f"cannot join the ranks' inputs of call {number} along dimension 0: {error}"
-    if obstacle := world.from_rank(0, obstacle):
-        raise UsageError(obstacle)
+            reason = reason or f"cannot join the ranks' inputs of call {number} along dimension 0: {error}"
+    if reason := world.broadcast(reason):
+        raise UsageError(reason)
     return joined
 
 
 def _join(calls: list[Call]) -> Call:
+    """One call from all ranks' calls. It raises ValueError if they do not fit together."""
     columns = zip(*([tensor for _, tensor in tensors(call)] for call in calls), strict=False)
     batch_sizes = {len(parts[0]) for parts in columns if parts[0].ndim and not _all_equal(list(parts))}
 
     def join(path: str, parts: list[Any]) -> Any:
-        first, name = parts[0], f"input{path}"
+        first = parts[0]
+        name = f"input{path}"
         is_batch = isinstance(first, torch.Tensor) and first.ndim > 0
-        # What all ranks have alike and has not the batch's size, such as a causal mask, is passed on once.
+        # A value that all ranks share and that is no batch, such as a causal mask, is passed on unchanged.
         if _all_equal(parts) and not (is_batch and (len(first) in batch_sizes or not batch_sizes)):
             return first
         if not is_batch:

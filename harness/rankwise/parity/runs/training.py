@@ -14,27 +14,27 @@ from rankwise.capture import live
 from rankwise.internals.distributed import plain_name, reshard, snapshot
 from rankwise.judge.shard import Key, Place, Shard, Value
 from rankwise.parity.errors import model_code
-from rankwise.parity.programs.model import ModelRun
-from rankwise.parity.scratch import Scratch, writing
+from rankwise.parity.runs.model import ModelRun
+from rankwise.parity.storage.scratch import Scratch, writing
 from rankwise.records.errors import UsageError
 from rankwise.records.findings import TensorKind
 
 _SENT_AT_ONCE = 1 << 26
 
 
-def _adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
+def adamw(parameters: Iterable[torch.Tensor]) -> torch.optim.AdamW:
     # `foreach` fails on a mix of plain tensors and DTensors.
     return torch.optim.AdamW(parameters, lr=1e-3, foreach=False)
 
 
-def optimizer_for(model: nn.Module) -> torch.optim.AdamW:
+def trainable_parameters(model: nn.Module) -> list[nn.Parameter]:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise UsageError("steps needs a parameter that requires a gradient")
-    return _adamw(trainable)
+    return trainable
 
 
-class PlainSteps:
+class PlainOptimizer:
     """The same optimizer, on plain copies of some shards of the weights."""
 
     def __init__(self, weights: Sequence[Shard]) -> None:
@@ -43,9 +43,10 @@ class PlainSteps:
             for shard in weights
             if isinstance(shard.values, torch.Tensor)
         }
-        self._optimizers = {place: _adamw([shard.values]) for place, shard in self.shards.items()}  # type: ignore[list-item]
+        self._optimizers = {place: adamw([shard.values]) for place, shard in self.shards.items()}  # type: ignore[list-item]
 
     def step(self, gradients: Iterable[Shard]) -> dict[Place, Shard]:
+        """Step each weight that has one of the gradients, and give all weights."""
         for gradient in gradients:
             optimizer = self._optimizers.get((Key(TensorKind.WEIGHT, gradient.key.name), gradient.box))
             if optimizer and gradient.key.kind == TensorKind.GRAD and isinstance(gradient.values, torch.Tensor):
@@ -55,8 +56,8 @@ class PlainSteps:
                 weight.grad = None
         return self.shards
 
-    def follow(self, weights: Sequence[Shard]) -> None:
-        """So that rounding does not add up over the steps."""
+    def load_weights(self, weights: Sequence[Shard]) -> None:
+        """Take the model's own weights, so that rounding does not add up over the steps."""
         for shard in weights:
             own = self.shards.get(shard.place)
             if own and isinstance(own.values, torch.Tensor) and isinstance(shard.values, torch.Tensor):
@@ -70,25 +71,33 @@ def current_weights(run: ModelRun) -> list[Shard]:
 
 
 def save(run: ModelRun, scratch: Scratch) -> Path:
-    """A collective. The judge gets all files, even if the nodes have no disk in common."""
-    folder, world = scratch.new_folder(), scratch.world
+    """Save a checkpoint, and give its folder. Rank 0 gets all files, even with no disk in common. A collective."""
+    folder = scratch.new_folder()
     with model_code():
         # Under FSDP1 the names keep the compile wrapper's part, which the recipe put there, not the user.
         state = {plain_name(name): value for name, value in get_model_state_dict(run.model).items()}
         dcp.save(run.device.portable(state), checkpoint_id=folder)
-    elsewhere = scratch.is_keeper and not world.is_judge
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()} if elsewhere else {}
-    for rank, files in enumerate(world.everyone(sizes)):
-        for name, start in ((name, start) for name, size in files.items() for start in range(0, size, _SENT_AT_ONCE)):
-            part = b""
-            if rank == world.rank:
-                with (folder / name).open("rb") as file:
-                    file.seek(start)
-                    part = file.read(_SENT_AT_ONCE)
-            if parts := world.to_judge(part):
-                with writing(), (folder / name).open("ab") as target:
-                    target.write(parts[rank])
+    _send_files_to_rank_0(folder, scratch)
     return folder
+
+
+def _send_files_to_rank_0(folder: Path, scratch: Scratch) -> None:
+    world = scratch.world
+    sends = scratch.owns_folder and not world.is_rank_0
+    own_sizes = {file.name: file.stat().st_size for file in folder.iterdir()} if sends else {}
+    for sender, sizes in enumerate(world.all_gather(own_sizes)):
+        for name, size in sizes.items():
+            for start in range(0, size, _SENT_AT_ONCE):
+                parts = world.gather(_read_part(folder / name, start) if sender == world.rank else b"")
+                if world.is_rank_0:
+                    with writing(), (folder / name).open("ab") as target:
+                        target.write(parts[sender])
+
+
+def _read_part(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.read(_SENT_AT_ONCE)
 
 
 def load(model: nn.Module, folder: Path) -> Mapping[str, Value]:

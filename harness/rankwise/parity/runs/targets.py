@@ -1,7 +1,7 @@
 """Which device a recipe runs on."""
 
-from rankwise.parity.programs.devices import Device
-from rankwise.parity.programs.xla import Xla
+from rankwise.parity.runs.devices import Device
+from rankwise.parity.runs.xla import Xla
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 

@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from rankwise.judge.checksum import raw_bytes
-from rankwise.judge.shard import Key, Misshapen, Place, Shard, Value
-from rankwise.parity.scratch import Scratch, mapped, writing
+from rankwise.judge.shard import Key, Misshapen, Shard, Value
+from rankwise.parity.storage.scratch import Scratch, mapped, writing
 
+# How many elements are added to a file at a time, and how many are sent between disks at a time.
 _CHUNK = 1 << 19
 _SENT_AT_ONCE = 1 << 24
 # A key, and for one that is not shared, the data rank whose value it is.
@@ -31,20 +32,21 @@ class _Stored:
         return torch.Size(self.shape).numel() * self.dtype.itemsize
 
 
-class Table(Mapping[Key, Value]):
-    """After `complete`, it maps each key to its value for this rank's data, on every disk."""
+class TensorTable(Mapping[Key, Value]):
+    """Whole tensors in files. After `complete`, it maps each key to its value for this rank's batch, on every disk."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self.scratch, self.world = scratch, scratch.world
+        self.scratch = scratch
+        self.world = scratch.world
         self.folder = scratch.new_folder()
         self._index: dict[_Slot, _Stored | Misshapen | str | None] = {}
 
     @classmethod
-    def of_shards(cls, scratch: Scratch, shards: Sequence[Shard]) -> "Table":
-        """A collective. Of replicas, it takes the first rank's."""
-        table, world = cls(scratch), scratch.world
-        boxes = world.everyone([shard.place for shard in shards])
-        taken: set[Place] = {box for theirs in boxes[: world.rank] for box in theirs}
+    def of_shards(cls, scratch: Scratch, shards: Sequence[Shard]) -> "TensorTable":
+        """The table that joins all ranks' shards. Of replicas, the first rank's counts. A collective."""
+        table = cls(scratch)
+        places = scratch.world.all_gather([shard.place for shard in shards])
+        taken = {place for theirs in places[: scratch.world.rank] for place in theirs}
         for shard in shards:
             if shard.place not in taken:
                 table.put(shard)
@@ -62,23 +64,23 @@ class Table(Mapping[Key, Value]):
         return descriptor
 
     def put(self, shard: Shard) -> None:
-        """No other rank may put the same box."""
+        """Write a shard. No other rank may write the same one."""
         values = shard.values
         if not isinstance(values, torch.Tensor):
             self._index[self._slot(shard.key)] = values
             return
-        stored = self._index[self._slot(shard.key)] = _Stored(self._file(shard.key), shard.shape, values.dtype)
+        stored = _Stored(self._file(shard.key), shard.shape, values.dtype)
+        self._index[self._slot(shard.key)] = stored
         with writing(), open(self._open(stored), "r+b") as file:
             if shard.shape == values.shape:
                 file.write(raw_bytes(values.cpu().contiguous()))
             elif values.numel():
                 os.posix_fallocate(file.fileno(), 0, stored.nbytes)  # On a full disk, a mapping would die of SIGBUS.
-                mapped(self.folder / stored.file, shard.shape, values.dtype, shared=True)[shard.box.slices] = (
-                    values.cpu()
-                )
+                whole = mapped(self.folder / stored.file, shard.shape, values.dtype, shared=True)
+                whole[shard.box.slices] = values.cpu()
 
     def add(self, keys: Sequence[Key], tensor: torch.Tensor, weight: float, dtype: torch.dtype) -> None:
-        """Add to the sum that these keys share, which any rank may do at any time."""
+        """Add `weight` times the tensor to the sum that these keys share. Any rank may do so at any time."""
         stored = _Stored(self._file(keys[0]), tuple(tensor.shape), dtype, is_sum=True)
         self._index.update({self._slot(key): stored for key in keys})
         descriptor = os.open(self.folder / stored.file, os.O_RDWR | os.O_CREAT, 0o600)
@@ -86,7 +88,8 @@ class Table(Mapping[Key, Value]):
             fcntl.flock(file, fcntl.LOCK_EX)
             total = torch.empty(min(tensor.numel(), _CHUNK), dtype=dtype)
             for part in tensor.reshape(-1).split(_CHUNK):
-                so_far, position = total[: part.numel()], file.tell()
+                so_far = total[: part.numel()]
+                position = file.tell()
                 if file.readinto(raw_bytes(so_far)):
                     so_far.add_(part.cpu().to(dtype), alpha=weight)
                 else:
@@ -95,25 +98,26 @@ class Table(Mapping[Key, Value]):
                 file.write(raw_bytes(so_far))
 
     def declare(self, key: Key) -> None:
-        """The key comes next in the order, and is None unless some rank adds to it."""
+        """Put the key next in the table's order. Its value is None unless some rank adds to it."""
         slot = self._slot(key)
         self._index[slot] = self._index.pop(slot, None)
 
-    def complete(self) -> "Table":
-        """A collective, after which nothing is written."""
-        own, self._index = self._index, {}
-        for theirs in self.world.everyone(own):
+    def complete(self) -> "TensorTable":
+        """Make all that the ranks have written readable on each. A collective, after which nothing is written."""
+        indexes = self.world.all_gather(self._index)
+        self._index = {}
+        for theirs in indexes:
             for slot, entry in theirs.items():
                 self._index[slot] = self._index.get(slot) or entry
         if self.scratch.has_several_disks:
             for stored in dict.fromkeys(entry for entry in self._index.values() if isinstance(entry, _Stored)):
-                if self.scratch.is_keeper and stored.nbytes:
+                if self.scratch.owns_folder and stored.nbytes:
                     self._join_disks(stored)
-            self.world.meet()
+            self.world.barrier()
         return self
 
     def _join_disks(self, stored: _Stored) -> None:
-        """What no rank of this disk wrote is zero, so a sum over the disks gives the whole tensor."""
+        """Complete a file by summing it over the disks. What no rank of a disk wrote is zero there."""
         with writing(), open(self._open(stored), "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, stored.nbytes)
         dtype = stored.dtype if stored.is_sum else torch.uint8
@@ -135,7 +139,7 @@ class Table(Mapping[Key, Value]):
         return isinstance(key, Key) and self._slot(key) in self._index
 
     def shapes(self, key: Key) -> list[tuple[int, ...]]:
-        """Of the key's tensor for each data rank that has one."""
+        """The shape of the key's tensor for each data rank that has one."""
         entries = (self._index.get((key, data_rank)) for data_rank in range(self.world.layout.data_ranks))
         return [entry.shape for entry in entries if isinstance(entry, _Stored)]
 
@@ -144,8 +148,9 @@ class Table(Mapping[Key, Value]):
         return list(dict.fromkeys(key for key, _ in self._index))
 
     def shards(self) -> list[Shard]:
-        """The table as a program's result, with the shared tensors dealt out among the ranks."""
-        dealt = set([key for key in self if key.kind.is_shared][self.world.rank :: self.world.size])
+        """This rank's part of the table, for judging it. The shared tensors are dealt out among the ranks."""
+        shared = [key for key in self if key.kind.is_shared]
+        dealt = set(shared[self.world.rank :: self.world.size])
         return [Shard.whole(key, self[key]) for key in self if key in dealt or not key.kind.is_shared]
 
     def discard(self) -> None:

@@ -6,39 +6,45 @@ from itertools import combinations
 
 
 @dataclass(frozen=True)
-class Signature:
+class CallShapes:
     """The inputs of the compiled regions in one call: their sizes, and all else that may rightly need a new graph."""
 
     structure: Hashable
     sizes: tuple[int, ...]
+    # The positions in `sizes` that the user has marked as dynamic.
     marked: frozenset[int] = frozenset()
 
 
 @dataclass
-class _Family:
+class _SimilarCalls:
+    """The calls that differ only in their sizes."""
+
     seen: list[tuple[int, ...]] = field(default_factory=list)
     # The sizes at which a graph was compiled, and the positions that were dynamic by then.
     graphs: list[tuple[tuple[int, ...], frozenset[int]]] = field(default_factory=list)
 
 
 class ShapeHistory:
+    """The sizes that a compiled model has seen, and those at which it was compiled."""
+
     def __init__(self, all_dynamic: bool) -> None:
         self.all_dynamic = all_dynamic
-        self._families: dict[Hashable, _Family] = {}
+        self._by_structure: dict[Hashable, _SimilarCalls] = {}
 
-    def must_reuse(self, signature: Signature, compiled: bool) -> bool:
+    def must_reuse(self, call: CallShapes, compiled: bool) -> bool:
         """Record a call. True if its sizes are new, and an earlier graph should have served them."""
-        family = self._families.setdefault(signature.structure, _Family())
-        sizes = signature.sizes
-        served = sizes not in family.seen and any(_serves(*graph, sizes) for graph in family.graphs)
-        family.seen.append(sizes)
-        if compiled or not family.graphs:
-            varied = {i for i in range(len(sizes)) if self.all_dynamic or len({seen[i] for seen in family.seen}) > 1}
-            family.graphs.append((sizes, signature.marked | varied))
+        similar = self._by_structure.setdefault(call.structure, _SimilarCalls())
+        sizes = call.sizes
+        served = sizes not in similar.seen and any(_serves(*graph, sizes) for graph in similar.graphs)
+        similar.seen.append(sizes)
+        if compiled or not similar.graphs:
+            varied = {i for i in range(len(sizes)) if self.all_dynamic or len({seen[i] for seen in similar.seen}) > 1}
+            similar.graphs.append((sizes, call.marked | varied))
         return served
 
 
 def _serves(compiled_at: tuple[int, ...], dynamic: frozenset[int], sizes: tuple[int, ...]) -> bool:
+    """Whether a graph that was compiled at some sizes should be valid for others."""
     changed = {i for i, size in enumerate(sizes) if size != compiled_at[i]}
     # Sizes 0 and 1 always specialise.
     if not changed <= dynamic or any(min(sizes[i], compiled_at[i]) < 2 for i in changed):

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise.parity.programs.devices import Device
+from rankwise.parity.runs.devices import Device
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
 
 class Xla(Device):
-    """The references stay on the CPU."""
+    """An XLA device. The references stay on the CPU."""
 
-    def __init__(self, where: torch.device) -> None:
+    def __init__(self, torch_device: torch.device) -> None:
         if os.environ.setdefault("PJRT_DEVICE", "CPU") != "TPU":
             os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")  # Or torch_xla asks a cloud's metadata server.
         try:
@@ -23,13 +23,14 @@ class Xla(Device):
             from torch_xla.debug import metrics
         except ImportError as error:
             raise UsageError(f"torch_xla fails to import; it needs the torch of its own version: {error}") from None
-        self._xla, self._metrics = torch_xla, metrics
+        self._xla = torch_xla
+        self._metrics = metrics
         self._fallbacks: set[str] = set()
         # This has to come before the first backward on the CPU, when autograd counts its devices.
         super().__init__(torch_xla.device())
 
     @classmethod
-    def accept(cls, recipe: Recipe) -> None:
+    def validate(cls, recipe: Recipe) -> None:
         refused = {
             f"--mesh {recipe.mesh}": recipe.shape.world_size > 1 and "it runs on one rank",
             f"--backend {recipe.backend_name}": recipe.backend not in (None, "openxla") and "its backend is openxla",
@@ -43,10 +44,10 @@ class Xla(Device):
             raise UsageError("torch_xla is not installed; install rankwise's `xla` extra")
 
     def place(self, model: nn.Module) -> nn.Module:
-        """Moving to XLA makes new parameters, which would undo ties."""
+        """Move the model, and restore its ties: moving to XLA makes new parameters."""
         names = dict(model.named_parameters(remove_duplicate=False))
         first = {parameter: name for name, parameter in model.named_parameters()}
-        model.to(self.where)
+        model.to(self.torch_device)
         for name, parameter in names.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, model.get_parameter(first[parameter]))
@@ -74,5 +75,5 @@ class Xla(Device):
         self._fallbacks.update(name for name in self._metrics.counter_names() if name.startswith("aten::"))
         return tuple(sorted(self._fallbacks))
 
-    def shares_draws(self) -> bool:
+    def draws_like_the_reference(self) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""What a model carries from one call to the next besides its weights, so that a turn can be played again."""
+"""What a model carries from one call to the next besides its weights, so that an iteration can be run again."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 from rankwise.internals.distributed import own_buffers
-from rankwise.parity.turns import Turn
+from rankwise.parity.iterations import Iteration
 
 
 @dataclass(frozen=True)
 class _State:
+    """A snapshot of a model's buffers and plain numbers."""
+
     # Each buffer's owner and name, the buffer, and a copy of its values.
     buffers: dict[tuple[nn.Module, str], tuple[torch.Tensor | None, torch.Tensor | None]]
     # Plain numbers on modules, such as a count of calls.
@@ -35,7 +37,9 @@ class _State:
             own_buffers(module)[name] = buffer
             if buffer is not None and values is not None and not _equal(buffer, values):
                 with torch.no_grad():
-                    (buffer if buffer.shape == values.shape else buffer.resize_(values.shape)).copy_(values)
+                    if buffer.shape != values.shape:
+                        buffer.resize_(values.shape)
+                    buffer.copy_(values)
         for own, name, value in self.numbers:
             own[name] = value
 
@@ -46,31 +50,32 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _copy(buffer: torch.Tensor, known: torch.Tensor | None) -> torch.Tensor:
-    """Most large buffers are constants, which need only one copy."""
+    """A copy of the buffer, or the `known` copy if that is still equal. Most large buffers are constants."""
     return known if known is not None and _equal(buffer, known) else buffer.detach().clone()
 
 
-class History:
-    """The state from which each turn starts."""
+class StateHistory:
+    """The state from which each iteration starts."""
 
     def __init__(self) -> None:
         self._before: dict[int, _State] = {}
-        # The number of the turn that the model is ready for.
+        # The number of the iteration that the model is ready for.
         self._ready_for: int | None = 0
 
-    def knows(self, turn: Turn) -> bool:
-        return turn.number == 0 or turn.number in self._before
+    def knows(self, iteration: Iteration) -> bool:
+        return iteration.number == 0 or iteration.number in self._before
 
     @contextlib.contextmanager
-    def at(self, turn: Turn, model: nn.Module) -> Iterator[None]:
+    def at(self, iteration: Iteration, model: nn.Module) -> Iterator[None]:
+        """Put the model into the state that this iteration starts from, and note the state after the block."""
         if not self._before:
             self._before[0] = _State.of(model, None)
-        if self._ready_for != turn.number:
-            self._before[turn.number].restore()
+        if self._ready_for != iteration.number:
+            self._before[iteration.number].restore()
         self._ready_for = None
         yield
-        if not turn.round:
-            self._ready_for = turn.number + 1
-            self._before[turn.number + 1] = _State.of(model, self._before[turn.number])
-            if turn.step:  # The weights have changed since, so that turn cannot come again.
-                self._before.pop(turn.number - 1, None)
+        if not iteration.round:
+            self._ready_for = iteration.number + 1
+            self._before[iteration.number + 1] = _State.of(model, self._before[iteration.number])
+            if iteration.step:  # The weights have changed since, so that iteration cannot come again.
+                self._before.pop(iteration.number - 1, None)

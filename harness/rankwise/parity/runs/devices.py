@@ -1,4 +1,4 @@
-"""The one interface behind which devices differ."""
+"""A device: the one interface behind which the CPU, GPUs and XLA differ."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,35 +15,35 @@ from rankwise.records.recipe import Recipe
 class Device:
     """The rank's own CPU or GPU."""
 
-    def __init__(self, where: torch.device) -> None:
-        self.where = where
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
 
     @classmethod
-    def accept(cls, recipe: Recipe) -> None:
-        """Refuse by name what this device cannot run."""
+    def validate(cls, recipe: Recipe) -> None:
+        """Refuse a recipe that this device cannot run."""
         if not callable(recipe.backend) and recipe.backend not in backend_names():
             raise UsageError(f"unknown backend {recipe.backend!r}; torch has {', '.join(backend_names())}")
 
     def place(self, model: nn.Module) -> nn.Module:
-        return model.to(self.where)
+        return model.to(self.torch_device)
 
     def seed(self, seed: int) -> None:
         """Seed a generator that `torch.manual_seed` does not reach."""
 
     def random_state(self) -> bytes:
-        state = torch.cuda.get_rng_state() if self.where.type == "cuda" else torch.get_rng_state()
+        state = torch.cuda.get_rng_state() if self.torch_device.type == "cuda" else torch.get_rng_state()
         with without_modes():
             return state.numpy().tobytes()
 
     def without_autocast(self) -> AbstractContextManager[Any]:
-        """Users call backward outside autocast. Inside it, eager too would round what was meant to be float32."""
-        return torch.autocast(self.where.type, enabled=False)
+        """The context for backward, which users call outside autocast. Inside it, float32 regions would be rounded."""
+        return torch.autocast(self.torch_device.type, enabled=False)
 
     def finish_step(self) -> None:
         """Make the device start on all that it was given."""
 
     def synchronize(self) -> None:
-        if self.where.type == "cuda":
+        if self.torch_device.type == "cuda":
             torch.cuda.synchronize()
 
     def is_lost(self) -> bool:
@@ -66,6 +66,6 @@ class Device:
         """The operators that ran somewhere else."""
         return ()
 
-    def shares_draws(self) -> bool:
+    def draws_like_the_reference(self) -> bool:
         """Whether a seed gives the random numbers that the reference gets."""
         return True

@@ -1,0 +1,83 @@
+"""All the evidence that one rank gathers in one stage."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from torch import nn
+
+from rankwise.internals import dynamo
+from rankwise.parity.evidence.compilation import CompileEvidence
+from rankwise.parity.evidence.features import DeviceEvidence, RecomputationEvidence, TensorParallelEvidence
+from rankwise.parity.evidence.unproven import Unproven
+from rankwise.parity.layout import Layout
+from rankwise.records.recipe import Recipe
+from rankwise.records.verdict import Proof
+
+
+class Clue(StrEnum):
+    """Something that happened and points to a known bug. known_bugs.toml matches these texts."""
+
+    PENDING_INPUT = "a pending collective entered a compiled block"
+    BACKWARD_DREW = "backward drew random numbers"
+    BROKEN_TIE = "only tied weights are wrong, and their tie is broken"
+    UNTIED_BY_PLAN = "tensor parallelism broke a tie"
+    UNTIED_BY_SHARDING = "data parallelism broke a tie"
+
+
+class Evidence:
+    """The evidence for each feature of a recipe. Hooks on the model report to its parts."""
+
+    def __init__(self, recipe: Recipe, compiles: bool, limit_hits: Sequence[str] = ()) -> None:
+        self.tensor_parallelism = TensorParallelEvidence(is_expected=Layout.of(recipe).tensor_ranks > 1)
+        self.recomputation = RecomputationEvidence()
+        self.device = DeviceEvidence(recipe.device)
+        self.compilation = CompileEvidence(self.recomputation, limit_hits) if compiles else None
+        # In eager: the blocks that the last iteration entered.
+        self.entered_blocks: set[str] = set()
+        self._trains = not recipe.eval
+        self._clues: set[Clue] = set()
+
+    def watch_block(self, name: str, block: nn.Module, in_compiled_model: bool) -> None:
+        if self.compilation is None:
+            block.register_forward_pre_hook(lambda *_: self.entered_blocks.add(name))
+        elif in_compiled_model:
+            self.compilation.watch_block_in_model(name, block)
+
+    def begin_iteration(self) -> None:
+        self.recomputation.in_backward = False
+        self.entered_blocks = set()
+        if self.compilation:
+            self.compilation.begin()
+
+    def add_clue(self, clue: Clue) -> None:
+        self._clues.add(clue)
+
+    def clues(self) -> set[Clue]:
+        got_pending_collective = self.compilation and self.compilation.got_pending_collective
+        return self._clues | ({Clue.PENDING_INPUT} if got_pending_collective else set())
+
+    def first_unproven(self) -> Unproven | None:
+        """At the end of the stage: the first of the recipe's claims that lacks its evidence."""
+        by_iteration = [*self.device.unproven, *(self.compilation.unproven if self.compilation else ())]
+        if by_iteration:
+            return min(by_iteration, key=lambda each: each.iteration.number if each.iteration else 0)
+        if self.tensor_parallelism.is_missing:
+            return Unproven("error", "nothing was sharded: no parameter or input is a DTensor on the tp axis")
+        if self._trains and self.recomputation.is_missing:
+            return Unproven("uncompiled" if self.compilation else "error", "checkpointing recomputed nothing")
+        return None
+
+    def proof(self) -> Proof:
+        graphs = self.compilation.graphs if self.compilation else set()
+        return Proof(
+            graphs=len(graphs),
+            graph_breaks=sum(dynamo.graph_breaks().values()) if self.compilation else 0,
+            symbolic_dims=max((graph.symbols for graph in graphs), default=0),
+            dynamic_shapes=self.compilation.dynamic_shapes if self.compilation else "off",
+            tp_parameters=self.tensor_parallelism.parameters,
+            tp_inputs=self.tensor_parallelism.inputs,
+            recomputed=self.recomputation.recomputed,
+            device_executions=self.device.executions,
+            fallbacks=self.device.fallbacks,
+            backends=tuple(sorted({graph.backend for graph in graphs})),
+        )

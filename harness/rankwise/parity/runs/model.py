@@ -1,0 +1,193 @@
+"""Run one version of the model on one rank's calls, and read what it gives."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from rankwise.capture import live
+from rankwise.capture.source import is_model_file
+from rankwise.internals import distributed
+from rankwise.internals.autograd import noting_forward_lines
+from rankwise.internals.distributed import full_tensor, snapshot
+from rankwise.internals.trees import copy_with, leaves, tensors
+from rankwise.judge.nudge import nudged
+from rankwise.judge.shard import Key, Shard, Value
+from rankwise.parity.case import Call, seed_all, split_call
+from rankwise.parity.errors import model_code
+from rankwise.parity.evidence.evidence import Clue, Evidence
+from rankwise.parity.iterations import Iteration
+from rankwise.parity.runs.calls import Calls
+from rankwise.parity.runs.devices import Device
+from rankwise.parity.runs.state import StateHistory
+from rankwise.parity.storage.spill import TensorSpill
+from rankwise.records.errors import UsageError
+from rankwise.records.findings import TensorKind
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+class PreparedCall(NamedTuple):
+    """One version's own copy of a call: before the case's `shard_inputs`, and as the model gets it."""
+
+    whole: Call
+    as_passed: Call
+
+
+@dataclass(eq=False, kw_only=True)
+class ModelRun:
+    """A live model, with all that it needs around its forward and backward."""
+
+    model: nn.Module
+    calls: Calls
+    device: Device
+    spill: TensorSpill
+    loss: Callable[[Any], torch.Tensor] | None
+    contexts: list[Context]
+    convert_input: Callable[[torch.Tensor], torch.Tensor]
+    shard_inputs: Callable[[Call], Call] | None = None
+    tp_group: Any = None
+    evidence: Evidence | None = None
+    objective: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    history: StateHistory = field(default_factory=StateHistory)
+
+    def run(self, iteration: Iteration) -> list[Shard]:
+        """Run an iteration, and give this rank's shards of the outputs, the gradients and the buffers."""
+        weights = self._nudged_weights(iteration) if iteration.round else contextlib.nullcontext()
+        with self.history.at(iteration, self.model), weights:
+            call = self.prepare(iteration)
+            outputs = self._execute(call.as_passed, iteration)
+            with model_code():
+                shards = [Shard.whole(key, _copied(value)) for key, value in outputs.items()]
+                if iteration.training:
+                    shards += self._gradients() + self._input_gradients(call)
+                return shards + live.buffers(self.model)
+
+    def prepare(self, iteration: Iteration) -> PreparedCall:
+        """Put the model into training or evaluation mode, and make its inputs."""
+        whole = copy_with(self.calls.at(iteration), lambda each: self.convert_input(each).to(self.device.torch_device))
+        with model_code():
+            self.model.train(iteration.training)
+            as_passed = self.shard_inputs(whole) if self.shard_inputs else whole
+            self.device.finish_step()
+        for _, tensor in tensors(as_passed):
+            if tensor.requires_grad and not tensor.is_leaf:
+                tensor.retain_grad()
+        if self.evidence:
+            self.evidence.tensor_parallelism.see_inputs(as_passed)
+        return PreparedCall(whole, as_passed)
+
+    @contextlib.contextmanager
+    def in_contexts(self, training: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            stack.enter_context(torch.set_grad_enabled(training))
+            yield
+
+    def assign(self, weights: Iterable[torch.Tensor]) -> None:
+        """Overwrite this rank's weights with others, in the order and the layout of `local_weights`."""
+        for target, value in zip(distributed.local_weights(self.model), weights, strict=True):
+            target.copy_(value.cpu())  # A lazy device would make the two share one buffer.
+
+    def _execute(self, call: Call, iteration: Iteration) -> dict[Key, Value]:
+        """Run forward and backward, and give the outputs, still on their device."""
+        executions_before = self.device.executions()
+        if self.evidence:
+            self.evidence.begin_iteration()
+        with model_code() as self.warnings:
+            self.model.zero_grad()
+            with self.in_contexts(iteration.training), noting_forward_lines(is_model_file):
+                outputs, objective = self._forward(call, iteration)
+                runs_backward = objective.requires_grad and iteration.training
+                if runs_backward:
+                    self._backward(self.calls.weighted(objective, iteration))
+            self.device.finish_step()
+            if not runs_backward:
+                distributed.reshard(self.model)
+            self.objective = objective.detach().cpu().item()
+        if self.evidence and executions_before is not None:
+            executions = (self.device.executions() or 0) - executions_before
+            self.evidence.device.see_iteration(iteration, executions, self.device.fallbacks())
+        return outputs
+
+    def _forward(self, call: Call, iteration: Iteration) -> tuple[dict[Key, Value], torch.Tensor]:
+        """The outputs, and the scalar that backward starts from."""
+        args, kwargs = split_call(call)
+        seed = iteration.seed(self.calls.data_rank)
+        seed_all(seed)
+        self.device.seed(seed)
+        output = self.model(*args, **kwargs)
+        outputs = {Key(TensorKind.OUTPUT, path.lstrip(".")): _as_value(leaf) for path, leaf in leaves(output)}
+        if self.loss is None:
+            return outputs, self.calls.projection(outputs, iteration)
+        loss = _scalar(self.loss(output))
+        outputs[Key(TensorKind.LOSS, "")] = loss
+        return outputs, loss
+
+    def _backward(self, objective: torch.Tensor) -> None:
+        before = self.device.random_state()
+        if self.evidence:
+            self.evidence.recomputation.in_backward = True
+        with self.device.without_autocast():
+            objective.backward()
+        if self.evidence and self.device.random_state() != before:
+            self.evidence.add_clue(Clue.BACKWARD_DREW)
+
+    def _gradients(self) -> list[Shard]:
+        return live.gradients(live.local_parameters(self.model))
+
+    def _input_gradients(self, call: PreparedCall) -> list[Shard]:
+        originals = dict(_inputs(call.whole))
+        shards = []
+        for name, tensor in _inputs(call.as_passed):
+            original = originals.get(name)
+            if original is None or not original.requires_grad:
+                continue
+            gradient = tensor.grad
+            if tensor.shape != original.shape and not isinstance(tensor, DTensor) and original.grad is not None:
+                # A plain slice: each tp rank holds the gradient of its own part.
+                gradient = original.grad
+                dist.all_reduce(gradient, group=self.tp_group)
+            shards.append(Shard.whole(Key(TensorKind.INPUT_GRAD, name), _copied(gradient)))
+        return shards
+
+    @contextlib.contextmanager
+    def _nudged_weights(self, iteration: Iteration) -> Iterator[None]:
+        """Nudge the weights within the block. Each version nudges its own, so that a difference between them stays."""
+        saved = [self.spill.copy(weight) for weight in distributed.local_weights(self.model)]
+        self.assign(nudged(weight, iteration.round, iteration.low_precision) for weight in saved)
+        yield
+        self.assign(saved)
+
+
+def _inputs(call: Call) -> Iterator[tuple[str, torch.Tensor]]:
+    args, kwargs = split_call(call)
+    return ((path.lstrip("."), tensor) for path, tensor in tensors(kwargs or args))
+
+
+def _copied(value: Value) -> Value:
+    return snapshot(value) if isinstance(value, torch.Tensor) else value
+
+
+def _as_value(leaf: Any) -> Value:
+    """One leaf of the model's output, in a form that the judge takes."""
+    if isinstance(leaf, torch.Tensor):
+        return full_tensor(leaf)
+    if isinstance(leaf, float | numpy.ndarray | numpy.generic) and numpy.asarray(leaf).dtype.kind in "biufc":
+        return torch.from_numpy(numpy.array(leaf))
+    return repr(leaf) if isinstance(leaf, int | str | None) else type(leaf).__name__
+
+
+def _scalar(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise UsageError(f"loss() must return a scalar tensor, not {found}")
+    return full_tensor(loss)

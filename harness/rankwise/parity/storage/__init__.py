@@ -1,0 +1,1 @@
+"""Keep a check's tensors on disk, where the ranks share them."""
