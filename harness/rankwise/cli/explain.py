@@ -13,7 +13,7 @@ from rankwise.cli import options
 from rankwise.cli.session import check_writable, open_runner, write_json
 from rankwise.diagnose.explain import Explainer
 from rankwise.diagnose.explanation import Explanation
-from rankwise.diagnose.trials import OutOfBudget, Setting, Trials
+from rankwise.diagnose.trials import CheckConfig, OutOfBudget, Trials
 from rankwise.internals.caches import compile_caches_in
 from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
@@ -43,9 +43,9 @@ def explain(
         raise UsageError(f"--budget must be above 0 seconds, not {budget:g}")
     with _own_caches(), open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         trials = Trials(runner, budget)
-        setting = Setting(source, runner.resolve_recipe(source, recipe))
+        config = CheckConfig(source, runner.resolve_recipe(source, recipe))
         try:
-            found = Explanation(setting, trials.first(setting), setting)
+            found = Explanation(config, trials.first(config), config)
         except OutOfBudget:
             raise UsageError(f"the budget of {budget:g} s ran out during the first run; raise --budget") from None
         if not found.verdict.passed:

@@ -1,1 +1,1 @@
-"""From a failed verdict to its cause."""
+"""`rankwise explain`: find the cause of a failed verdict."""

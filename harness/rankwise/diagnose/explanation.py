@@ -1,11 +1,11 @@
-"""What `explain` has found so far, and its three renderings."""
+"""What `explain` has found so far, as text, JSON and Markdown."""
 
 import platform
 import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rankwise.diagnose.trials import Setting
+from rankwise.diagnose.trials import CheckConfig
 from rankwise.internals.compiler_parts import Part, lines_that_switch_off
 from rankwise.records.known_bugs import describe_matches, matching_bugs
 from rankwise.records.verdict import Location, Verdict
@@ -13,24 +13,28 @@ from rankwise.records.verdict import Location, Verdict
 
 @dataclass
 class Explanation:
-    """It fills up step by step, so that an interrupted run still has something to say."""
+    """All that is known of a failure. It fills up step by step, so an interrupted run still has something to say."""
 
-    original: Setting
+    original: CheckConfig
     verdict: Verdict
-    smallest: Setting
+    # The smallest check that still fails alike, the features that it needs, and what it could do without.
+    smallest: CheckConfig
     needed: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
+    # The verdict with each backend.
     ladder: dict[str, str] = field(default_factory=dict)
     first_bad_backend: str | None = None
     culprit: Part | None = None
     # How the user's own recipe still fails with the culprit switched off.
-    left_over: str | None = None
-    searched: bool = False
+    remaining_failure: str | None = None
+    searched_parts: bool = False
     location: Location | None = None
+    # The location in words, or why there is none.
     where: str | None = None
-    neighbours: list[str] = field(default_factory=list)
+    passing_commands: list[str] = field(default_factory=list)
     reproducer: str | None = None
     reproducer_note: str | None = None
+    # Why the search ended early, if it did.
     stopped: str | None = None
     trials: int = 0
 
@@ -42,37 +46,38 @@ class Explanation:
             "smallest_command": None if self.verdict.passed else self.smallest.command,
             "ladder": self.ladder,
             "location": self.location and asdict(self.location),
-            "passing_neighbours": self.neighbours,
+            "passing_neighbours": self.passing_commands,
             "known_bugs": [bug.name for bug in matching_bugs(self.verdict)],
             "trials": self.trials,
             "stopped": self.stopped,
         }
 
     def sections(self) -> list[tuple[str, str]]:
+        """The title and the text of each section that has something to say."""
         verdict = self.verdict
         if verdict.passed:
             return []
         lists = {"needs": self.needed, "does not need": self.dropped}
-        ingredients = [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
-        rungs = [
+        features = [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
+        backends = [
             f"{backend:<28}{result}{'   <- first bad backend' if backend == self.first_bad_backend else ''}"
             for backend, result in self.ladder.items()
         ]
-        culprit = "none confirmed" if self.searched else ""
+        culprit = "none confirmed" if self.searched_parts else ""
         if self.culprit:
             culprit = f"{self.culprit}\nThe smallest command passes with it alone switched off, by these lines:\n\n"
             culprit += lines_that_switch_off(self.culprit).rstrip()
-            if self.left_over:
-                culprit += f"\n\nYour own recipe then meets another failure: {self.left_over}"
+            if self.remaining_failure:
+                culprit += f"\n\nYour own recipe then meets another failure: {self.remaining_failure}"
         sections = {
             "first to fail": f"rank {verdict.first_rank}" if verdict.first_rank is not None else "",
             "ranks": verdict.detail.strip() if verdict.verdict in ("hang", "crash") else "",
-            "smallest failing command": "\n".join([self.smallest.command, *ingredients]),
-            "backends": "\n".join(rungs),
+            "smallest failing command": "\n".join([self.smallest.command, *features]),
+            "backends": "\n".join(backends),
             "culprit": culprit,
             "where": self.where or "",
             "known": "\n".join(describe_matches(verdict)),
-            "passes today": "\n".join(self.neighbours),
+            "passes today": "\n".join(self.passing_commands),
             "reproducer": self.reproducer_note or "",
             "stopped early": self.stopped or "",
         }

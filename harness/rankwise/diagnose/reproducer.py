@@ -13,8 +13,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import cast
 
-from rankwise.diagnose.trials import Setting
-from rankwise.diagnose.work import Outline
+from rankwise.diagnose.trials import CheckConfig
+from rankwise.diagnose.work import CaseSummary
 from rankwise.parity.layout import Layout
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 from rankwise.records.files import template
@@ -24,21 +24,27 @@ from rankwise.runner.source import CaseSource
 
 # In the trial run, importing rankwise fails as it would where it is not installed.
 _BLOCKER = "raise ImportError('a reproducer must not need rankwise')\n"
+# For a finding with no measured error, such as a NaN: above bfloat16's usual rounding.
+_THRESHOLD_WITHOUT_FIGURES = 0.02
 
 
-def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
+def write_script(config: CheckConfig, verdict: Verdict, summary: CaseSummary) -> str:
+    """The text of a script that should show this verdict."""
     from rankwise.parity.runs.calls import loss_weight
     from rankwise.parity.runs.moved import move_weights
 
-    recipe, layout, done = setting.recipe, Layout.of(setting.recipe), verdict.proof.by_case
+    recipe = config.recipe
+    layout = Layout.of(recipe)
+    done = verdict.proof.by_case
     if verdict.proof.moved_weights:
         recipe = replace(recipe, steps=0)
     data_ranks = range(layout.data_ranks if verdict.proof.weighted_losses else 0)
     finding = verdict.findings[0] if verdict.findings else None
-    # Half-way, on a logarithmic scale, between rounding and the fault.
-    threshold = (finding.error * finding.allowed) ** 0.5 if finding and finding.error and finding.allowed else 0.02
+    threshold = _THRESHOLD_WITHOUT_FIGURES
+    if finding and finding.error and finding.allowed:
+        threshold = (finding.error * finding.allowed) ** 0.5  # Half-way from rounding to the fault, on a log scale.
     return template(__package__, "reproducer.py.jinja").render(
-        case=_source_of(setting.source).strip().replace("__name__ ==", "False and __name__ =="),
+        case=_source_of(config.source).strip().replace("__name__ ==", "False and __name__ =="),
         recipe=recipe,
         layout=layout,
         verdict=verdict,
@@ -46,9 +52,9 @@ def write_script(setting: Setting, verdict: Verdict, outline: Outline) -> str:
         threshold=f"{threshold:.1e}",
         loss_weights=[loss_weight(rank, layout.data_ranks) for rank in data_ranks],
         move_weights=inspect.getsource(move_weights) if verdict.proof.moved_weights else "",
-        hooks=outline.hooks,
-        blocks=outline.blocks,
-        calls=[number - 1 for number in setting.source.calls],
+        hooks=summary.hooks,
+        blocks=summary.blocks,
+        calls=[number - 1 for number in config.source.calls],
         sharding=None if "sharded" in done else layout.sharding(recipe),
         ac="none" if "checkpointed" in done else recipe.ac,
         scope="inner" if "sharded" in done and recipe.compile_scope == "block" else recipe.compile_scope,
@@ -68,6 +74,7 @@ def _source_of(source: CaseSource) -> str:
 
 
 def shows_fault(script: str, verdict: Verdict, seconds: float) -> bool:
+    """Whether the script fails as the verdict says, when it runs where rankwise cannot be imported."""
     with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
         Path(folder, "rankwise.py").write_text(_BLOCKER)
         Path(folder, "repro.py").write_text(script, encoding="utf-8")
@@ -93,6 +100,6 @@ def shows_fault(script: str, verdict: Verdict, seconds: float) -> bool:
     elif verdict.findings:
         shown = f"FAULT: {verdict.findings[0].label}" in output
     else:
-        clues = {"crash": "ProcessExitedException", "hang": "Timed out"}
-        shown = clues.get(verdict.verdict, f"FAULT: {verdict.verdict}") in output
+        signs = {"crash": "ProcessExitedException", "hang": "Timed out"}
+        shown = signs.get(verdict.verdict, f"FAULT: {verdict.verdict}") in output
     return process.returncode != 0 and shown

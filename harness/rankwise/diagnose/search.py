@@ -6,23 +6,26 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def find_culprit(candidates: Sequence[T], cures: Callable[[tuple[T, ...]], bool | None]) -> T | None:
-    """The candidate that cures the fault when it alone is switched off, if the search finds one.
+def find_culprit(candidates: Sequence[T], passes_without: Callable[[tuple[T, ...]], bool | None]) -> T | None:
+    """The candidate without which the check passes, if a bisection finds one.
 
-    `cures` gives None when switching those off breaks something else. Both halves are then searched.
+    `passes_without` gives None when switching those off breaks something else. Both halves are then searched.
     """
 
-    def search(group: tuple[T, ...], known_to_cure: bool) -> T | None:
+    def search(group: tuple[T, ...], may_hold_it: bool) -> T | None:
+        """With `may_hold_it`, the trial of the whole group is skipped."""
         if len(group) == 1:
-            return group[0] if cures(group) else None
-        if not group or (not known_to_cure and cures(group) is False):
+            return group[0] if passes_without(group) else None
+        if not group or (not may_hold_it and passes_without(group) is False):
             return None
-        left, right = group[: len(group) // 2], group[len(group) // 2 :]
-        outcome = cures(left)
-        if outcome is not False and (found := search(left, True)) is not None:
+        middle = len(group) // 2
+        left, right = group[:middle], group[middle:]
+        without_left = passes_without(left)
+        if without_left is not False and (found := search(left, True)) is not None:
             return found
-        return search(right, known_to_cure and outcome is False)
+        return search(right, may_hold_it and without_left is False)
 
     everything = tuple(candidates)
-    outcome = cures(everything) if everything else False
-    return None if outcome is False else search(everything, True)
+    if not everything or passes_without(everything) is False:
+        return None
+    return search(everything, True)

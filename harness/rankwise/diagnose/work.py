@@ -1,4 +1,4 @@
-"""Runs in a rank: the check, as one trial of `explain` varies it."""
+"""The work that the ranks do in a trial of `explain`. The controller imports this too, so torch is imported late."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """Every rank gets the same one, so all make the same choices."""
+class CheckWithPartsOff:
+    """A check with some parts of the compiler switched off. With `lists_parts`, it reports each part that it uses."""
 
     switched_off: tuple[Part, ...] = ()
     lists_parts: bool = False
@@ -36,8 +36,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Locate:
+    """The search for the first module that goes wrong in one iteration of one stage."""
+
     stage: str
-    turn: int
+    iteration: int
     moved_weights: bool
 
     def __call__(self, case: "Case", recipe: Recipe, context: RankContext) -> Any:
@@ -45,20 +47,22 @@ class Locate:
         from rankwise.parity.runs.moved import with_moved_weights
 
         case = with_moved_weights(case) if self.moved_weights else case
-        return locate(case, recipe, context.device, self.stage, self.turn)
+        return locate(case, recipe, context.device, self.stage, self.iteration)
 
 
 @dataclass(frozen=True)
-class Outline:
+class CaseSummary:
+    """What a reproducer must know of a case."""
+
     # The optional names that the case defines, and the paths of its model's blocks.
     hooks: set[str]
     blocks: list[str]
 
 
-def outline(case: "Case", recipe: Recipe, context: RankContext) -> Outline:
+def summarize_case(case: "Case", recipe: Recipe, context: RankContext) -> CaseSummary:
     from rankwise.parity.runs.blocks import blocks
 
     hooks = {name for name in ("parallelize", "shard_inputs", "loss", "context") if getattr(case, name)}
     if case.tp_plan:
         hooks.add("TP_PLAN")
-    return Outline(hooks, [path for path, _, _ in blocks(case.new_model())])
+    return CaseSummary(hooks, [path for path, _, _ in blocks(case.new_model())])

@@ -20,33 +20,38 @@ STYLES: dict[str, Callable[[], ParallelStyle]] = {
 }
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
-# Unlike each other and any usual head count or width, since equal sizes would share a symbol.
-ROWS, LENGTHS = 3, (10, 18, 14)
+# These differ from each other and from any usual head count or width, since equal sizes would share a symbol.
+ROWS = 3
+LENGTHS = (10, 18, 14)
 
 
 class Unsupported(Exception):
-    pass
+    """An `hf:` case cannot do this with the model."""
 
 
 class HubModel:
+    """A model on the hub or in a folder, with the hooks of a case."""
+
     def __init__(self, name: str, layers: int | None) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.name, self.downloaded = name, False
+        self.name = name
+        self.downloaded = False
         self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.config.use_cache = False
         if layers is not None:
-            self.cut_down(layers)
-        self.kind = getattr(transformers, (self.config.architectures or [""])[0] or "AutoModel", transformers.AutoModel)
+            self.keep_layers(layers)
+        architecture = (self.config.architectures or [""])[0] or "AutoModel"
+        self.model_class = getattr(transformers, architecture, transformers.AutoModel)
         with torch.device("meta"):
-            outline: Any = self.with_random_weights()
-        self.main_input = outline.main_input_name
+            on_meta: Any = self.with_random_weights()
+        self.main_input = on_meta.main_input_name
         # The model's plan, not the config's, whose names lack the base model's prefix.
-        names = [name for name, _ in (*outline.named_modules(), *outline.named_parameters())]
-        self.styles = {key: style for key, style in (outline._tp_plan or {}).items() if fnmatch.filter(names, key)}
+        names = [name for name, _ in (*on_meta.named_modules(), *on_meta.named_parameters())]
+        self.styles = {key: style for key, style in (on_meta._tp_plan or {}).items() if fnmatch.filter(names, key)}
 
-    def cut_down(self, layers: int) -> None:
-        """Each stack keeps its first layers: an encoder, a decoder, or a stage of a convolutional network."""
+    def keep_layers(self, layers: int) -> None:
+        """Keep the first layers of each stack: an encoder, a decoder, or a stage of a convolutional network."""
         parts = [self.config, *filter(None, (getattr(self.config, name, None) for name in self.config.sub_configs))]
         counts: list[tuple[Any, str, Any]]
         counts = [(part, name, getattr(part, name, None)) for part in parts for name in (*LAYER_COUNTS, "depths")]
@@ -67,7 +72,7 @@ class HubModel:
                     setattr(part, name, getattr(part, name)[:layers])
 
     def with_random_weights(self) -> nn.Module:
-        from_config = getattr(self.kind, "from_config", None) or self.kind._from_config
+        from_config = getattr(self.model_class, "from_config", None) or self.model_class._from_config
         return cast(nn.Module, from_config(self.config, dtype=torch.float32))
 
     def build(self) -> nn.Module:
@@ -75,7 +80,7 @@ class HubModel:
         if folder.is_dir() and not any([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
             return self.with_random_weights()
         options = {"config": self.config, "dtype": torch.float32, "local_files_only": self.downloaded}
-        model = self.kind.from_pretrained(self.name, **options)
+        model = self.model_class.from_pretrained(self.name, **options)
         self.downloaded = True
         return cast(nn.Module, model)
 
@@ -83,6 +88,7 @@ class HubModel:
         return {key: STYLES[style]() for key, style in self.styles.items() if style in STYLES}
 
     def why_no_tp(self, degree: int) -> str:
+        """Why the model cannot use so many tp ranks, as ": a reason", or else an empty string."""
         if unknown := sorted(set(self.styles.values()) - STYLES.keys()):
             return f": the model's TP plan has styles that torch lacks ({', '.join(unknown)})"
         for name in HEAD_COUNTS if self.styles else ():

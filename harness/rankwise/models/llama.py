@@ -23,9 +23,8 @@ def rotate(x: Tensor) -> Tensor:
     frequencies = 100.0 ** -(torch.arange(0, HEAD, 2, device=x.device).float() / HEAD)
     angles = torch.arange(x.shape[-2], device=x.device).float()[:, None] * frequencies
     even, odd = x.float().chunk(2, dim=-1)
-    return torch.cat([even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()], -1).to(
-        x.dtype
-    )
+    rotated = [even * angles.cos() - odd * angles.sin(), even * angles.sin() + odd * angles.cos()]
+    return torch.cat(rotated, -1).to(x.dtype)
 
 
 class Attention(nn.Module):
@@ -56,8 +55,10 @@ class SwiGLU(nn.Module):
 class Layer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.RMSNorm(WIDTH, eps=1e-6), Attention()
-        self.feed_forward_norm, self.feed_forward = nn.RMSNorm(WIDTH, eps=1e-6), SwiGLU()
+        self.attention_norm = nn.RMSNorm(WIDTH, eps=1e-6)
+        self.attention = Attention()
+        self.feed_forward_norm = nn.RMSNorm(WIDTH, eps=1e-6)
+        self.feed_forward = SwiGLU()
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attention(self.attention_norm(x))

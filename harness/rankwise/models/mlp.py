@@ -11,7 +11,9 @@ TP_PLAN = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
 class Block(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.up, self.act, self.down = nn.Linear(WIDTH, hidden), nn.SiLU(), nn.Linear(hidden, WIDTH)
+        self.up = nn.Linear(WIDTH, hidden)
+        self.act = nn.SiLU()
+        self.down = nn.Linear(hidden, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         out: torch.Tensor = self.down(self.act(self.up(x)))

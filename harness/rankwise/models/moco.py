@@ -39,11 +39,11 @@ class MoCo(nn.Module):
         negatives = self.queue.to(x.dtype, copy=True)
         logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ negatives.T], 1) / 0.2
         if self.training:
-            self.remember(keys)
+            self.update_encoder_and_queue(keys)
         return logits
 
     @torch.no_grad()
-    def remember(self, keys: Tensor) -> None:
+    def update_encoder_and_queue(self, keys: Tensor) -> None:
         self.momentum_weight.mul_(0.9).add_(0.1 * self.stem.weight)
         keys = gather_keys(keys)
         start = int(self.pointer)

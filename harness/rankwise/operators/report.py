@@ -18,6 +18,7 @@ from rankwise.records.results import Result
 from rankwise.records.verdict import Verdict
 
 NOT_REPEATED = "it did not show again on fresh ranks, so its script may pass: is there a race?"
+NO_BACKWARD = "backward never ran, so no gradient was compared"
 _VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "notes")
 
 
@@ -142,7 +143,7 @@ class Report:
         notes = [f"not compared in {count} trials: {what}" for what, count in self.unjudged.items()]
         notes += [f"seen once, but not on fresh ranks: {what}" for what in self.unconfirmed]
         if self.verdict == "pass" and not self.ran_backward:
-            notes.append("backward never ran, so no gradient was compared")
+            notes.append(NO_BACKWARD)
         if self.verdict == "unsupported":
             nothing = "no sample takes a second size" if self.options.is_dynamic else "no sample has a tensor to place"
             notes.append(self.declined.partition("\n")[0][:200] or nothing)

@@ -33,6 +33,7 @@ from rankwise.parity.setup import Setup, set_up
 from rankwise.parity.stage import ParallelStage, StageRun
 from rankwise.parity.stages import Stages
 from rankwise.parity.storage.scratch import Scratch
+from rankwise.parity.wording import Message, Note
 from rankwise.parity.world import World
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.findings import Finding, TensorKind, ranks_in
@@ -153,8 +154,7 @@ class Check:
         failure = self._run_iterations(run)
         run.second.forget()
         if failure and failure.findings:
-            message = "two runs of the plain model disagree"
-            return replace(failure, verdict="nondeterministic", message=message, patterns=())
+            return replace(failure, verdict="nondeterministic", message=Message.NONDETERMINISTIC.value, patterns=())
         return failure
 
     def _parallel_stage(self, stages: Stages) -> Verdict | None:
@@ -163,16 +163,12 @@ class Check:
         run = stages.parallel(self.evidence)
         self._enter("parallel", "before the first call")
         if unequal := findings_in(run.unequal_replicas()):
-            return self._mismatch(unequal, "replicas start from different values: does a seed depend on the rank?")
+            return self._mismatch(unequal, Message.UNEQUAL_REPLICAS)
         if why := self._reason_to_stop(run):
             return self._verdict("error", message=why)
         if harm := stages.plan.harmful_casts:
             self._enter_iteration("parallel", harm.iteration)
-            return self._mismatch(
-                harm.findings,
-                "FSDP casts floating-point inputs to the parameters' dtype, and that alone moves these by more than"
-                " rounding;\npass positions and time steps as integers, or set cast_forward_inputs=False",
-            )
+            return self._mismatch(harm.findings, Message.HARMFUL_CASTS)
         return self._run_iterations(run)
 
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
@@ -195,7 +191,7 @@ class Check:
             if why := nothing_to_compare(comparison):
                 return self._verdict("error", message=why)
             if iteration.training and not has_gradients(comparison):
-                self.notes.append("nothing got a gradient, so backward was not checked")
+                self.notes.append(Note.NO_GRADIENTS)
             if iteration.step and (failure := self._add_comparison(run, run.optimizer_step(), iteration.number)):
                 return failure
         if not self.recipe.steps:
@@ -252,9 +248,9 @@ class Check:
             clues.add(Clue.BROKEN_TIE)
         if ties and Clue.UNTIED_BY_PLAN not in clues:
             clues.add(Clue.UNTIED_BY_SHARDING)
-        lines = [f"the tie between {' and '.join(names)} was broken" for names in ties]
+        lines = [Message.BROKEN_TIE.format(names=" and ".join(names)) for names in ties]
         if run.setup.facts.builds_differ and self.stage == "parallel" and run.setup.is_fsdp:
-            lines.append("build() gives the dp ranks different weights, and FSDP joins a shard of each")
+            lines.append(Message.BUILDS_DIFFER)
         return lines, clues
 
     def _mismatch(self, findings: Sequence[Finding], message: str) -> Verdict:
@@ -293,7 +289,7 @@ class Check:
         )
         return self._verdict(first.kind, message=first.message, ranks=tuple(alike))
 
-    def _verdict(self, kind: Kind, **details: Any) -> Verdict:
+    def _verdict(self, kind: Kind, message: str = "", **details: Any) -> Verdict:
         setup, plan = self.setup, self.plan
         tallies = [self.tallies["parallel"], self.tallies["compiled"]]
         proof = replace(
@@ -316,8 +312,9 @@ class Check:
             self.where,
             step=self.iteration.step if self.iteration else None,
             call=self.iteration.call + 1 if self.iteration else None,
+            message=str(message),
             too_noisy=tuple(dict.fromkeys(name for tally in tallies for name in tally.too_noisy)),
-            notes=tuple(dict.fromkeys(notes)),
+            notes=tuple(dict.fromkeys(map(str, notes))),
             proof=proof,
             steps=tuple(self.steps),
             recipe=self.recipe.as_json(),
@@ -344,24 +341,24 @@ class _CheckOnMovedWeights(Check):
         zero = self.first_tally.zero_gradients
         if not verdict.passed:
             why = verdict.message.partition("\n")[0]
-            note = zero_gradients_note(zero, f"which hides any scaling, and moved weights could not be judged: {why}")
+            note = zero_gradients_note(Note.MOVED_WEIGHTS_NOT_JUDGED, zero, why)
             return replace(passed, notes=(*passed.notes, note))
         if still_zero := [key for key in zero if not self.tallies["parallel"].nonzero.get(key)]:
-            note = zero_gradients_note(still_zero, "even on moved weights, which hides any scaling")
+            note = zero_gradients_note(Note.STILL_ZERO, still_zero)
         else:
-            note = zero_gradients_note(zero, "so all calls were also checked on slightly moved weights")
+            note = zero_gradients_note(Note.ALSO_ON_MOVED_WEIGHTS, zero)
         proof = replace(passed.proof, tensors=passed.proof.tensors + verdict.proof.tensors, moved_weights=True)
         too_noisy = tuple(dict.fromkeys(passed.too_noisy + verdict.too_noisy))
         return replace(passed, notes=(*passed.notes, note), proof=proof, too_noisy=too_noisy)
 
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
         trained = {key.name for key in self.first_tally.nonzero if key.kind == TensorKind.GRAD}
-        return "parallelize() sets weights itself" if self.case.parallelize and trained & run.zero_weights() else None
+        return Message.SETS_WEIGHTS_ITSELF if self.case.parallelize and trained & run.zero_weights() else None
 
     def _describe(self, iteration: Iteration) -> str:
         return super()._describe(replace(iteration, label=f"{iteration.label} on slightly moved weights"))
 
-    def _verdict(self, kind: Kind, **details: Any) -> Verdict:
-        verdict = super()._verdict(kind, **details)
-        note = zero_gradients_note(self.first_tally.zero_gradients, "so the weights were moved")
+    def _verdict(self, kind: Kind, message: str = "", **details: Any) -> Verdict:
+        verdict = super()._verdict(kind, message, **details)
+        note = zero_gradients_note(Note.WEIGHTS_MOVED, self.first_tally.zero_gradients)
         return replace(verdict, notes=(*verdict.notes, note), proof=replace(verdict.proof, moved_weights=True))

@@ -1,10 +1,11 @@
-"""The notes in a check's verdict: how it judged, and what it left open."""
+"""Choose the notes of a check's verdict."""
 
 from rankwise.judge.compare import Comparison
 from rankwise.judge.shard import Key
 from rankwise.judge.tally import has_tensors, is_all_nonfinite
 from rankwise.parity.plan import Plan
 from rankwise.parity.setup import Setup
+from rankwise.parity.wording import Message, Note
 from rankwise.records.findings import TensorKind
 from rankwise.records.verdict import Proof
 
@@ -13,52 +14,46 @@ def nothing_to_compare(comparison: Comparison) -> str | None:
     """Why agreement would show nothing, if that is so."""
     for kind in (TensorKind.OUTPUT, TensorKind.GRAD):
         if is_all_nonfinite(comparison, kind):
-            return f"every {kind} of the plain model is NaN or Inf"
-    return None if has_tensors(comparison) else "the model gave no tensor to compare"
+            return Message.ALL_NONFINITE.format(kind=kind)
+    return None if has_tensors(comparison) else Message.NO_TENSORS
 
 
 def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
     """The notes that any verdict gets."""
     recipe, layout = setup.recipe, setup.world.layout
-    notes = []
+    notes: list[str] = []
     if plan.recipe_changes_draws:
-        notes.append(
-            "randomness: the recipe changes the draws, so parallel was compared with the reference with"
-            " randomness off, and compiled with parallel with it on"
-        )
+        notes.append(Note.RANDOMNESS_OFF)
     elif plan.behaviour.is_random:
-        notes.append("randomness: on, with the same seed in every stage")
+        notes.append(Note.RANDOMNESS_ON)
     if proof.weighted_losses:
-        notes.append(
-            "inputs() gave dp ranks the same batch, so their losses were weighted from 0.5 to 1.5 to tell their"
-            " gradients apart"
-        )
+        notes.append(Note.WEIGHTED_LOSSES)
     if proof.by_case:
-        notes.append(f"the case itself {' and '.join(proof.by_case)} the model, so the recipe did not do that again")
+        notes.append(Note.DONE_BY_CASE.format(done=" and ".join(proof.by_case)))
     if recipe.data_parallel == "none" and layout.data_ranks > 1 and not plan.done_by_case.data_parallel:
-        notes.append("the reduction of gradients was left to the case")
+        notes.append(Note.REDUCED_BY_CASE)
     if setup.gpu_shortage:
-        notes.append(f"the references ran on the CPU, and TF32 was off: {setup.gpu_shortage}")
+        notes.append(Note.REFERENCES_ON_CPU.format(why=setup.gpu_shortage))
     if plan.why_no_float64:
-        notes.append(f"the working dtype stands in for float64 ({plan.why_no_float64})")
+        notes.append(Note.NO_FLOAT64.format(why=plan.why_no_float64))
     if plan.precision.mixed:
-        notes.append("parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach")
+        notes.append(Note.MIXED_PRECISION)
     if setup.autocast.is_idle:
-        notes.append(f"context()'s autocast is for another device, and had no effect on {setup.world.device.type}")
+        notes.append(Note.IDLE_AUTOCAST.format(device=setup.world.device.type))
     if setup.case.tp_plan and layout.tensor_ranks == 1:
-        notes.append(f"the mesh has one tp rank, so the TP plan was not checked{setup.case.why_no_tp(2)}")
+        notes.append(Note.PLAN_NOT_CHECKED.format(why=setup.case.why_no_tp(2)))
     if plan.behaviour.communicates:
-        notes.append("the model uses its process group, which in the reference holds the dp ranks")
+        notes.append(Note.COMMUNICATES)
     if proof.dynamic_shapes == "not exercised":
-        needed = "two" if recipe.dynamic == "on" else "three"
-        notes.append(f"dynamic shapes were not exercised: that takes {needed} different sizes, above 1, of a dimension")
+        notes.append(Note.SHAPES_NOT_EXERCISED.format(count="two" if recipe.dynamic == "on" else "three"))
     if proof.fallbacks:
-        notes.append(f"operators that fell back from {recipe.device}: {', '.join(proof.fallbacks)}")
+        notes.append(Note.FALLBACKS.format(device=recipe.device, operators=", ".join(proof.fallbacks)))
     return notes
 
 
-def zero_gradients_note(keys: list[Key], why: str) -> str:
-    return f"{len(keys)} gradients, such as {keys[0].name}, are zero in the reference on every call, {why}"
+def zero_gradients_note(note: Note, keys: list[Key], why: str = "") -> str:
+    """One of the notes that start by naming the gradients that are always zero."""
+    return note.format(zero=Note.ZERO_GRADIENTS.format(count=len(keys), name=keys[0].name), why=why)
 
 
 def limits_of_a_pass(setup: Setup, plan: Plan) -> list[str]:
@@ -66,7 +61,5 @@ def limits_of_a_pass(setup: Setup, plan: Plan) -> list[str]:
     if setup.world.layout.data_ranks == 1 or setup.recipe.eval:
         return []
     if setup.recipe.reference == "joined":
-        return ["the gradients were held against one process that got all ranks' batches"]
-    if setup.case.loss or plan.behaviour.communicates:
-        return ["not checked: that the loss and the gradients are those of one process; add --reference joined"]
-    return []
+        return [Note.JOINED]
+    return [Note.NOT_JOINED] if setup.case.loss or plan.behaviour.communicates else []

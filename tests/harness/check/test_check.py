@@ -11,24 +11,28 @@ from commands import ROOT, assert_refused, rankwise, two_nodes, with_json
 from marks import on_2_13
 from rankwise.cli.main import app, main
 from rankwise.cli.session import open_runner
+from rankwise.parity.wording import Message, Note
+from rankwise.records.findings import Reason
 from rankwise.records.known_bugs import known_bugs
 from rankwise.records.recipe import Recipe
 from rankwise.runner.source import CaseSource
+from wording import says
 
 pytestmark = pytest.mark.usefixtures("reused_parents")
-WORDS = {
-    "tp_unties_weights": "tie between",
-    "unused_head": "None in eager",
-    "tp_mlp_flat": "dynamic shapes: proven",
-    "own_fully_shard": "the case itself sharded and compiled the model",
-    "own_gradient_reduction": "the reduction of gradients was left to the case",
-    "own_compile_backend": "compiled stage (careless_backend)",
-    "sharded_inputs_only": "only inputs are DTensors on tp",
-    "replicas_seeded_by_rank": "replicas start from different values",
-    "positions_cast_to_bfloat16": "FSDP casts floating-point inputs",
-    "reentrant_after_frozen_embedding": "torch warned: None of the inputs have requires_grad",
-    "stale_float_in_cached_graph": "calls agreed: is something kept",
-    "healthy_token_mean_per_rank": "held against one process",
+# What else a case's verdict must hold.
+SIGNS = {
+    "tp_unties_weights": lambda v: says(v, Message.BROKEN_TIE),
+    "unused_head": lambda v: v["findings"][0]["reason"] == Reason.UNEXPECTED_ZERO_GRADIENT,
+    "tp_mlp_flat": lambda v: v["proof"]["dynamic_shapes"] == "proven",
+    "own_fully_shard": lambda v: v["proof"]["by_case"] == ["sharded", "compiled"] and says(v, Note.DONE_BY_CASE),
+    "own_gradient_reduction": lambda v: says(v, Note.REDUCED_BY_CASE),
+    "own_compile_backend": lambda v: v["proof"]["backends"] == ["careless_backend"],
+    "sharded_inputs_only": lambda v: v["proof"]["tp_inputs"] and not v["proof"]["tp_parameters"],
+    "replicas_seeded_by_rank": lambda v: v["findings"][0]["reason"] == Reason.REPLICAS_DIFFER,
+    "positions_cast_to_bfloat16": lambda v: says(v, Message.HARMFUL_CASTS),
+    "reentrant_after_frozen_embedding": lambda v: "None of the inputs have requires_grad" in " ".join(v["warnings"]),
+    "stale_float_in_cached_graph": lambda v: "later call" in [pattern["kind"] for pattern in v["patterns"]],
+    "healthy_token_mean_per_rank": lambda v: says(v, Note.JOINED),
 }
 SLOW = {
     "scaled_add_after_matmul",
@@ -89,7 +93,10 @@ def test_each_case_gets_its_verdict(check, name):
     expected = EXPECTED[name]
     verdict, text = check(CASES / f"{name}.py", *shlex.split(expected["flags"]), "--ranks-backend=gloo")
     assert (verdict["schema"], verdict["verdict"], verdict["stage"]) == (1, expected["verdict"], expected.get("stage"))
-    assert (ERRORS[name] if verdict["verdict"] == "error" else WORDS.get(name, "next: rankwise")) in text
+    if verdict["verdict"] == "error":
+        assert ERRORS[name] in text
+    elif name in SIGNS:
+        assert SIGNS[name](verdict), text
     assert known_bugs_in(text) == ([KNOWN[name]] if name in KNOWN else [])
 
 
@@ -120,11 +127,15 @@ LOOKALIKES = {
 }
 
 
-@pytest.mark.parametrize(("flags", "sign"), list(zip(LOOKALIKES, ["1.500 times", "RecursionError"], strict=True)))
-def test_a_new_fault_that_looks_like_a_known_bug_is_not_named_so(check, tmp_path, flags, sign):
+@pytest.mark.parametrize(("flags", "kind"), list(zip(LOOKALIKES, ["mismatch", "error"], strict=True)))
+def test_a_new_fault_that_looks_like_a_known_bug_is_not_named_so(check, tmp_path, flags, kind):
     (tmp_path / "case.py").write_text(GOOD + textwrap.dedent(LOOKALIKES[flags]))
     verdict, text = check(tmp_path / "case.py", *flags.split(), "--backend=eager")
-    assert (verdict["stage"], sign in text, known_bugs_in(text)) == ("compiled", True, [])
+    assert (verdict["verdict"], verdict["stage"], known_bugs_in(text)) == (kind, "compiled", [])
+    if kind == "error":
+        assert verdict["message"].startswith("RecursionError")
+    else:
+        assert verdict["findings"][0]["factor"] == pytest.approx(1.5, rel=1e-4)
 
 
 def test_a_hang_names_the_collective_at_which_the_ranks_part(check, tmp_path):
@@ -172,9 +183,10 @@ def test_a_crash_or_a_hang_is_a_verdict_with_its_stage(check, tmp_path, trouble,
     case = tmp_path / "case.py"
     hook = f"import os, time\ndef parallelize(model, mesh):\n    if mesh.get_rank(): {trouble}\n    return model\n"
     case.write_text(GOOD + hook)
-    verdict, text = check(case, "--mesh", "DP=2", "--backend", "eager", "--timeout", 8 if kind == "hang" else 100)
+    verdict, _ = check(case, "--mesh", "DP=2", "--backend", "eager", "--timeout", 8 if kind == "hang" else 100)
     assert (verdict["verdict"], verdict["stage"]) == (kind, "parallel")
-    assert {"crash": "rank 1 died of SIGABRT", "hang": "rank 1 never arrived"}[kind] in text
+    assert (verdict["ranks"], verdict["first_rank"]) == {"crash": ([1], 1), "hang": ([0, 1], None)}[kind]
+    assert "in parallelize" in verdict["detail"]
 
 
 def test_steps_draw_a_plot_from_a_file_saved_on_windows(check, tmp_path):
@@ -233,9 +245,9 @@ def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
 
 
 def test_a_hugging_face_model_is_reported_as_it_is(tmp_path, tiny_llama):
-    done, verdict = with_json(tmp_path, "check", tiny_llama, "--layers", 1, "--mesh", "tp=2", "--backend", "eager")
+    _, verdict = with_json(tmp_path, "check", tiny_llama, "--layers", 1, "--mesh", "tp=2", "--backend", "eager")
     assert (verdict["verdict"], verdict["stage"]) == ("mismatch", "parallel")
-    assert "the tie between model.embed_tokens.weight and lm_head.weight was broken" in done.stdout
+    assert verdict["message"] == Message.BROKEN_TIE.format(names="model.embed_tokens.weight and lm_head.weight")
 
 
 @pytest.mark.periodic

@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from commands import rankwise
+from rankwise.parity.wording import Message, Note
 from small_models import verdict_of
+from wording import says
 
 HAND_REDUCED = str(Path(__file__).with_name("hand_reduced.py"))
 BY_HAND = ["--data-parallel=none", "--backend=eager", "--ac=none", "--dynamic=off"]
@@ -19,19 +21,25 @@ periodic = pytest.mark.periodic
 
 
 @pytest.mark.parametrize(
-    ("mistake", "status", "words"),
+    "mistake",
     [
-        ("none", 0, "pass on"),
-        ("zero-init", 0, "also checked on slightly moved weights"),
-        ("seeded-inputs", 0, "their losses were weighted"),
-        ("first-not-reduced,seeded-inputs", 1, "grad 0.weight"),
-        ("first-not-reduced,zero-init", 1, "call 1 of 3 on slightly moved weights"),
-        pytest.param("first-not-reduced,zero-init,seeded-inputs", 1, "grad 0.weight", marks=periodic),
+        "none",
+        "zero-init",
+        "seeded-inputs",
+        "first-not-reduced,seeded-inputs",
+        "first-not-reduced,zero-init",
+        pytest.param("first-not-reduced,zero-init,seeded-inputs", marks=periodic),
     ],
 )
-def test_a_reduction_by_hand_gets_its_status(command, mistake, status, words):
-    seen, text = command(mistake, "check", HAND_REDUCED, *BY_HAND)
-    assert (seen, words in text) == (status, True), text
+def test_a_reduction_by_hand_gets_its_verdict(command, tmp_path, mistake):
+    status, text = command(mistake, "check", HAND_REDUCED, *BY_HAND, "--json", tmp_path / "verdict.json")
+    verdict = json.loads((tmp_path / "verdict.json").read_text())
+    is_wrong = "first-not-reduced" in mistake
+    assert (status, verdict["verdict"]) == ((1, "mismatch") if is_wrong else (0, "pass")), text
+    assert (("grad", "0.weight") in [(each["kind"], each["name"]) for each in verdict["findings"]]) == is_wrong
+    assert verdict["proof"]["weighted_losses"] == says(verdict, Note.WEIGHTED_LOSSES) == ("seeded-inputs" in mistake)
+    moved = Note.WEIGHTS_MOVED if is_wrong else Note.ALSO_ON_MOVED_WEIGHTS
+    assert verdict["proof"]["moved_weights"] == says(verdict, moved) == ("zero-init" in mistake)
 
 
 @periodic
@@ -94,7 +102,7 @@ def test_a_case_that_sets_the_weights_back_is_not_blamed_for_that():
 
     verdict = verdict_of(zero_head, same_tokens, parallelize=parallelize)
     assert (verdict.verdict, verdict.proof.moved_weights) == ("pass", False)
-    assert "parallelize() sets weights itself" in verdict.notes[-1]
+    assert says(verdict, Note.MOVED_WEIGHTS_NOT_JUDGED) and says(verdict, Message.SETS_WEIGHTS_ITSELF)
 
 
 @periodic

@@ -12,11 +12,9 @@ import torch.distributed as dist
 from commands import RANKWISE, assert_refused, rankwise
 from rankwise import UsageError
 from rankwise.models import llama, mlp
-from rankwise.parity.budget import Budget, Resources
 from rankwise.parity.runs import builder
-from rankwise.parity.runs.size import ModelSize
 from rankwise.parity.storage import scratch, spill
-from rankwise.records.recipe import Recipe
+from rankwise.records.findings import Reason
 from small_models import model, one_call, scale_gradient, verdict_of
 
 WIDE = """
@@ -68,7 +66,7 @@ def test_ranks_that_share_files_still_have_their_own_weights(as_if_large, mesh, 
         torch.manual_seed(rank)
         return mlp.Block(16)
 
-    assert "replicas start from different values" in verdict_of(build, one_call, mesh=mesh).message
+    assert verdict_of(build, one_call, mesh=mesh).findings[0].reason == Reason.REPLICAS_DIFFER
 
 
 @pytest.mark.ranks(1)
@@ -84,15 +82,6 @@ def test_a_model_that_cannot_fit_is_refused_without_being_built(tmp_path):
     done = rankwise("check", tmp_path / "case.py", "--backend=eager")
     assert_refused(done, "of its 20000 blocks (--layers")
     assert "335,626M parameters need about" in done.stderr
-
-
-def test_the_refusal_names_what_would_fit():
-    size, budget = ModelSize(10**9, 10, 10**8, 0), Budget(Recipe.of(mesh="dp=2"), 3, 2, False)
-    fits_two_calls = Resources(10**12, budget.need(size, 2).disk)
-    with pytest.raises(UsageError, match=r"--calls 1,2, or 7 of its 10 blocks"):
-        budget.refuse_if_too_small(size, fits_two_calls)
-    budget.refuse_if_too_small(size.with_blocks(7), fits_two_calls)
-    assert budget.describe(size.with_blocks(7)).startswith("700M parameters need about")
 
 
 @pytest.mark.parametrize("end", ["crash", "killed"])

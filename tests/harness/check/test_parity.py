@@ -12,7 +12,10 @@ from torch import nn
 
 from rankwise import UsageError
 from rankwise.models import bert, mlp
+from rankwise.parity.wording import Message, Note
+from rankwise.records.findings import Reason
 from small_models import altering, model, one, one_call, scale_gradient, two, verdict_of
+from wording import says
 
 
 @pytest.mark.ranks(dp=2, tp=2)
@@ -39,14 +42,14 @@ def test_a_scaled_gradient_is_caught_at_any_magnitude(dtype, factor):
 @one
 def test_wrong_outputs_are_named_for_what_they_are():
     changes = {
-        "has NaN or Inf only here": lambda y: y.masked_fill(y == y.max(), torch.nan),
-        "has dtype torch.float64": lambda y: y.double(),
-        "has shape (19, 10)": lambda y: y[1:],
-        "is all zero": lambda y: y * 0,
-        "is missing (None)": lambda y: y.detach(),
+        Reason.NONFINITE_ACTUAL: lambda y: y.masked_fill(y == y.max(), torch.nan),
+        Reason.DTYPE: lambda y: y.double(),
+        Reason.SHAPE: lambda y: y[1:],
+        Reason.ALL_ZERO: lambda y: y * 0,
+        Reason.MISSING_GRADIENT: lambda y: y.detach(),
     }
-    for words, change in changes.items():
-        assert words in str(verdict_of(model(), one_call, backend=altering(change)))
+    for reason, change in changes.items():
+        assert verdict_of(model(), one_call, backend=altering(change)).findings[0].reason == reason
 
 
 @one
@@ -109,9 +112,9 @@ def test_inputs_keep_their_strides():
 def test_what_could_not_be_checked_is_said(device):
     other = "cpu" if device.type == "cuda" else "cuda"
     silenced = model(lambda layer, x: layer(x) * 0)
-    text = str(verdict_of(silenced, one_call, context=lambda: torch.autocast(other, torch.bfloat16)))
-    assert "zero in the reference on every call" in text
-    assert "autocast is for another device" in text
+    verdict = verdict_of(silenced, one_call, context=lambda: torch.autocast(other, torch.bfloat16))
+    assert says(verdict, Note.STILL_ZERO)
+    assert says(verdict, Note.IDLE_AUTOCAST)
 
 
 @two
@@ -147,7 +150,7 @@ def test_one_block_that_never_compiles_is_uncompiled(scope):
 
     verdict = verdict_of(build, one_call, compile_scope=scope)
     assert verdict.verdict == "uncompiled"
-    assert verdict.message.startswith("blocks.1 ran in eager")
+    assert says(verdict, Message.RAN_IN_EAGER) and verdict.message.startswith("blocks.1 ")
 
 
 @two
@@ -176,13 +179,14 @@ def test_too_few_shapes_are_said_to_be_too_few():
 
 @pytest.mark.ranks(tp=2)
 def test_tensor_parallelism_that_shards_nothing_does_not_pass(mesh):
-    assert "nothing was sharded" in verdict_of(model(), one_call, mesh=mesh, parallelize=lambda net, mesh: net).message
+    verdict = verdict_of(model(), one_call, mesh=mesh, parallelize=lambda net, mesh: net)
+    assert (verdict.verdict, verdict.message) == ("error", Message.NOTHING_SHARDED)
 
 
 @one
 def test_a_model_that_gives_nothing_to_compare_does_not_pass():
-    assert "is NaN or Inf" in verdict_of(model(lambda layer, x: layer(x) * torch.nan), one_call).message
-    assert "no tensor" in verdict_of(model(lambda layer, x: None), one_call, eval=True).message
+    assert says(verdict_of(model(lambda layer, x: layer(x) * torch.nan), one_call), Message.ALL_NONFINITE)
+    assert says(verdict_of(model(lambda layer, x: None), one_call, eval=True), Message.NO_TENSORS)
 
 
 @one
@@ -202,7 +206,7 @@ def test_dropout_under_tensor_parallelism_leaves_the_check_on(mesh):
     build, inputs = (lambda: bert.Encoder(1, dropout=0.2)), (lambda: bert.inputs()[:1])
     healthy = verdict_of(build, inputs, **options)
     assert healthy.passed
-    assert "with randomness off" in healthy.notes[0]
+    assert says(healthy, Note.RANDOMNESS_OFF)
     assert "grad layers.0.key.bias" in healthy.too_noisy
     assert verdict_of(build, inputs, backend=scale_gradient(1.001), **options).verdict == "mismatch"
 
@@ -216,7 +220,7 @@ def test_where_float64_cannot_serve_the_working_dtype_stands_in():
     for build in (noisy, single, by_dtype):
         healthy = verdict_of(build, one_call)
         assert healthy.passed
-        assert "stands in for float64" in str(healthy)
+        assert says(healthy, Note.NO_FLOAT64)
         assert verdict_of(build, one_call, backend=scale_gradient(1.001)).verdict == "mismatch"
 
 

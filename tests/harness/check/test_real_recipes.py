@@ -9,7 +9,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 
 from rankwise import UsageError
 from rankwise.models import mlp
+from rankwise.parity.wording import Note
+from rankwise.records.patterns import CommonFactor, WrongRows
 from small_models import altering, model, one, one_call, scale_gradient, two, verdict_of
+from wording import says
 
 
 class InADict(nn.Module):
@@ -138,7 +141,7 @@ def test_a_gather_that_drops_its_gradient_needs_the_joined_reference():
 
     unjoined = verdict_of(model(), one_call, loss=contrastive(dropping))
     assert unjoined.passed
-    assert "add --reference joined" in unjoined.notes[-1]
+    assert says(unjoined, Note.NOT_JOINED)
     assert verdict_of(model(), one_call, loss=contrastive(dropping), reference="joined").verdict == "mismatch"
     assert verdict_of(model(), one_call, loss=contrastive(keeping), reference="joined").passed
 
@@ -148,7 +151,8 @@ def test_the_joined_reference_with_no_loss_with_dropout_and_with_a_loss_that_is_
     dropping = model(lambda layer, x: nn.functional.dropout(layer(x)))
     assert verdict_of(dropping, one_call, reference="joined", steps=2).passed
     summed = verdict_of(model(), one_call, reference="joined", loss=lambda y: y.square().sum())
-    assert "0.5000 times the reference's: divided by the 2 dp ranks once too often?" in str(summed)
+    (pattern,) = summed.patterns
+    assert (type(pattern), pattern.factor, pattern.axes[0]) == (CommonFactor, pytest.approx(0.5, rel=1e-4), ("dp", 2))
     with pytest.raises(UsageError, match=r"cannot join .* call 1 .* shapes \(2, 3, 10\), \(2, 4, 10\)"):
         verdict_of(model(), lambda: [torch.randn(2, 3 + rank, mlp.WIDTH)], reference="joined")
 
@@ -193,7 +197,7 @@ def test_a_mismatch_in_some_rows_of_one_shard_says_so():
         return net
 
     verdict = verdict_of(model(), one_call, parallelize=parallelize, data_parallel="ddp")
-    assert "only 1 of the 10 rows of grad layer.weight are wrong: 8" in str(verdict)
+    assert WrongRows("grad layer.weight", frozenset({8}), 10) in verdict.patterns
 
 
 def normalised():

@@ -1,3 +1,4 @@
+import json
 import shlex
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from marks import on_2_13
 
 BY_DEFAULT = ("tp_unties_weights",)
 INDUCTOR_CULPRITS = {"scaled_add_after_matmul": "pattern addmm", "fused_attention_permuted_key": "_sfdp_pattern"}
-WHERE = {"wrong_decomposition": "the backward of module body.4", "tp_unties_weights": "grad weight of module 2"}
+WHERE = {"wrong_decomposition": ("body.4", "backward"), "tp_unties_weights": ("2", "grad weight")}
 
 
 @on_2_13
@@ -35,7 +36,8 @@ def test_each_case_is_explained_and_reproduced(tmp_path, monkeypatch, name):
     if culprit := expected.get("culprit", INDUCTOR_CULPRITS.get(name)):
         assert culprit in found["culprit"]
     if name in WHERE:
-        assert WHERE[name] in done.stdout
+        assert (found["location"]["module"], found["location"]["what"]) == WHERE[name]
+        assert found["location"]["source"].startswith(str(CASES))
     if found["verdict"] == "error":
         assert ERRORS[name] in found["message"]
     assert "rankwise" not in (tmp_path / "repro.py").read_text()
@@ -62,7 +64,7 @@ def test_a_reproducer_is_written_for(tmp_path, tiny_llama, kind):
     done, _ = with_json(
         tmp_path, "explain", *case[kind], "--ac=none", "--backend=eager", "--repro=repro.py", cwd=tmp_path
     )
-    assert "repro.py (it ran without rankwise, and showed the fault)" in done.stdout
+    assert (tmp_path / "repro.py").exists(), done.stdout
 
 
 def test_a_healthy_case_takes_one_run(tmp_path):
@@ -92,7 +94,7 @@ def test_stopping_early_gives_what_is_known(tmp_path, descendants, how):
     (tmp_path / "case.py").write_text(SLOW_AFTER_FIRST_TRIAL)
     budget = "600" if how == "interrupted" else "25"
     run = subprocess.Popen(
-        [*RANKWISE, "explain", "case.py", "--mesh", "dp=1", "--backend", "eager", "--budget", budget],
+        [*RANKWISE, "explain", "case.py", "--mesh", "dp=1", "--backend", "eager", "--budget", budget, "--json=out"],
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -104,7 +106,6 @@ def test_stopping_early_gives_what_is_known(tmp_path, descendants, how):
         run.send_signal(signal.SIGINT)
     output = run.communicate(timeout=100)[0]
     assert run.returncode == 1
-    assert "mismatch in the compiled stage" in output
-    assert "first bad backend" in output
-    assert f"stopped early:\n  {how}" in output
+    found = json.loads((tmp_path / "out").read_text())
+    assert (found["verdict"], found["first_bad_backend"], found["stopped"]) == ("mismatch", "eager", how), output
     assert descendants.left_after(3) == []

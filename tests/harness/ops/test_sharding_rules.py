@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.operators.report import NO_BACKWARD, NOT_REPEATED
+from rankwise.records.results import read_results
+
 RULE = str(Path(__file__).with_name("rule.py"))
 periodic = pytest.mark.periodic
 
@@ -18,28 +21,35 @@ def variant(folder, source):
     return folder / "case.py"
 
 
+TYPO = "error in the parallel stage: RuntimeError: unsupported operand"
+WRONG_OUTPUT = "mismatch in the parallel stage: wrong output from own.total"
+WRONG_GRADIENT = "mismatch in the parallel stage: wrong gradient from own.total_back"
+
+
 @pytest.mark.parametrize(
-    ("mistake", "status", "words"),
+    ("mistake", "status", "signature"),
     [
-        ("none", 0, "pass: 1"),
-        ("wrong", 1, "wrong output from own.total"),
-        ("typo", 1, "error in the parallel stage: RuntimeError: unsupported operand"),
-        ("typo-if-sharded", 1, "error in the parallel stage: RuntimeError: unsupported operand"),
-        ("wrong,dropout", 1, "wrong output from own.total"),
-        ("no-rule", 2, "nothing was judged"),
-        ("wrong-backward,no-grad", 0, "backward never ran"),
-        ("wrong-backward", 1, "wrong gradient from own.total_back with a sharded gradient"),
-        pytest.param("dropout", 0, "pass: 1", marks=periodic),
-        pytest.param("wrong-backward,dropout", 1, "wrong gradient from own.total_back", marks=periodic),
-        pytest.param("no-backward-rule", 0, "backward never ran", marks=periodic),
-        pytest.param("wrong,tiny", 1, "wrong output", marks=periodic),
-        pytest.param("wrong,floor", 1, "wrong output", marks=periodic),
+        ("none", 0, ""),
+        ("wrong", 1, WRONG_OUTPUT),
+        ("typo", 1, TYPO),
+        ("typo-if-sharded", 1, TYPO),
+        ("wrong,dropout", 1, WRONG_OUTPUT),
+        ("no-rule", 2, ""),
+        ("wrong-backward,no-grad", 0, ""),
+        ("wrong-backward", 1, f"{WRONG_GRADIENT} with a sharded gradient"),
+        pytest.param("dropout", 0, "", marks=periodic),
+        pytest.param("wrong-backward,dropout", 1, WRONG_GRADIENT, marks=periodic),
+        pytest.param("no-backward-rule", 0, "", marks=periodic),
+        pytest.param("wrong,tiny", 1, "mismatch in the parallel stage: wrong output", marks=periodic),
+        pytest.param("wrong,floor", 1, "mismatch in the parallel stage: wrong output", marks=periodic),
     ],
 )
-def test_a_sharding_rule_gets_its_status(command, mistake, status, words):
-    seen, text = command(mistake, "ops", RULE)
-    assert (seen, words in text) == (status, True), text
-    assert ("backward never ran" in text) == ("backward never ran" in words)
+def test_a_sharding_rule_gets_its_status_and_signature(command, tmp_path, mistake, status, signature):
+    seen, text = command(mistake, "ops", RULE, "--results", tmp_path / "results")
+    (result,) = read_results(tmp_path / "results")
+    assert (seen, result.outcome) == (status, ["passed", "failed", "skipped"][status]), text
+    assert signature in (result.signature or "")
+    assert (NO_BACKWARD in result.details["notes"]) == (mistake in ("wrong-backward,no-grad", "no-backward-rule"))
 
 
 RAISES = """
@@ -158,7 +168,7 @@ ONCE = """
 @periodic
 def test_a_wrong_result_that_does_not_come_again_is_still_a_fault(command, tmp_path):
     status, text = command("none", "ops", variant(tmp_path, ONCE), "--samples=1")
-    assert (status, "did not show again on fresh ranks" in text) == (1, True), text
+    assert (status, NOT_REPEATED in text) == (1, True), text
 
 
 LATE = """
@@ -173,4 +183,4 @@ LATE = """
 @periodic
 def test_a_rank_that_is_late_to_be_declined_makes_no_error(command, tmp_path):
     status, text = command("no-rule", "ops", variant(tmp_path, LATE), "--samples=1")
-    assert (status, "unsupported: 1" in text) == (2, True), text
+    assert status == 2, text

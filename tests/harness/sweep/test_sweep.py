@@ -100,6 +100,6 @@ def test_timing_compiles_from_cold_and_keeps_each_sides_memory_apart(tmp_path):
 @pytest.mark.periodic
 def test_a_crash_while_timing_is_not_blamed_on_the_reference(tmp_path):
     result = timed_cell(tmp_path, "os.abort()")
-    assert result.message.startswith("crash in the compiled stage (planted), while timing")
+    assert (result.details["verdict"], result.details["stage"]) == ("crash", "compiled"), result.message
     assert result.rerun.startswith("rankwise sweep case.py")
     assert result.details["timing"] is None

@@ -17,6 +17,7 @@ from rankwise.parity.evidence.features import RecomputationEvidence
 from rankwise.parity.evidence.shapes import CallShapes, ShapeHistory
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.iterations import Iteration
+from rankwise.parity.wording import Message
 
 _MAX_REASON_LENGTH = 600
 
@@ -88,9 +89,11 @@ class CompileEvidence:
         in_eager = [*log.ran_in_eager, *sorted(left_out)]
         if in_eager or not log.executed or self._limit_hits:
             reasons = [*self._limit_hits, *dynamo.graph_breaks(), "Dynamo skipped it, or is switched off"]
-            who = in_eager[0] if in_eager else "the model"
-            how = "partly in eager" if log.executed and not in_eager else "in eager"
-            self.unproven.append(Unproven("uncompiled", f"{who} ran {how}: {_without_hints(reasons[0])}", iteration))
+            template = Message.RAN_PARTLY_IN_EAGER if log.executed and not in_eager else Message.RAN_IN_EAGER
+            message = template.format(
+                module=in_eager[0] if in_eager else "the model", reason=_without_hints(reasons[0])
+            )
+            self.unproven.append(Unproven("uncompiled", message, iteration))
         elif self._dynamic != "off":
             self._judge_shapes(iteration)
 
@@ -140,11 +143,9 @@ class CompileEvidence:
         if log.compiled_a_graph:
             guards = list(Counter(dynamo.failed_guards()) - log.guards_failed_before) or ["unknown"]
             failed = "; ".join(dict.fromkeys(guard.splitlines()[0] for guard in guards if guard))
-            self.unproven.append(
-                Unproven("recompile", f"a dynamic size compiled again; failed guard: {failed}", iteration)
-            )
+            self.unproven.append(Unproven("recompile", Message.RECOMPILED.format(guards=failed), iteration))
         elif not any(graph.symbols for graph in log.executed):
-            self.unproven.append(Unproven("recompile", "sizes changed, but no graph had a symbolic input", iteration))
+            self.unproven.append(Unproven("recompile", Message.NO_SYMBOLIC_INPUT, iteration))
 
 
 def _is_identity(arguments: Any, output: Any) -> bool:

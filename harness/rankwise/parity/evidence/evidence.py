@@ -10,6 +10,7 @@ from rankwise.parity.evidence.compilation import CompileEvidence
 from rankwise.parity.evidence.features import DeviceEvidence, RecomputationEvidence, TensorParallelEvidence
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.layout import Layout
+from rankwise.parity.wording import Message
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Proof
 
@@ -62,9 +63,9 @@ class Evidence:
         if by_iteration:
             return min(by_iteration, key=lambda each: each.iteration.number if each.iteration else 0)
         if self.tensor_parallelism.is_missing:
-            return Unproven("error", "nothing was sharded: no parameter or input is a DTensor on the tp axis")
+            return Unproven("error", Message.NOTHING_SHARDED)
         if self._trains and self.recomputation.is_missing:
-            return Unproven("uncompiled" if self.compilation else "error", "checkpointing recomputed nothing")
+            return Unproven("uncompiled" if self.compilation else "error", Message.NOTHING_RECOMPUTED)
         return None
 
     def proof(self) -> Proof:

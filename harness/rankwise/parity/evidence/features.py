@@ -11,6 +11,7 @@ from rankwise.internals.trees import tensors
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.layout import TENSOR
+from rankwise.parity.wording import Message
 
 
 def is_on_tensor_axis(tensor: torch.Tensor) -> bool:
@@ -75,4 +76,4 @@ class DeviceEvidence:
         self.executions += executions
         self.fallbacks = fallbacks
         if not executions:
-            self.unproven.append(Unproven("uncompiled", f"{self.name} executed nothing", iteration))
+            self.unproven.append(Unproven("uncompiled", Message.NOTHING_EXECUTED.format(device=self.name), iteration))
