@@ -7,6 +7,8 @@ import contextlib
 import itertools
 import json
 import os
+import resource
+import runpy
 import shlex
 import statistics
 import subprocess
@@ -91,6 +93,25 @@ class Net(nn.Module):
 
 build = Net
 inputs = lambda: [torch.randn(16, 512)]
+"""
+MLP_CASE = """
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = lambda: (nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.blocks = nn.ModuleList(nn.Sequential(*layers()) for _ in range(12))
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+build = Net
+inputs = lambda: [torch.randn(rows, WIDTH) for rows in (48, 64, 80)]
+TP_PLAN = {"blocks.*.0": ColwiseParallel(), "blocks.*.2": RowwiseParallel()}
 """
 
 
@@ -179,6 +200,45 @@ def many_ranks() -> None:
 def check() -> None:
     for case in (f"{CASES}/tp_mlp_flat.py --dynamic on", "hf:google-bert/bert-base-uncased --layers 2"):
         print(f"check {case}: {run(f'rankwise check {case} --backend aot_eager')[0]:.1f} s")
+
+
+def check_cost() -> None:
+    """What a check of 101M parameters costs beyond one of the same model at width 16, against the plain calls."""
+    costs = []
+    for width in (16, 1024):
+        files = {"case.py": MLP_CASE.replace("WIDTH", str(width))}
+        before = children_cpu_seconds()
+        seconds, peak, _ = run("rankwise check case.py --mesh dp=2,tp=2 --backend aot_eager", files, memory=True)
+        costs.append((seconds, children_cpu_seconds() - before, peak * 2**20))
+    seconds, cpu_seconds, memory = (wide - narrow for narrow, wide in zip(*costs, strict=True))
+    plain_seconds, parameters = plain_calls(files["case.py"])
+    print(f"{parameters / 1e6:.0f}M parameters: the plain calls take {plain_seconds:.1f} s on one thread")
+    print(
+        f"  the check: {seconds:.0f} s more ({seconds / plain_seconds:.0f}×), {memory / parameters:.1f} bytes a parameter"
+    )
+    print(f"  CPU time of all its processes: {cpu_seconds:.0f} s more ({cpu_seconds / plain_seconds:.0f}×)")
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def plain_calls(source: str) -> tuple[float, int]:
+    """The CPU seconds of a warm forward and backward of a case's calls on one thread, and its parameters."""
+    import torch
+
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "case.py").write_text(source)
+        case = runpy.run_path(f"{folder}/case.py")
+    model = case["build"]()
+    for _ in range(2):
+        start = time.process_time()
+        for call in case["inputs"]():
+            model.zero_grad()
+            model(call).sum().backward()
+    return time.process_time() - start, sum(parameter.numel() for parameter in model.parameters())
 
 
 def scaling() -> None:
@@ -279,6 +339,7 @@ if __name__ == "__main__":
         flat,
         many_ranks,
         check,
+        check_cost,
         scaling,
         real_model,
         audit,

@@ -47,6 +47,8 @@ def write_script(config: CheckConfig, verdict: Verdict, summary: CaseSummary) ->
         case=_source_of(config.source).strip().replace("__name__ ==", "False and __name__ =="),
         recipe=recipe,
         layout=layout,
+        mesh_shape=tuple(layout.axes.values()),
+        mesh_axes=tuple(layout.axes),
         verdict=verdict,
         finding=finding,
         threshold=f"{threshold:.1e}",
