@@ -110,16 +110,21 @@ class CompileEvidence:
         return next((setting for setting in ("off", "auto", "on") if setting in settings), "off")
 
     def _call_compiled(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._recomputation.see_forward()
-        if not self._recomputation.in_backward:
-            for path, value in leaves((args, kwargs)):
-                self.got_pending_collective |= isinstance(value, AsyncCollectiveTensor)
-                self._log.add_argument(name, path, value)
+        """Call a compiled module. An exception in this very frame is blamed on the model: see `errors.py`."""
+        self._see_call(name, (args, kwargs))
         executed_before = len(self._log.executed)
         output = function(*args, **kwargs)
         if len(self._log.executed) == executed_before and not _is_identity((args, kwargs), output):
             self._log.ran_in_eager.append(name)
         return output
+
+    def _see_call(self, name: str, arguments: Any) -> None:
+        self._recomputation.see_forward()
+        if self._recomputation.in_backward:
+            return
+        for path, value in leaves(arguments):
+            self.got_pending_collective |= isinstance(value, AsyncCollectiveTensor)
+            self._log.add_argument(name, path, value)
 
     def _on_compile(self, graph: dynamo.Graph) -> None:
         self._log.compiled_a_graph = True
