@@ -213,9 +213,8 @@ def check_cost() -> None:
     seconds, cpu_seconds, memory = (wide - narrow for narrow, wide in zip(*costs, strict=True))
     plain_seconds, parameters = plain_calls(files["case.py"])
     print(f"{parameters / 1e6:.0f}M parameters: the plain calls take {plain_seconds:.1f} s on one thread")
-    print(
-        f"  the check: {seconds:.0f} s more ({seconds / plain_seconds:.0f}×), {memory / parameters:.1f} bytes a parameter"
-    )
+    print(f"  the check: {seconds:.0f} s more ({seconds / plain_seconds:.0f}×)")
+    print(f"  its memory: {memory / parameters:.1f} bytes a parameter")
     print(f"  CPU time of all its processes: {cpu_seconds:.0f} s more ({cpu_seconds / plain_seconds:.0f}×)")
 
 
