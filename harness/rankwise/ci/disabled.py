@@ -131,7 +131,8 @@ def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
     for issue in issues if isinstance(issues, list) else [issues]:
         if not isinstance(issue, dict) or not {"title", "body"} <= issue.keys():
             raise UsageError(f"{path}: each issue needs its title and body; use --json number,title,body,url")
-        if not (title := _TITLE.match(str(issue["title"]).strip())):
+        title = _TITLE.match(str(issue["title"]).strip())
+        if not title:
             ignored.append(str(issue["title"]))
             continue
         entry = _entry(title, issue.get("number"), issue.get("url"), _platforms(str(issue["body"] or "")))

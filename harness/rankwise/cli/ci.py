@@ -28,7 +28,8 @@ def report(
     """Say what changed since earlier results, with failures grouped by cause."""
     for path in (*results, *(against or ())):
         check_writable(html, keep=path)
-    current, baseline = ([read_results(path) for path in paths] for paths in (results, against or ()))
+    current = [read_results(path) for path in results]
+    baseline = [read_results(path) for path in against or ()]
     if not any(current + baseline):
         raise UsageError(f"{results[0]} holds no results")
     changes = compare_runs(current, baseline)
@@ -42,12 +43,17 @@ def report(
         lines += _listing(f"{title} ({len(failures)})", causes)
     for title, listed in changes.lists().items():
         lines += _listing(f"{title} ({len(listed)})", [result.test for result in listed])
-    typer.echo("\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines))
+    typer.echo("\n".join(map(_printable, lines)))
     if html:
         from rankwise.ci.dashboard import render_dashboard
 
         write_text(html, render_dashboard([result for file in baseline + current for result in file], changes))
     raise typer.Exit(int(changes.needs_attention))
+
+
+def _printable(line: str) -> str:
+    """The line without control characters, which a test's name or error could send to the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in line)
 
 
 def _listing(title: str, rows: list[str]) -> list[str]:

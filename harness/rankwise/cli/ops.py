@@ -4,10 +4,11 @@ import re
 import textwrap
 import zlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -19,10 +20,15 @@ from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
 from rankwise.records.mesh import MeshShape
+from rankwise.records.result_log import ResultLog
 from rankwise.records.results import Result, RunShard
 from rankwise.records.signature import signature
 from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
+
+if TYPE_CHECKING:
+    from rankwise.operators.programs.campaign import Campaign
+    from rankwise.operators.tester import OperatorTester
 
 MAX_PROGRAMS = 100_000
 
@@ -68,11 +74,9 @@ def ops(
     if scripts:
         _make_folder(scripts)
     log = open_results(results, resume, part, (asked, chosen.flags()))
-    earlier = log.earlier if log else {}
     for name in filter(is_case, asked):
         CaseSource(name).precheck()
 
-    found: dict[str, Result] = {}
     with open_runner(ranks_backend, ranks_share_gpus, timeout) as runner:
         if log:
             log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
@@ -83,20 +87,7 @@ def ops(
 
         tester = Campaign(runner.pool, chosen, runner.progress) if programs else OperatorTester(runner.pool, chosen)
         mine = [name for name in tester.names(asked) if not part or part.holds(name)]
-        pending = [name for name in mine if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
-        for number, name in enumerate(mine, 1):
-            if name in pending:
-                pending.remove(name)
-                runner.progress(f"operator {number} of {len(mine)}: {name}")
-                try:
-                    found[name] = tester.report(name).as_result(log.run if log else "")
-                except InternalError as error:  # It must not cost the other operators their turn.
-                    found[name] = _no_verdict(chosen.result_name(name), error, log.run if log else "")
-                if log:
-                    log.append(replace(found[name], remaining=len(pending)))
-            else:
-                found[name] = earlier[chosen.result_name(name)]
-            print(_line(name, found[name]), flush=True)
+        found = _test_each(tester, mine, chosen, log, runner.progress)
     if log:
         log.close()
     details = {name: result.details for name, result in found.items() if result.details}
@@ -106,12 +97,39 @@ def ops(
     write_json(json, {"schema": SCHEMA, "torch": version("torch"), "operators": details})
     counts = Counter(each["verdict"] for each in details.values())
     trials = sum(each["trials"] for each in details.values())
-    typer.echo(
-        f"{trials} trials; " + (", ".join(f"{kind}: {count}" for kind, count in counts.items()) or "no operator")
-    )
+    verdicts = ", ".join(f"{kind}: {count}" for kind, count in counts.items())
+    typer.echo(f"{trials} trials; {verdicts or 'no operator'}")
     if asked and counts.keys() == {"unsupported"}:
         raise UsageError(f"nothing was judged: no trial of {', '.join(details)} could be run on DTensors")
     raise typer.Exit(int(any(result.failed for result in found.values())))
+
+
+def _test_each(
+    tester: "Campaign | OperatorTester",
+    names: list[str],
+    chosen: Options,
+    log: ResultLog | None,
+    progress: Callable[[str], None],
+) -> dict[str, Result]:
+    """Get each operator's result, from the log if that one still holds, and print it."""
+    earlier = log.earlier if log else {}
+    run = log.run if log else ""
+    pending = [name for name in names if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
+    found = {}
+    for number, name in enumerate(names, 1):
+        if name in pending:
+            pending.remove(name)
+            progress(f"operator {number} of {len(names)}: {name}")
+            try:
+                found[name] = tester.report(name).as_result(run)
+            except InternalError as error:  # The other operators are still tested.
+                found[name] = _no_verdict(chosen.result_name(name), error, run)
+            if log:
+                log.append(replace(found[name], remaining=len(pending)))
+        else:
+            found[name] = earlier[chosen.result_name(name)]
+        print(_line(name, found[name]), flush=True)
+    return found
 
 
 def _refuse_beside_programs(given: dict[str, object]) -> None:
@@ -138,14 +156,15 @@ def _no_verdict(test: str, error: InternalError, run: str) -> Result:
 
 
 def _line(name: str, result: Result) -> str:
-    if not (details := result.details):
+    details = result.details
+    if not details:
         return f"{'no verdict':<12} {name}   {result.message}"
     counts = ", ".join(f"{count} {kind}" for kind, count in details["outcomes"].items())
     return "\n             ".join([f"{details['verdict']:<12} {name}   {counts}".rstrip(), *details["notes"]])
 
 
 def _show_causes(details: dict[str, dict[str, Any]], scripts: Path | None) -> None:
-    """Silent faults come last, where they stay on the screen."""
+    """Print each cause, and write its script. Silent faults come last, where they stay on the screen."""
     causes: dict[str, dict[str, dict[str, Any]]] = {}
     for name, own in details.items():
         for fault in own["faults"]:

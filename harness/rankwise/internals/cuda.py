@@ -13,7 +13,8 @@ def _in_a_fork(question: Callable[[], object]) -> bool:
     """Whether `question` is true, asked in a fork so that this process stays untouched."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About threads, and about an old driver.
-        if (pid := os.fork()) == 0:
+        pid = os.fork()
+        if pid == 0:
             try:
                 os._exit(0 if question() else 1)
             finally:

@@ -89,12 +89,15 @@ def around_compiled_calls(module: Any, around: Callable[..., Any]) -> None:
 
 
 class _LimitListener(logging.Handler):
+    """A log handler that keeps Dynamo's warnings of its recompile limit."""
+
     def __init__(self, hits: list[str]) -> None:
         super().__init__()
         self.hits = hits
 
     def emit(self, record: logging.LogRecord) -> None:
-        if "torch._dynamo hit config." in (message := record.getMessage()):
+        message = record.getMessage()
+        if "torch._dynamo hit config." in message:
             self.hits.append("\n".join(message.splitlines()[:3]))
 
 

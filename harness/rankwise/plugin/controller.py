@@ -227,9 +227,11 @@ class Controller:
         self._pass_on_warnings(item, job_result)
         merger = Merger(item, job_result, rerun_command(item, seed), started)
         reports = merger.reports(with_output=self.config.getoption("capture") != "no")
-        if (conflict := self._accept_expectations(job_result)) and reports[-2].passed:
-            reports[-2].outcome = "failed"
-            reports[-2].longrepr = conflict
+        conflict = self._accept_expectations(job_result)
+        main_report = reports[-2]  # The last is that of teardown.
+        if conflict and main_report.passed:
+            main_report.outcome = "failed"
+            main_report.longrepr = conflict
         for report in reports:
             vars(report).update(report_attributes(job_result.logs, merger.rerun, merger.failing_rank))
         return reports

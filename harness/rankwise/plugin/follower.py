@@ -16,6 +16,8 @@ def silence(config: pytest.Config) -> None:
 
 
 class _Silencer:
+    """The plugin that removes pytest's own writers once they are registered."""
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         manager = session.config.pluginmanager

@@ -84,7 +84,8 @@ class Merger:
                 self.failing_rank = rank
                 return report
         # A failed teardown may have left collectives out, and is reported in its own right.
-        if not self.job_result.failures and (mismatch := self.job_result.collective_mismatch()):
+        mismatch = None if self.job_result.failures else self.job_result.collective_mismatch()
+        if mismatch:
             return self._failed("call", mismatch)
         return self._passed(self.last_phase)
 
@@ -145,7 +146,8 @@ class Merger:
         """The first rank's subtests, and the other ranks' failed ones."""
         for rank, report in self.received:
             if is_subtest(report) and (rank == 0 or report.failed):
-                if report.failed and (crash := getattr(report.longrepr, "reprcrash", None)):
+                crash = getattr(report.longrepr, "reprcrash", None)
+                if report.failed and crash:
                     crash.message = f"rank {rank}: {crash.message}"
                 yield report
 

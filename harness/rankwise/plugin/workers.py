@@ -51,7 +51,8 @@ class XdistLeader:
         header, refusal = json.loads((self.shared / _NOTICE).read_text())
         if refusal:
             raise pytest.UsageError(refusal)
-        if header and (terminal := self.config.pluginmanager.get_plugin("terminalreporter")):
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        if header and terminal:
             terminal.write_line(header)
 
     def pytest_keyboard_interrupt(self) -> None:

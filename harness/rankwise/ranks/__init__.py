@@ -1,1 +1,1 @@
-"""Job N processes, join them in a group, watch them, and say how they ended."""
+"""Start N processes, join them in a group, watch them, and say how they ended."""

@@ -94,7 +94,7 @@ class Job:
     warm: tuple[str, ...]
     # Each rank derives its random states from it.
     seed: int
-    # Job the ranks as new interpreters, even if the parent could fork them.
+    # Start the ranks as new interpreters, even if the parent could fork them.
     spawn: bool = False
     # Whether the job's whole folder is to go if the controller dies.
     disposable: bool = False

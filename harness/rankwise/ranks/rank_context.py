@@ -74,7 +74,8 @@ class RankContext:
 
     def _restart_if_stale(self) -> None:
         """Become a new interpreter if a library of the parent has read a variable that this rank has otherwise."""
-        if self._inherited and (stale := self._inherited.stale_in(os.environ)):
+        stale = self._inherited.stale_in(os.environ) if self._inherited else []
+        if stale:
             why = f"a library reads {stale[0]} at import, and each rank has its own"
             exec_new_interpreter(replace(self._start, spawn_reason=why))
 
@@ -128,7 +129,8 @@ class RankContext:
         else:
             host, port, prefix = config.store
             store = dist.PrefixStore(prefix, dist.TCPStore(host, port, timeout=group_timeout))
-        if not config.one_machine and (interface := interface_between_nodes(config, store)):
+        interface = None if config.one_machine else interface_between_nodes(config, store)
+        if interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if config.gpu is not None:
             torch.cuda.set_device(config.gpu)
@@ -240,5 +242,7 @@ Task = Callable[[RankContext], None]
 
 
 def _save_coverage() -> None:
-    if (coverage := sys.modules.get("coverage")) and (measurement := coverage.Coverage.current()):
+    coverage = sys.modules.get("coverage")
+    measurement = coverage.Coverage.current() if coverage else None
+    if measurement:
         measurement.save()

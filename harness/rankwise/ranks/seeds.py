@@ -34,7 +34,8 @@ def hash_seed(seed: int, rank: int, environment: Mapping[str, str]) -> int:
 
     With fewer parents than ranks, neighbours along any axis of a mesh of powers of two still get different ones.
     """
-    if (fixed := fixed_hash_seed(environment)) is not None:
+    fixed = fixed_hash_seed(environment)
+    if fixed is not None:
         return fixed
     parents = max(seed % 10, _MIN_PARENTS)
     digit_sum = 0

@@ -83,7 +83,8 @@ class Releases:
             done = _uv(
                 "pip", "compile", "--quiet", "--no-deps", "--no-header", "--python", sys.executable, "-", stdin=wanted
             )
-            if not (pinned := re.search(r"torch==([^\s+]+)", done.stdout)):
+            pinned = re.search(r"torch==([^\s+]+)", done.stdout)
+            if not pinned:
                 raise UsageError(f"cannot list torch's releases: {' '.join(done.stderr.split())[:300]}")
             if Version(pinned[1]) <= Version(self.good):
                 return found[:0:-1]

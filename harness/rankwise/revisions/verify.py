@@ -148,12 +148,14 @@ def _refuse_unpatched_tests(workspace: Workspace, side: ResultsByTest) -> None:
 def _run_tests(
     arguments: Sequence[str], workspace: Workspace, folder: Path, seed: int, overlay: Path | None, is_before: bool
 ) -> list[Result]:
+    """Run the tests once, on the torch in `overlay` or else on the installed one."""
     file = folder / f"{seed}.jsonl"
     # Expected failures and disabled tests must really run: they are what a fix is for.
     environment = isolated_environment(folder, overlay) | {"REENABLED_ISSUES": "*"}
     environment.pop("EXPECTTEST_ACCEPT", None)  # It would rewrite the tests until they pass.
     words = _command(arguments)
-    if words[0] == "pytest":
+    is_pytest = words[0] == "pytest"
+    if is_pytest:
         own = ["--runxfail", "-p", "rankwise.plugin.expected_failures", "--maxfail=0"]
         own += ["--continue-on-collection-errors", f"--override-ini=cache_dir={folder / 'cache'}"]
         command = [
@@ -165,11 +167,11 @@ def _run_tests(
         ]
     else:
         command = [*words, f"--results={file}"]
-    directory = workspace.directory if words[0] == "pytest" else Path.cwd()
+    directory = workspace.directory if is_pytest else Path.cwd()
     status, output = run_logged([sys.executable, "-m", *command], directory, environment, folder / "log")
     results = [result for result in read_results(file) if not result.is_placeholder] if file.exists() else []
     # `ops` has status 2 where torch declines every trial, and the patch may be the missing rule.
-    is_declined = words[0] != "pytest" and all(result.outcome == "skipped" for result in results)
+    is_declined = not is_pytest and all(result.outcome == "skipped" for result in results)
     # After the patch, a run that ends early is the patch's doing: its missing tests count against it.
     if is_before and (not results or (status not in (0, 1) and not is_declined)):
         last = [line for line in output.splitlines() if line.strip() and not line.startswith((" ", "="))][-1:]

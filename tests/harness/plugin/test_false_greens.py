@@ -167,6 +167,7 @@ def test_hypothesis_gives_all_ranks_the_same_examples_and_they_must_reject_the_s
     assert re.search(r"(?s)^rank 1: AssertionError: too large.*number=\d{3}", outcomes["wrong_on_one_rank"][1])
 
 
+@pytest.mark.periodic
 @pytest.mark.parametrize("flag", ["--setup-only", "--setup-plan"])
 def test_setup_alone(pytester, flag):
     pytester.makepyfile("import pytest\n@pytest.mark.ranks(2)\ndef test_it(rank): raise AssertionError")
@@ -176,6 +177,7 @@ def test_setup_alone(pytester, flag):
     assert result.ret == 0
 
 
+@pytest.mark.periodic
 def test_output_that_was_cut_says_so(pytester):
     pytester.makeconftest("from rankwise.ranks import supervisor\nsupervisor.KEPT_OUTPUT_BYTES = 1000")
     pytester.makepyfile("import pytest\n@pytest.mark.ranks(1)\ndef test_it(): assert print('x' * 2999)")

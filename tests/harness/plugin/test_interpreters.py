@@ -160,6 +160,7 @@ def test_adopted_classes_end_as_under_torchs_harness(pytester, run, flags):
         done.stdout.fnmatch_lines(["*adopted: 8; ran torch's way: 1", "*test_spawns_for_itself: it starts its own*"])
 
 
+@pytest.mark.periodic
 def test_the_rerun_command_brings_the_hash_seeds_back(pytester, run):
     pytester.makepyfile("""
         import pytest, torch.distributed as dist

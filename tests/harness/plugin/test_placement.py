@@ -16,7 +16,9 @@ ONE_TEST = """
 """
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize(
+    "workers", [[], pytest.param(["-n", "2"], marks=pytest.mark.periodic)], ids=["serial", "xdist"]
+)
 def test_nccl_without_gpus_is_an_error(pytester, monkeypatch, workers):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile(ONE_TEST)
@@ -90,6 +92,7 @@ def test_torchrun_passes_on_every_node(launched_tests):
     assert [node.returncode for node in two_nodes("pytest", "-k", "good", "--ranks-backend=gloo")] == [0, 0]
 
 
+@pytest.mark.periodic
 def test_xdist_is_refused_under_torchrun(pytester, launched_tests):
     result = pytester.run(*torchrun(), "-m", "pytest", "-n", "2")
     result.stderr.fnmatch_lines(["*-n cannot be used under torchrun*"])

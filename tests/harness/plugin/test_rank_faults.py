@@ -32,7 +32,11 @@ def test_each_fault_gets_its_outcome_and_leaves_no_process(pytester, descendants
 
 
 @WITH_AND_WITHOUT_XDIST
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.periodic), signal.SIGKILL],
+    ids=lambda number: number.name,
+)
 def test_ending_pytest_ends_every_rank(pytester, descendants, workers, number):
     pytester.makepyfile("""
         import os, pathlib, signal, subprocess, time, pytest

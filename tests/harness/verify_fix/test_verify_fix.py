@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from commands import ROOT, assert_refused, rankwise, with_json
+from commands import ROOT, assert_refused, rankwise, rankwise_in_process, with_json
 from marks import on_2_13
 from rankwise.revisions.overlay import installed_torch
 from rankwise.revisions.patch import apply_to_overlay
@@ -42,17 +42,12 @@ def fingerprint():
 
 
 @on_2_13
-@pytest.mark.parametrize(
-    "cells",
-    [
-        "aot_eager-fsdp2-on-sequence and not known_fix",
-        pytest.param("test_2d_fsdp_tp_ac_compile", marks=pytest.mark.periodic),
-    ],
-)
-def test_the_real_fix_mends_the_sequence_cells(tmp_path, cells):
-    done, result = with_json(tmp_path, "verify-fix", "--patch", FIX, "--", HEADLINE, "-k", cells, cwd=ROOT)
+@pytest.mark.periodic
+def test_the_real_fix_mends_the_sequence_cells(tmp_path):
+    selection = "test_2d_fsdp_tp_ac_compile"
+    done, result = with_json(tmp_path, "verify-fix", "--patch", FIX, "--", HEADLINE, "-k", selection, cwd=ROOT)
     assert done.returncode == 0, done.stdout
-    assert len(result["fixed"]) == (1 if "sequence" in cells else 6)
+    assert len(result["fixed"]) == 6
     assert all(test.endswith("sequence]") for test in result["fixed"])
     assert "RecursionError" in done.stdout
 
@@ -295,7 +290,7 @@ def test_a_rank_that_imports_another_torch_is_noticed(project):
 )
 def test_refused_patches(project, patch, complaint):
     (project / "bad.patch").write_text(patch)
-    assert_refused(rankwise("verify-fix", "--patch", "bad.patch", cwd=project), complaint)
+    assert_refused(rankwise_in_process("verify-fix", "--patch", "bad.patch", cwd=project), complaint)
 
 
 LOADS_IN_ORDER = """

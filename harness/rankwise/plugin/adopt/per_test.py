@@ -63,6 +63,7 @@ def _early_exit(job_result: JobResult, base: Any) -> RuntimeError | None:
     """The error for a rank whose exit code is neither 0 nor a skip's. torch looks only at the first rank's."""
     expected_codes = {0, *(skip.exit_code for skip in sys.modules[base.__module__].TEST_SKIPS.values())}
     for log in job_result.logs:
-        if (code := _exit_code(log)) not in expected_codes:
+        code = _exit_code(log)
+        if code not in expected_codes:
             return RuntimeError(f"rank {log.rank} exited with status {code}")
     return None
