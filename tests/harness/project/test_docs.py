@@ -11,9 +11,14 @@ import zipfile
 
 import pytest
 
-from commands import ROOT, rankwise
+from commands import ROOT, rankwise, torchrun, with_json
 
 README = (ROOT / "README.md").read_text()
+
+
+@pytest.fixture
+def no_other_rankwise(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
 
 
 def blocks(language):
@@ -48,7 +53,7 @@ def install(tmp_path, source):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.periodic)])
-def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
+def test_an_installed_package_runs_the_readmes_test(tmp_path, no_other_rankwise, source):
     command = [install(tmp_path, source), "-m", "pytest", "test_mine.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "1 passed" in done.stdout, done.stdout
@@ -56,15 +61,26 @@ def test_an_installed_package_runs_the_readmes_test(tmp_path, source):
 
 @pytest.mark.periodic
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_each_command(tmp_path, monkeypatch, source):
+def test_an_installed_package_runs_each_command(tmp_path, monkeypatch, no_other_rankwise, source):
     python = install(tmp_path, source)
-    script = ROOT / "tests" / "harness" / "audit" / "scripts" / "layouts.py"
+    script = ROOT / "examples" / "train.py"
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("RULE", "shards its dim")
     for arguments, words in [
         (["check", "builtin:mlp", "--mesh=dp=2", "--backend=eager"], "pass on torch"),
-        (["audit", "--", python, script, "--layout=ddp", "--ranks=2"], "DDP on 2 ranks"),
+        (["audit", "--", python, *torchrun()[1:], "--nproc-per-node=2", script], "DDP on 2 ranks"),
         (["ops", ROOT / "tests/harness/ops/own_rule.py", "--samples=1", "--scripts=."], "script: own_rule"),
     ]:
         done = subprocess.run([python.with_name("rankwise"), *arguments], cwd=tmp_path, capture_output=True, text=True)
         assert words in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize(("flags", "verdict"), [([], "pass"), (["--fault"], "mismatch")])
+def test_the_readmes_audits(tmp_path, monkeypatch, flags, verdict):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    script = ROOT / "examples" / "train.py"
+    against = [] if flags else ["--against", shlex.join([sys.executable, str(script)])]
+    command = [*torchrun(), "--nproc-per-node=2", script, *flags]
+    done, found = with_json(tmp_path, "audit", *against, "--", *command, cwd=tmp_path)
+    assert found["verdict"] == verdict, done.stdout
