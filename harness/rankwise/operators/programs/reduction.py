@@ -83,6 +83,9 @@ def _without(items: tuple[T, ...], index: int) -> tuple[T, ...]:
 
 
 def _shorter(program: Program) -> Iterator[Program]:
+    # Many faults need no step, and every later try is then quick.
+    if len(program.labels) > 1:
+        yield replace(program, steps=(), ending=PLAIN_RETURN)
     if len(program.calls) > 2:
         yield replace(program, calls=program.calls[-1:])
     if program.compiled_autograd:
