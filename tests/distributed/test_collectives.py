@@ -1,38 +1,20 @@
 """Which collectives the compiled graphs hold, and that every rank issues the same ones in the same order."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from compiled import assert_agrees, compiled, kind_of, recording_backend
 from rankwise.internals.flight_recorder import recorded_collectives
 from rankwise.internals.startup import backend_of
 from rankwise.models import mlp
-
-
-def recording_backend(lines):
-    """Notes each graph's collectives by kind and size: operator names and waits differ between versions."""
-
-    def compiler(direction):
-        def record(graph, inputs):
-            for node in graph.graph.nodes:
-                if "c10d" in str(node.target) and (kind := kind_of(str(node.target))):
-                    lines.append(f"{direction}: {kind} {list(node.args[0].meta['val'].shape)}\n")
-            return make_boxed_func(graph.forward)
-
-        return record
-
-    compilers = {"fw_compiler": compiler("forward"), "bw_compiler": compiler("backward")}
-    return aot_autograd(**compilers, partition_fn=min_cut_rematerialization_partition)
-
-
-def kind_of(name):
-    kinds = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
-    return next((kind for kind in kinds if kind.replace("_", "") in name.replace("_", "")), None)
 
 
 def run_and_record(model, device):
@@ -99,3 +81,54 @@ mesh_tp: all_reduce
 mesh_dp: reduce
 """,
     )
+
+
+def save_collectives(context, operator, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE if "c10d" in str(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+# How a region is called, and how many all-gathers its backward then repeats.
+REGIONS = {
+    "plain": (lambda region, x: region(x), 0),
+    "checkpointed": (lambda region, x: checkpoint(region, x, use_reentrant=False), 1),
+    "collectives_saved": (
+        lambda region, x: checkpoint(
+            region,
+            x,
+            use_reentrant=False,
+            context_fn=functools.partial(create_selective_checkpoint_contexts, save_collectives),
+        ),
+        0,
+    ),
+}
+
+
+@pytest.mark.ranks(tp=2)
+@pytest.mark.parametrize("name", REGIONS)
+def test_backward_repeats_a_collective_only_if_a_checkpoint_asks(mesh, name):
+    call, repeats = REGIONS[name]
+    lines = []
+
+    def gathered_sine(x):
+        return call(lambda x: x.redistribute(mesh, [Replicate()]).sin(), x)
+
+    assert_agrees(compiled(gathered_sine, backend=recording_backend(lines)), torch.sin, mesh, Shard(0))
+    assert lines == ["forward: all_gather [2, 6]\n"] + ["backward: all_gather [2, 6]\n"] * repeats
+
+
+@pytest.mark.ranks(tp=2)
+def test_a_small_memory_budget_still_saves_a_collectives_result(mesh):
+    lines = []
+    function = compiled(lambda x: x.redistribute(mesh, [Replicate()]).sin().sin(), backend=recording_backend(lines))
+    with torch._functorch.config.patch(activation_memory_budget=0.01):
+        assert_agrees(function, lambda x: x.sin().sin(), mesh, Shard(0))
+    assert lines == ["forward: all_gather [2, 6]\n"]
+
+
+@pytest.mark.ranks(tp=2)
+def test_ranks_can_agree_on_what_backward_gets(mesh):
+    """With even shards the ranks' graphs are equal, and with uneven ones they differ."""
+    function = compiled(lambda x: x.sin().redistribute(mesh, [Replicate()]).cos() * 2)
+    with torch._functorch.config.patch(_sync_decision_cross_ranks=True):
+        assert_agrees(function, lambda x: x.sin().cos() * 2, mesh, Shard(0))
+        assert_agrees(function, lambda x: x.sin().cos() * 2, mesh, Shard(1), size=(4, 5))

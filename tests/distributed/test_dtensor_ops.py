@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 
+from compiled import PLACEMENTS
 from known import known_bug
 
 pytestmark = pytest.mark.ranks(tp=2)
 
-PLACEMENTS = {"shard0": Shard(0), "shard1": Shard(1), "replicate": Replicate(), "partial": Partial()}
 SIZES = [(8, 12), (20, 16)]
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     get_state_dict,
     set_model_state_dict,
@@ -12,8 +13,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
-from against_one_process import assert_same_gradients, seeded, whole
+from against_one_process import assert_same_gradients, graphs_compiled, seeded, whole
 from rankwise import assert_parity
 from rankwise.models import mlp
 
@@ -110,6 +112,38 @@ def test_a_checkpoint_from_hsdp_loads_on_another_mesh(mesh, shared_tmp_path, tar
         loss_on(model, mesh, 0, dp_rank=0).backward()
     torch.testing.assert_close([whole(p) for p in loaded.parameters()], list(plain.parameters()), rtol=0, atol=0)
     assert_same_gradients(loaded, plain)
+
+
+@pytest.mark.parametrize("from_first_rank", [False, True])
+def test_a_full_state_dict_loads_into_fsdp_with_tp(mesh, rank, from_first_rank):
+    loaded, plain = parallelize_module(plain_model(mesh, seed=1), mesh["tp"], mlp.TP_PLAN), plain_model(mesh)
+    fully_shard(loaded, mesh=mesh["dp"])
+    weights = {} if from_first_rank and rank else plain.state_dict()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=from_first_rank)
+    set_model_state_dict(loaded, weights, options=options)
+    gathered = get_model_state_dict(loaded, options=StateDictOptions(full_state_dict=True))
+    torch.testing.assert_close(gathered, dict(plain.state_dict()), rtol=0, atol=0)
+    backward_sharded(loaded, mesh, 0)
+    backward_plain(plain, mesh, 0)
+    assert_same_gradients(loaded, plain)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_ddp_with_tp(mesh, backend):
+    model, plain = parallelize_module(plain_model(mesh), mesh["tp"], mlp.TP_PLAN), plain_model(mesh)
+    for block in model.blocks if backend else ():
+        block.compile(backend=backend, dynamic=False)
+    _pre_dp_module_transform(model)  # DDP then sees each parameter's local shard.
+    ddp = torch.nn.parallel.DistributedDataParallel(model, device_mesh=mesh["dp"])
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (ddp, plain)]
+    for _ in range(2):
+        backward_sharded(ddp, mesh, 0)
+        backward_plain(plain, mesh, 0)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(loss_on(ddp, mesh, 0, dp_rank=0), loss_on(plain, mesh, 0, dp_rank=0))
+    assert bool(graphs_compiled()) == bool(backend)
 
 
 @pytest.mark.parametrize(
