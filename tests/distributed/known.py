@@ -23,10 +23,10 @@ class OnThisRank:
 
 
 def shows(bug, error):
-    if isinstance(error, ParityError):
-        return bug.shows_in(error.verdict)
     if bug.assertion:
         return isinstance(error, AssertionError) and bool(re.search(bug.assertion, str(error)))
+    if isinstance(error, ParityError):
+        return bug.shows_in(error.verdict)
     return bug.is_error(describe_error(error), torch_frames(error))
 
 
@@ -49,3 +49,25 @@ def fix_symbolic_sequence():
     fixed = source.replace(f"{line}:", f"{line} and obj.node.expr not in tracer.sympy_expr_tracker:")
     exec(f"from __future__ import annotations\n{fixed}", vars(proxy_tensor), defined := {})
     proxy_tensor.set_proxy_slot.__code__ = defined["set_proxy_slot"].__code__
+
+
+class EngineWithCallbacks:
+    """The autograd engine, but it runs the callbacks for the end of backward itself."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.callbacks = []
+
+    def queue_callback(self, callback):
+        self.callbacks.append(callback)
+
+    def run_backward(self, *args, **kwargs):
+        result = self.engine.run_backward(*args, **kwargs)
+        while self.callbacks:
+            self.callbacks.pop(0)()
+        return result
+
+
+def fix_final_callbacks():
+    """In this rank, run the callbacks that compiled autograd drops, which mends compiled-autograd-skips-fsdp."""
+    torch.autograd.Variable._execution_engine = EngineWithCallbacks(torch.autograd.Variable._execution_engine)

@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from against_one_process import assert_same_gradients, graphs_compiled, rows, seeded
 from compiled import PLACEMENTS, assert_agrees, compiled, values
+from known import known_bug
 from rankwise.internals.dynamo import compiled_autograd
 from rankwise.models import mlp
 from rankwise.operators.placing import place
@@ -26,9 +27,10 @@ def test_a_gradient_may_come_in_any_placement(mesh, name):
     assert graphs_compiled() == 1
 
 
-def test_a_gradient_with_other_strides_and_an_unused_output(mesh):
+@pytest.mark.parametrize("detached", [True, pytest.param(False, marks=known_bug("local-across-graph-break"))])
+def test_a_gradient_with_other_strides_and_an_unused_output(mesh, detached):
     x = place(values(mesh).requires_grad_(), mesh, [Shard(0)])
-    used, _ = compiled(lambda x: (x.sin(), x.cos()))(x)
+    used, _ = compiled(lambda x: (x.sin(), x.cos().detach() if detached else x.cos()))(x)
     gradient = values(mesh, (6, 4), seed=1)
     used.backward(place(gradient, mesh, [Shard(1)]).t())
     torch.testing.assert_close(x.grad.full_tensor(), values(mesh).cos() * gradient.t())
@@ -117,7 +119,7 @@ def test_an_asynchronous_redistribution_is_waited_for_in_the_graph(mesh):
     assert type(function(place(values(mesh).requires_grad_(), mesh, [Shard(0)]))._local_tensor) is torch.Tensor
 
 
-@pytest.mark.parametrize("forward_is_compiled", [False, True])
+@pytest.mark.parametrize("forward_is_compiled", [True, pytest.param(False, marks=pytest.mark.periodic)])
 def test_compiled_autograd_under_tensor_parallelism(mesh, device, forward_is_compiled):
     sharded, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
     parallelize_module(sharded, mesh, mlp.TP_PLAN)

@@ -7,46 +7,77 @@ import re
 import pytest
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from known import fix_symbolic_sequence, known_bug
+from known import fix_final_callbacks, fix_symbolic_sequence, known_bug
 from rankwise import assert_parity
+from rankwise.internals.dynamo import compiled_autograd
 from rankwise.models import mlp
 from rankwise.records.known_bugs import known_bugs
 
 RECIPES = [("fsdp1", "auto"), ("fsdp2", "auto"), ("fsdp2", "on")]
+# The periodic job runs all the others.
+DEFAULT_CELLS = [
+    "aot_eager-fsdp1-auto-rows",
+    "aot_eager-fsdp1-auto-compiled_autograd_with_known_fix",
+    "aot_eager-fsdp2-auto-rows",
+    "aot_eager-fsdp2-on-rows",
+    "aot_eager-fsdp2-on-sequence",
+    "aot_eager-fsdp2-on-sequence_with_known_fix",
+    "aot_eager-fsdp2-on-compiled_autograd",
+    "aot_eager-fsdp2-on-compiled_autograd_with_known_fix",
+    "inductor-fsdp2-on-rows",
+]
+# The known bug that a variant meets, and its fix.
+BUGS = {
+    "sequence": ("tp-symbolic-sequence", fix_symbolic_sequence),
+    "compiled_autograd": ("compiled-autograd-skips-fsdp", fix_final_callbacks),
+}
 
 
 def changing_sequence():
     return [torch.randn(3, length, mlp.WIDTH, requires_grad=True) for length in (6, 12, 7)]
 
 
+def headline_cell(backend, fsdp, dynamic, variant, fix=None, marks=()):
+    name = f"{backend}-{fsdp}-{dynamic}-{variant}{'_with_known_fix' if fix else ''}"
+    if name not in DEFAULT_CELLS:
+        marks = [*marks, pytest.mark.periodic]
+    return pytest.param(backend, fsdp, dynamic, variant, fix, id=name, marks=marks)
+
+
 def headline_cells():
-    """Where a known bug stops the sequence cells, they run again with its fix, so that it hides no second fault."""
-    has_bug = known_bugs()["tp-symbolic-sequence"].affects(torch.__version__)
+    """Where a known bug stops a cell, it runs again with the bug's fix, so that the bug hides no second fault."""
     for backend, (fsdp, dynamic) in itertools.product(("aot_eager", "inductor"), RECIPES):
-        cell, name = (backend, fsdp, dynamic), f"{backend}-{fsdp}-{dynamic}"
-        yield pytest.param(*cell, mlp.inputs, False, id=f"{name}-rows")
-        yield pytest.param(
-            *cell, changing_sequence, False, id=f"{name}-sequence", marks=known_bug("tp-symbolic-sequence")
-        )
-        if has_bug and backend == "aot_eager":
-            yield pytest.param(*cell, changing_sequence, True, id=f"{name}-sequence_with_known_fix")
+        yield headline_cell(backend, fsdp, dynamic, "rows")
+        for variant, (bug, fix) in BUGS.items():
+            yield headline_cell(backend, fsdp, dynamic, variant, marks=[known_bug(bug)])
+            if backend == "aot_eager" and known_bugs()[bug].affects(torch.__version__):
+                yield headline_cell(backend, fsdp, dynamic, variant, fix)
 
 
 class TestDTensorCompileE2E:
     @pytest.mark.ranks(dp=2, tp=2)
-    @pytest.mark.parametrize(("backend", "fsdp", "dynamic", "inputs", "with_fix"), list(headline_cells()))
-    def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, inputs, with_fix, record_property):
-        if with_fix:
-            fix_symbolic_sequence()
+    @pytest.mark.parametrize(("backend", "fsdp", "dynamic", "variant", "fix"), list(headline_cells()))
+    def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, variant, fix, record_property):
+        if fix:
+            fix()
+        inputs = changing_sequence if variant == "sequence" else mlp.inputs
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
+        if variant == "compiled_autograd":
+            recipe["context"] = lambda: compiled_autograd(torch.compile(backend=backend))
         proof = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe).proof
-        assert (proof.dynamic_shapes, proof.graph_breaks, proof.tp_parameters) == ("proven", 0, 8)
+        assert (proof.dynamic_shapes, proof.tp_parameters) == ("proven", 8)
         assert proof.recomputed
+        if variant == "compiled_autograd":
+            # FSDP's hooks are in its graph, and break it.
+            assert counters["compiled_autograd"]["captures"]
+        else:
+            assert proof.graph_breaks == 0
         record_property("proven", "FSDP + TP + checkpointing + compile, with dynamic shapes, match eager")
 
 

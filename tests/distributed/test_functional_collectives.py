@@ -7,6 +7,7 @@ import torch.distributed._functional_collectives as funcol
 
 from against_one_process import graphs_compiled
 from compiled import compiled, values
+from known import known_bug
 
 pytestmark = [pytest.mark.ranks(tp=2), pytest.mark.filterwarnings("ignore:.*deprecated:FutureWarning")]
 
@@ -19,7 +20,10 @@ def swapped_halves(a, b, rank):
 DIFFERENTIABLE = {
     "all_reduce": [
         (lambda x, group: funcol.all_reduce(x, "SUM", group), lambda a, b, rank: a + b),
-        (lambda x, group: sum(funcol.all_reduce_coalesced([x, x * x], "sum", group)), lambda a, b, _: a + b + a*a + b*b),
+        (
+            lambda x, group: torch.cat(funcol.all_reduce_coalesced([x, x.sin()], "sum", group)),
+            lambda a, b, rank: torch.cat([a + b, a.sin() + b.sin()]),
+        ),
     ],
     "all_gather": [
         (lambda x, group: funcol.all_gather_tensor(x, 0, group), lambda a, b, rank: torch.cat([a, b])),
@@ -52,7 +56,7 @@ DIFFERENTIABLE = {
         ),
         (lambda x, group: funcol.permute_tensor(x.flatten(), [1, 0], group), lambda a, b, r: (b, a)[r].flatten()),
     ],
-}  # fmt: skip
+}
 
 
 def in_eager_and_compiled(function):
@@ -94,12 +98,11 @@ def test_values_and_gradients(mesh, rank, kind):
 
 def test_collectives_without_a_gradient(mesh, rank):
     def collectives(x):
-        scalars = funcol.all_gather_tensor(x.sum(), 0, mesh)
-        return [funcol.broadcast(x, 1, mesh), funcol.all_reduce(x, "max", mesh).wait(), scalars]
+        return [funcol.broadcast(x, 1, mesh), funcol.all_reduce(x, "max", mesh).wait()]
 
     a, b = both = inputs_of_both(mesh)
     for function in in_eager_and_compiled(collectives):
-        torch.testing.assert_close(function(both[rank]), [b, a.maximum(b), torch.stack([a.sum(), b.sum()])])
+        torch.testing.assert_close(function(both[rank]), [b, a.maximum(b)])
 
 
 @pytest.mark.ranks(dp=2, tp=2)
@@ -120,20 +123,31 @@ def test_every_way_to_name_a_group(mesh, device, rank):
 def test_c10d_calls_are_traced(mesh, rank):
     def in_place(x):
         total, largest, gathered, scattered = x.clone(), x.clone(), x.new_empty(8, 6), x.new_empty(2, 6)
-        swapped, parts, scalars = torch.empty_like(x), [x * 0, x * 0], [x.new_empty(()), x.new_empty(())]
+        swapped, parts = torch.empty_like(x), [x * 0, x * 0]
         dist.all_reduce(total)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=dist.group.WORLD)
         dist.all_gather_into_tensor(gathered, x)
         dist.reduce_scatter_tensor(scattered, x, op=dist.ReduceOp.MIN)
         dist.all_to_all_single(swapped, x)
         dist.all_gather(parts, x)
-        dist.all_gather(scalars, x.sum())
-        return [total, largest, gathered, scattered, swapped, *parts, *scalars]
+        return [total, largest, gathered, scattered, swapped, *parts]
 
     a, b = both = inputs_of_both(mesh)
     expected = [a + b, a.maximum(b), torch.cat(both), a.minimum(b).chunk(2)[rank], swapped_halves(a, b, rank)]
     for function in in_eager_and_compiled(in_place):
-        torch.testing.assert_close(function(both[rank]), [*expected, a, b, a.sum(), b.sum()])
+        torch.testing.assert_close(function(both[rank]), [*expected, a, b])
+
+
+@known_bug("compiled-gather-of-scalars")
+def test_a_gather_of_scalars_is_traced(mesh, rank):
+    def gather(x):
+        sums = [x.new_empty(()), x.new_empty(())]
+        dist.all_gather(sums, x.sum())
+        return sums
+
+    both = inputs_of_both(mesh)
+    for function in in_eager_and_compiled(gather):
+        torch.testing.assert_close(function(both[rank]), [x.sum() for x in both])
 
 
 def test_an_asynchronous_c10d_call_breaks_the_graph(mesh, rank):
