@@ -1,27 +1,30 @@
 """Plant faults in an overlay of torch, and report which of them the suite catches.
 
-python tools/plant.py [--all-tests] [NAME...]            the regressions of regressions.toml
-python tools/plant.py --measure DIR [-- PYTEST_ARGS]     which tests reach which lines; adds to what DIR holds
-python tools/plant.py --mutants DIR --seed N             one-line mutants, drawn by chance
+python tools/plant.py [--all-tests] [NAME...]                       the regressions of regressions.toml
+python tools/plant.py --area AREA --measure DIR [-- PYTEST_ARGS]    which tests reach which lines; adds to DIR
+python tools/plant.py --area AREA --mutants DIR --seed N            one-line mutants, drawn by chance
 """
 
 import argparse
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import tomllib
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from mutants import Mutant, mutants_of
-from reach import ROOT, Reach, measure
+from reach import AREAS, ROOT, SITE, Reach, measure
 
 from rankwise.records.results import Result, read_results
-from rankwise.revisions.overlay import installed_torch, isolated_environment, make_overlay
+from rankwise.revisions.overlay import isolated_environment, make_overlay
 
 REGRESSIONS: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name("regressions.toml").read_text())
-SITE = installed_torch().parent
+# What a dropped assignment or return raises. Any test that reaches the line catches that.
+TRIVIAL_ERROR = re.compile(r"NameError|UnboundLocalError|undefined local variable|NoneType")
 
 
 def failures_with(file: str, source: str, selections: Sequence[Sequence[str]]) -> list[Result]:
@@ -67,58 +70,71 @@ def plant_regressions(names: Sequence[str], all_tests: bool) -> int:
 
 def draw(reach: Reach, count: int, seed: int) -> list[Mutant]:
     candidates = []
-    for file in reach.files:
+    for file in reach.area:
         statements = reach.statements(file)
-        own = mutants_of(str(file.relative_to(SITE)), file.read_text(encoding="utf-8"))
+        own = mutants_of(file, (SITE / file).read_text(encoding="utf-8"))
         candidates += [mutant for mutant in own if mutant.statement in statements]
     print(f"seed {seed}: {count} of {len(candidates)} mutants")
     return random.Random(seed).sample(candidates, count)
 
 
-def plant_mutants(reach: Reach, count: int, seed: int, seconds: float) -> int:
-    caught = invalid = 0
-    for number, mutant in enumerate(draw(reach, count, seed), 1):
-        source = mutant.applied_to((SITE / mutant.file).read_text(encoding="utf-8"))
-        try:
-            compile(source, mutant.file, "exec")
-        except SyntaxError as error:
-            invalid += 1
-            print(f"{number}. set aside, as no valid Python ({error.msg}): {mutant}")
-            continue
-        tests = reach.tests_of(SITE / mutant.file, [mutant.statement, mutant.line])
-        chosen, spent = [], 0.0
-        for test in tests:
-            if spent < seconds:
-                chosen.append(test)
-                spent += reach.seconds[test]
-        # Collecting all files takes longer than the first few tests, which catch most mutants.
-        selections = [["-x", "-m", "", "--ranks-timeout=60", *part] for part in (chosen[:6], chosen[6:]) if part]
-        failed = failures_with(mutant.file, source, selections)
-        caught += bool(failed)
-        print(f"{number}. {'caught' if failed else f'SURVIVED {len(chosen)} of {len(tests)} tests'}: {mutant}")
+def fate_of(mutant: Mutant, reach: Reach, seconds: float) -> tuple[str, list[Result]]:
+    """What becomes of a mutant under the quickest tests that reach its line, and the tests that fail."""
+    source = mutant.applied_to((SITE / mutant.file).read_text(encoding="utf-8"))
+    try:
+        compile(source, mutant.file, "exec")
+    except SyntaxError:
+        return "invalid", []
+    chosen, spent = [], 0.0
+    for test in reach.tests_of(mutant.file, [mutant.statement, mutant.line]):
+        if spent < seconds:
+            chosen.append(test)
+            spent += reach.seconds[test]
+    if not chosen:
+        return "not reached", []
+    # Collecting all files takes longer than the first few tests, which catch most mutants.
+    selections = [["-x", "-m", "", "--ranks-timeout=120", *part] for part in (chosen[:6], chosen[6:]) if part]
+    failed = failures_with(mutant.file, source, selections)
+    if not failed:
+        return "survived", []
+    return "trivial" if TRIVIAL_ERROR.search(failed[0].message) else "caught", failed
+
+
+def plant_mutants(reach: Reach, mutants: dict[int, Mutant], seconds: float) -> int:
+    fates: Counter[str] = Counter()
+    for number, mutant in mutants.items():
+        fate, failed = fate_of(mutant, reach, seconds)
+        fates[fate] += 1
+        print(f"{number}. {fate}: {mutant}")
         show(failed)
-    print(f"{caught} of {count - invalid} caught")
-    return int(caught < count - invalid)
+    print(", ".join(f"{count} {fate}" for fate, count in fates.items()))
+    return int(bool(fates["survived"] or fates["not reached"]))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--all-tests", action="store_true", help="run the whole suite for each, to list every catch")
+    parser.add_argument("--area", choices=AREAS, default="sharding", help="of mutant_areas.toml")
     parser.add_argument("--measure", type=Path, metavar="DIR")
     parser.add_argument("--mutants", type=Path, metavar="DIR", help="a folder that --measure has filled")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=40, help="of mutants")
     parser.add_argument("--seconds", type=float, default=120, help="of tests for one mutant, as they were measured")
+    parser.add_argument("--only", type=int, action="append", metavar="N", help="plant only this mutant of the draw")
     arguments = parser.parse_args()
+    area = AREAS[arguments.area]
     if arguments.measure:
-        status = measure(arguments.measure.absolute(), arguments.names or ["tests/distributed"])
-        Reach(arguments.measure).coverage.report()
+        status = measure(arguments.measure.absolute(), area, arguments.names or ["tests/distributed"])
+        Reach(arguments.measure, area).show()
         return status
     if arguments.mutants:
         if not (arguments.mutants / "coverage").exists():
             parser.error(f"{arguments.mutants} holds no measurement; make one with --measure")
-        return plant_mutants(Reach(arguments.mutants), arguments.count, arguments.seed, arguments.seconds)
+        reach = Reach(arguments.mutants, area)
+        drawn = enumerate(draw(reach, arguments.count, arguments.seed), 1)
+        mutants = {number: mutant for number, mutant in drawn if not arguments.only or number in arguments.only}
+        return plant_mutants(reach, mutants, arguments.seconds)
     if unknown := set(arguments.names) - REGRESSIONS.keys():
         parser.error(f"unknown regression {unknown.pop()}; there are {', '.join(REGRESSIONS)}")
     return plant_regressions(arguments.names or list(REGRESSIONS), arguments.all_tests)

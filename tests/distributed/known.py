@@ -23,10 +23,10 @@ class OnThisRank:
 
 
 def shows(bug, error):
-    if bug.assertion:
-        return isinstance(error, AssertionError) and bool(re.search(bug.assertion, str(error)))
     if isinstance(error, ParityError):
         return bug.shows_in(error.verdict)
+    if bug.assertion:
+        return isinstance(error, AssertionError) and bool(re.search(bug.assertion, str(error)))
     return bug.is_error(describe_error(error), torch_frames(error))
 
 

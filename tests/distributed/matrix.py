@@ -12,7 +12,7 @@ AXES = {
     "shapes": ("static", "auto", "on", "ragged"),
     "dtype": ("float32", "bfloat16"),
 }
-# The mesh and the data parallelism. DDP with TP is absent: torch's tensor parallelism composes with FSDP.
+# The mesh and the data parallelism. DDP with TP needs a private call, and is in test_training_loops.py.
 PARALLELISM = {
     "tp": ({"tp": 2}, "fsdp2"),
     "fsdp1": ({"dp": 2}, "fsdp1"),
@@ -51,10 +51,24 @@ class Cell(NamedTuple):
         return any(values.items() <= self._asdict().items() for values, _ in LEFT_OUT)
 
 
+def cells_in(table):
+    return [Cell(*row.split()) for row in table.strip().splitlines()]
+
+
+# These run by default. They hold every value but Inductor, which the headline test has, and meet no known bug.
+DEFAULT = cells_in("""
+    mlp    tp       none       block  aot_eager_decomp_partition  on      float32
+    mlp    fsdp1    none       model  eager                       ragged  bfloat16
+    mlp    hsdp_tp  none       model  eager                       static  float32
+    llama  fsdp2    none       inner  eager                       on      float32
+    llama  ddp      selective  block  eager                       static  float32
+    llama  fsdp_tp  full       inner  aot_eager_decomp_partition  static  float32
+    bert   tp       selective  inner  eager                       auto    float32
+    bert   fsdp_tp  full       block  aot_eager                   static  float32
+    moco   fsdp2    none       model  aot_eager                   static  bfloat16
+""")
 # With the known bugs worked around, these rows hold every possible pair; test_matrix.py checks that.
-PAIRWISE = [
-    Cell(*row.split())
-    for row in """
+PAIRWISE = cells_in("""
     mlp    tp       none       block  aot_eager_decomp_partition  on      float32
     mlp    tp       selective  model  aot_eager                   static  bfloat16
     mlp    fsdp1    none       model  eager                       ragged  bfloat16
@@ -86,8 +100,7 @@ PAIRWISE = [
     llama  fsdp1    full       model  eager                       ragged  float32
     mlp    fsdp_tp  none       inner  eager                       ragged  float32
     mlp    hsdp_tp  none       model  eager                       static  float32
-    """.strip().splitlines()
-]
+""")
 
 
 def bugs_in(cell):
@@ -135,7 +148,7 @@ def taking_turns():
 
 
 def wide():
-    """Those cells, and one for each model, backend and dtype that they and the default rows never bring together."""
+    """Those cells, and one for each model, backend and dtype that they and the pairwise rows never bring together."""
     cells = list(taking_turns())
     covered = {(cell.model, cell.backend, cell.dtype) for cell in PAIRWISE + cells}
     for model, backend, dtype in itertools.product(AXES["model"], AXES["backend"], AXES["dtype"]):

@@ -16,6 +16,7 @@ from known import known_bug
 from rankwise.internals.flight_recorder import recorded_collectives
 from rankwise.internals.startup import backend_of
 from rankwise.models import mlp
+from rankwise.records.known_bugs import known_bugs
 
 
 def run_and_record(model, device):
@@ -118,17 +119,14 @@ def test_backward_repeats_a_collective_only_if_a_checkpoint_asks(mesh, name):
 
 
 @pytest.mark.ranks(tp=2)
-@pytest.mark.parametrize("takes", ["local", pytest.param("dtensor", marks=known_bug("memory-budget-meets-mesh"))])
-def test_a_small_memory_budget_still_saves_a_collectives_result(mesh, takes):
+@pytest.mark.parametrize("workaround", [True, pytest.param(False, marks=known_bug("memory-budget-meets-mesh"))])
+def test_a_small_memory_budget_still_saves_a_collectives_result(mesh, workaround):
     lines = []
-
-    @functools.partial(compiled, backend=recording_backend(lines))
-    def gathered_sines(x):
-        x = DTensor.from_local(x, mesh, [Shard(0)]) if takes == "local" else x
-        return x.full_tensor().sin().sin()
-
-    with torch._functorch.config.patch(activation_memory_budget=0.01):
-        function = gathered_sines if takes == "dtensor" else lambda x: gathered_sines(x.to_local())
+    settings = {"activation_memory_budget": 0.01}
+    if workaround and known_bugs()["memory-budget-meets-mesh"].affects(torch.__version__):
+        settings["unsafe_treat_script_objects_as_zero_size"] = True
+    function = compiled(lambda x: x.full_tensor().sin().sin(), backend=recording_backend(lines))
+    with torch._functorch.config.patch(settings):
         assert_agrees(function, lambda x: x.sin().sin(), mesh, Shard(0))
     assert lines == ["forward: all_gather [2, 6]\n"]
 

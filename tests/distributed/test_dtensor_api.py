@@ -139,6 +139,15 @@ def test_operators_that_write_into_a_dtensor(mesh):
     assert torch.equal(out.as_strided(out.shape, out.stride()).full_tensor(), whole * 2 * whole)
 
 
+def test_a_random_operator_fills_each_shard(mesh):
+    x = place(values(mesh, (50, 6)), mesh, [Shard(0)])
+    torch.manual_seed(0)
+    drawn = compiled(torch.rand_like)(x)
+    assert (drawn.placements, drawn.to_local().shape) == ((Shard(0),), (25, 6))
+    assert 0.4 < drawn.full_tensor().mean() < 0.6
+    assert x.uniform_(2, 3).full_tensor().min() >= 2
+
+
 def test_a_gradient_scaler_sees_an_infinity_on_another_rank(mesh, device, rank):
     for placement, infinite in ((Shard(0), False), (Shard(0), True), (Replicate(), False)):
         gradient = place(torch.ones(4, device=device), mesh, [placement])

@@ -8,11 +8,15 @@ import pytest
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._dynamo.utils import counters
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from against_one_process import seeded
 from known import fix_final_callbacks, fix_symbolic_sequence, known_bug
 from rankwise import assert_parity
 from rankwise.internals.dynamo import compiled_autograd
@@ -23,8 +27,6 @@ RECIPES = [("fsdp1", "auto"), ("fsdp2", "auto"), ("fsdp2", "on")]
 # The periodic job runs all the others.
 DEFAULT_CELLS = [
     "aot_eager-fsdp1-auto-rows",
-    "aot_eager-fsdp1-auto-compiled_autograd_with_known_fix",
-    "aot_eager-fsdp2-auto-rows",
     "aot_eager-fsdp2-on-rows",
     "aot_eager-fsdp2-on-sequence",
     "aot_eager-fsdp2-on-sequence_with_known_fix",
@@ -60,24 +62,48 @@ def headline_cells():
                 yield headline_cell(backend, fsdp, dynamic, variant, fix)
 
 
+def train_with_compiled_autograd(mesh, backend, fsdp, dynamic):
+    """Two steps against one process. `assert_parity` would also trace the uncompiled backward, which takes minutes."""
+    if torch.__version__ < "2.13":
+        pytest.skip("before torch 2.13, compiled autograd refuses FSDP if there is a graph break")
+    device = torch.device(mesh.device_type)
+    model, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
+    parallelize_module(model, mesh["tp"], mlp.TP_PLAN)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = torch.compile(checkpoint_wrapper(block), backend=backend, dynamic=dynamic == "on" or None)
+    if fsdp == "fsdp1":
+        home = next(plain.parameters()).device
+        model = FullyShardedDataParallel(model, device_mesh=mesh["dp"], device_id=home, use_orig_params=True)
+    else:
+        fully_shard(model, mesh=mesh["dp"])
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, plain)]
+    for count in (12, 28):
+        batch = torch.randn(count, mlp.WIDTH).to(device).requires_grad_()
+        plain(batch).square().mean().backward()
+        loss = model(batch.chunk(2)[mesh["dp"].get_local_rank()]).square().mean()
+        with compiled_autograd(torch.compile(backend=backend)):
+            loss.backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert counters["compiled_autograd"]["captures"]
+    torch.testing.assert_close(model(batch), plain(batch), msg="the outputs differ after two steps")
+
+
 class TestDTensorCompileE2E:
     @pytest.mark.ranks(dp=2, tp=2)
     @pytest.mark.parametrize(("backend", "fsdp", "dynamic", "variant", "fix"), list(headline_cells()))
     def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, variant, fix, record_property):
         if fix:
             fix()
+        if variant == "compiled_autograd":
+            train_with_compiled_autograd(mesh, backend, fsdp, dynamic)
+            return
         inputs = changing_sequence if variant == "sequence" else mlp.inputs
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
-        if variant == "compiled_autograd":
-            recipe["context"] = lambda: compiled_autograd(torch.compile(backend=backend))
         proof = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe).proof
-        assert (proof.dynamic_shapes, proof.tp_parameters) == ("proven", 8)
+        assert (proof.dynamic_shapes, proof.graph_breaks, proof.tp_parameters) == ("proven", 0, 8)
         assert proof.recomputed
-        if variant == "compiled_autograd":
-            # FSDP's hooks are in its graph, and break it.
-            assert counters["compiled_autograd"]["captures"]
-        else:
-            assert proof.graph_breaks == 0
         record_property("proven", "FSDP + TP + checkpointing + compile, with dynamic shapes, match eager")
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from known import known_bug
-from matrix import AXES, PAIRWISE, PARALLELISM, SHAPES, Cell, bugs_in, wide, with_neighbours, worked_around
+from matrix import AXES, DEFAULT, PAIRWISE, PARALLELISM, SHAPES, Cell, bugs_in, wide, with_neighbours, worked_around
 from rankwise import assert_parity
 from rankwise.models import bert, llama, mlp, moco
 
@@ -26,7 +26,6 @@ def as_test(cell, *marks):
     )
 
 
-DEFAULT = list(dict.fromkeys(map(worked_around, PAIRWISE)))
 PERIODIC = [cell for cell in with_neighbours(PAIRWISE + wide()) if cell not in DEFAULT]
 
 
@@ -59,11 +58,17 @@ def possible_cells():
     return [cell for cell in itertools.starmap(Cell, itertools.product(*AXES.values())) if not cell.left_out]
 
 
-def test_the_default_rows_cover_every_pair():
+def test_the_default_rows_cover_every_value_but_inductor():
+    every_value = {(axis, value) for axis, values in AXES.items() for value in values}
+    assert every_value - {item for cell in DEFAULT for item in cell._asdict().items()} == {("backend", "inductor")}
+    assert not any(map(bugs_in, DEFAULT))
+
+
+def test_the_pairwise_rows_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in itertools.combinations(enumerate(cell), 2)}
 
-    assert pairs(cell for cell in DEFAULT if not bugs_in(cell)) == pairs(possible_cells())
+    assert pairs(map(worked_around, PAIRWISE)) == pairs(possible_cells())
 
 
 def test_the_workarounds_leave_no_known_bug():
