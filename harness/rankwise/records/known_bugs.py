@@ -48,6 +48,9 @@ class KnownBug:
             return False
         return Version(Version(torch_version).base_version) in SpecifierSet(self.versions)
 
+    def occurs_under(self, backend: str | None) -> bool:
+        return all(need == f"backend={backend}" for need in self.needs if need.startswith("backend="))
+
     def is_error(self, text: str, frames: Sequence[str]) -> bool:
         """Whether an exception, given as its type and message and its frames in torch, is this bug's."""
         passed_through = all(any(re.search(wanted, frame) for frame in frames) for wanted in self.frames)
@@ -97,11 +100,15 @@ def bug_of_operator(signature: str, torch_version: str) -> KnownBug | None:
     return next((bug for bug in bugs if re.search(bug.operator_fault, signature)), None)
 
 
-def bug_of_program(signature: str, error: str, frames: Sequence[str], torch_version: str) -> KnownBug | None:
+def bug_of_program(
+    signature: str, error: str, frames: Sequence[str], backend: str | None, torch_version: str
+) -> KnownBug | None:
     """The known bug behind a random program's fault. One that has no `operator_fault` is known by its exception."""
-    others = (bug for bug in known_bugs().values() if not bug.operator_fault and bug.affects(torch_version))
-    by_error = (bug for bug in others if f"in the {bug.stage} stage" in signature and bug.is_error(error, frames))
-    return next(by_error, None) or bug_of_operator(signature, torch_version)
+    bugs = [bug for bug in known_bugs().values() if bug.affects(torch_version) and bug.occurs_under(backend)]
+    in_this_stage = [bug for bug in bugs if f"in the {bug.stage} stage" in signature]
+    by_error = [bug for bug in in_this_stage if not bug.operator_fault and bug.is_error(error, frames)]
+    by_signature = [bug for bug in bugs if bug.operator_fault and re.search(bug.operator_fault, signature)]
+    return next(iter(by_error + by_signature), None)
 
 
 def describe_matches(verdict: Verdict) -> list[str]:

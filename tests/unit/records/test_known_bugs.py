@@ -1,7 +1,20 @@
-from rankwise.records.known_bugs import known_bugs
+from rankwise.records.known_bugs import bug_of_program, known_bugs
 
 
 def test_a_known_bug_may_spare_a_device():
     bug = known_bugs()["checkpointed-randomness"]
     settings = [("cpu", "float32"), ("cuda", "float32"), ("cuda", "bfloat16")]
     assert [bug.affects("2.13.0", *setting) for setting in settings] == [True, False, True]
+
+
+def test_a_programs_bug_may_need_a_backend():
+    signature = "error in the compiled stage: the ranks issue different collectives from tp with fewer rows than ranks"
+    assert bug_of_program(signature, "", [], "inductor", "2.13.0").name == "empty-shard-moves-collective"
+    assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
+
+
+def test_an_exception_of_a_wrongly_reused_backward_is_known_by_its_circumstances():
+    signature = "error in the compiled stage: RuntimeError: any words at a.py:f, from tp with compiled autograd"
+    bug = bug_of_program(f"{signature}, a change of placement", "", [], "aot_eager", "2.13.0")
+    assert bug.name == "compiled-autograd-other-gradient"
+    assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None

@@ -38,13 +38,20 @@ class ProgramFault:
         if outcome.raised_in:
             autograd = " with compiled autograd" if self.program.compiled_autograd else ""
             return f"{headline} at {outcome.raised_in}{autograd}"
+        return f"{headline} {self._circumstances}"
+
+    @property
+    def _circumstances(self) -> str:
         steps = ", ".join(sorted(set(self.program.labels))) or "any program"
         traits = self.program.traits
-        return f"{headline} from {steps}" + (f" with {', '.join(traits)}" if traits else "")
+        return f"from {steps}" + (f" with {', '.join(traits)}" if traits else "")
 
     @property
     def known_bug(self) -> KnownBug | None:
-        return bug_of_program(self.signature, self.outcome.message, self.outcome.frames, version("torch"))
+        """A graph that is wrongly reused raises whatever its operators raise, so the circumstances count there too."""
+        outcome = self.outcome
+        signature = f"{self.signature}, {self._circumstances}" if outcome.raised_in else self.signature
+        return bug_of_program(signature, outcome.message, outcome.frames, self.options.backend, version("torch"))
 
     @property
     def verdict(self) -> Verdict:
