@@ -44,8 +44,8 @@ def fingerprint():
 @on_2_13
 @pytest.mark.periodic
 def test_the_real_fix_mends_the_sequence_cells(tmp_path):
-    selection = "test_2d_fsdp_tp_ac_compile"
-    done, result = with_json(tmp_path, "verify-fix", "--patch", FIX, "--", HEADLINE, "-k", selection, cwd=ROOT)
+    selection = [HEADLINE, "-m", "periodic or not periodic", "-k", "test_2d_fsdp_tp_ac_compile and sequence"]
+    done, result = with_json(tmp_path, "verify-fix", "--patch", FIX, "--", *selection, cwd=ROOT)
     assert done.returncode == 0, done.stdout
     assert len(result["fixed"]) == 6
     assert all(test.endswith("sequence]") for test in result["fixed"])
