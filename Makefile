@@ -3,7 +3,7 @@ TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv-$(TORCH)
 BIN := $(VENV)/bin
-# One worker for each core that this process may use. Each needs about 2 GB: with less, give JOBS.
+# One worker for each core that this process may use. If memory is short, give fewer: make test JOBS=2
 JOBS ?= $(shell $(PYTHON) -c "import os; print(len(os.sched_getaffinity(0)))")
 
 .PHONY: check quick unit test lint periodic test-device test-gpu test-xla
@@ -11,7 +11,7 @@ check: $(VENV)/ready
 	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
 quick: $(VENV)/ready
-	$(MAKE) --no-print-directory --jobs=2 unit lint
+	$(MAKE) --no-print-directory --jobs=2 --output-sync unit lint
 
 unit: $(VENV)/ready
 	$(BIN)/pytest --quiet tests/unit $(ARGS)
@@ -23,7 +23,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 periodic: $(VENV)/ready
 	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
