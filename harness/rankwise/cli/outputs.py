@@ -7,9 +7,12 @@ from pathlib import Path
 
 from rankwise.records.errors import UsageError
 
+# Such as a placeholder that a CI job leaves. It holds nothing that could be lost.
+_BARE_VERDICT = rb'"verdict": "\w+"(,\s*"(stage|schema)": "?\w+"?)*\s*\}\s*\Z'
 # What is in each kind of output. --results and --list are read first, and their readers refuse any other file.
 _CONTENT_PATTERNS = {
-    "--json": rb'\A\{\s*("schema": \d+,\s*"(verdict|fixed|last_good|torch": "[^"]*",\s*"operators)"|"verdict")',
+    "--json": rb'\A\{\s*("schema": \d+,\s*"(verdict|fixed|last_good|torch": "[^"]*",\s*"operators)"|%s)'
+    % _BARE_VERDICT,
     "--html": rb"(?s)\A<!doctype html>.*<title>rankwise report",
     "--report": rb"\A# (pass|\w+ in the \w+ stage)\n\n## What happens",
     "--repro": rb"\A# \w+ in the \w+ stage, on torch .* Run it with: python THIS_FILE",

@@ -24,6 +24,12 @@ def test_a_refused_command_leaves_no_earlier_verdict(tmp_path, command):
     assert not (tmp_path / "out.json").exists()
 
 
+def test_a_file_that_only_begins_like_a_verdict_stays(tmp_path):
+    (tmp_path / "mine.json").write_text('{"verdict": "pass", "reviewer": "me"}')
+    assert_refused(rankwise_in_process("bisect", "--json=mine.json", cwd=tmp_path), "cannot write mine.json")
+    assert (tmp_path / "mine.json").exists()
+
+
 def test_a_refused_report_leaves_no_earlier_page(tmp_path):
     (tmp_path / "out").write_text(STORED)
     for results, exists in (("out", True), ("missing", False)):
