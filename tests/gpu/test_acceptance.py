@@ -108,4 +108,4 @@ def test_audit_tells_a_healthy_script_from_a_faulty_one(tmp_path, monkeypatch, r
     done, verdict = with_json(tmp_path, "audit", "--steps=3", "--against", against, *on_two, cwd=tmp_path)
     assert verdict["verdict"] == "pass", done.stdout
     done, verdict = with_json(tmp_path, "audit", "--steps=3", *on_two, "--never-synchronise", cwd=tmp_path)
-    assert (verdict["verdict"], "never synchronised" in done.stdout) == ("mismatch", True), done.stdout
+    assert verdict["checks"]["replicas"]["cause"] == "never_synchronised", done.stdout

@@ -1,1 +1,1 @@
-"""Check a training script as it is: run it a few steps at a time, record every rank, and compare the runs."""
+"""`rankwise audit`: run a training script several times, and hold what it did against named checks."""

@@ -1,85 +1,118 @@
-"""What the recorders of one run have left on disk. Tensors are mapped, and joined from their pieces one at a time."""
+"""Launch one run, and read what it has left."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch.utils import serialization
+from rankwise.audit.launch.failure import output_of
+from rankwise.audit.launch.launcher import Launcher
+from rankwise.audit.launch.uses import FileUses
+from rankwise.audit.launch.watch import Outcome
+from rankwise.audit.trace.lead import Lead, write_leads
+from rankwise.audit.trace.log import read_events
+from rankwise.audit.trace.messages import Imported, messages
+from rankwise.audit.trace.spec import Focus, Run, RunId, RunSpec
+from rankwise.audit.trace.trace import Rank, Trace
 
-from rankwise.audit.rows import Row
-from rankwise.audit.settings import messages
-from rankwise.judge.shard import Box, Key, Shard, WholeTensors
-from rankwise.records.findings import TensorKind
-
-_SAVING: Any = serialization.config
-
-
-def save(file: Path, step: int, pieces: Sequence[Shard], **facts: Any) -> None:
-    plain = [(piece.key.kind.value, piece.key.name, piece.values, piece.shape, piece.offset) for piece in pieces]
-    try:
-        with _SAVING.patch({"save.compute_crc32": False}):  # It would take longer than the writing.
-            torch.save({"step": step, "pieces": plain, **facts}, file)
-    except RuntimeError as error:  # Its writer has no OSError for a full disk.
-        raise OSError(f"cannot write {file}; set TMPDIR to a larger disk") from error
+# A rank that is so many steps behind the others at the end has not been stepping with them.
+_BEHIND = 2
 
 
 @dataclass
-class Step:
-    """One rank's record of one step: the gradients before it, and the weights and buffers after it.
+class Launch:
+    """One entry of the JSON's `runs`."""
 
-    Step 0 has only the weights that training started from.
-    """
-
-    pieces: dict[tuple[Key, Box], Shard] = field(default_factory=dict)
-    rates: dict[str, float] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
-    # The parameters that had a gradient and were in no optimizer.
-    unheld: set[str] = field(default_factory=set)
-
-    def of_kind(self, kind: str) -> list[Shard]:
-        return [piece for piece in self.pieces.values() if piece.key.kind == kind]
+    name: str
+    command: str
+    ranks: int | None = None
+    steps: int | None = None
+    seconds: float | None = None
 
 
-class Recording:
-    def __init__(self, folder: Path, only_rank: int | None = None) -> None:
-        self.folder = folder
-        processes = {facts["rank"]: pid for pid, facts in messages(folder, "training").items()}
-        self.ranks = sorted(rank for rank in processes if only_rank in (None, rank))
-        self.steps: dict[int, dict[int, Step]] = {}
-        # For each rank, what was in effect by its last step.
-        self.in_effect: dict[int, dict[str, Any]] = {}
-        # How many of an optimizer's parameters belong to no model.
-        self.strays = 0
-        for rank in self.ranks:
-            for file in sorted((folder / str(processes[rank])).glob("*.pt")):
-                self._read(rank, torch.load(file, map_location="cpu", mmap=True, weights_only=True))
+class NoSteps(Exception):
+    """The command ended without an error, and without an optimizer step."""
 
-    def _read(self, rank: int, record: dict[str, Any]) -> None:
-        step = self.steps.setdefault(record["step"], {}).setdefault(rank, Step())
-        for kind, name, values, shape, offset in record["pieces"]:
-            piece = Shard(Key(TensorKind(kind), name), values, shape, offset)
-            step.pieces[piece.key, piece.box] = piece
-        step.rates |= record.get("rates", {})
-        step.rows += record.get("rows", [])
-        step.unheld.update(record.get("unheld", ()))
-        self.strays = max(self.strays, record.get("strays", 0))
-        if "in_effect" in record:
-            self.in_effect[rank] = record["in_effect"]
 
-    @property
-    def last_step(self) -> int:
-        """The last that every rank has taken."""
-        whole = [n for n, ranks in self.steps.items() if all(r in ranks and ranks[r].rates for r in self.ranks)]
-        return max(whole, default=0) if self.in_effect else 0
+class Recordings:
+    """The runs of one audit, each in a folder of its own."""
 
-    def at(self, step: int, rank: int) -> Step:
-        return self.steps.get(step, {}).get(rank, Step())
+    def __init__(self, launcher: Launcher, timeout: float, show: Callable[[str], None], keeps_tensors: bool) -> None:
+        self.launcher = launcher
+        self.timeout = timeout
+        self.show = show
+        self.keeps_tensors = keeps_tensors
+        self.launches: list[Launch] = []
 
-    def whole(self, step: int, kind: str) -> WholeTensors:
-        return WholeTensors([self.at(step, rank).of_kind(kind) for rank in self.ranks])
+    def record(self, spec: RunSpec, leads: Mapping[int | None, Lead]) -> Trace:
+        """It raises `ScriptFailed` or `NoSteps`."""
+        if spec.focus is not Focus.RESUME:
+            self.launcher.restore()
+        launch = Launch(spec.name, shlex.join(spec.command))
+        self.launches.append(launch)
+        run = Run(spec, self._folder(len(self.launches)))
+        run.create()
+        write_leads(run.lead, leads)
+        title = f"run {len(self.launches)}, {spec.name}"
+        self.show(f"{title}: starting")
+        started = time.monotonic()
+        try:
+            outcome, uses = self.launcher.run(run, self.timeout, lambda step: self._show_step(title, step))
+        except Exception:
+            self.release(len(self.launches))
+            raise
+        finally:
+            if spec.focus is not Focus.SAVE:
+                self.launcher.restore()
+        trace = _read_trace(run, len(self.launches), outcome, uses)
+        if not trace.ranks:
+            raise NoSteps(f"{launch.command} {_why_no_steps(run, outcome)}\n{output_of(run)}".strip())
+        launch.ranks = len(trace.ranks)
+        launch.steps = trace.last_step
+        launch.seconds = round(time.monotonic() - started, 2)
+        return trace
 
-    def anywhere(self, fact: str) -> Any:
-        """The largest value of something that was in effect."""
-        return max(facts[fact] for facts in self.in_effect.values())
+    def release(self, run: RunId) -> None:
+        """Free the disk of a run's large tensors. Its summaries stay."""
+        if not self.keeps_tensors:
+            shutil.rmtree(self._folder(run) / "tensors", ignore_errors=True)
+
+    def _folder(self, run: RunId) -> Path:
+        return self.launcher.records / f"run{run}"
+
+    def _show_step(self, title: str, step: int) -> None:
+        if step <= 3 or step % 10 == 0:
+            self.show(f"{title}: step {step}")
+
+
+def _read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Trace:
+    most_steps = max((progress.steps for progress in outcome.progress.values()), default=0)
+    most_backwards = max((progress.backwards for progress in outcome.progress.values()), default=0)
+    ranks = {}
+    steps = []
+    idle = []
+    for pid, progress in sorted(outcome.progress.items(), key=lambda pair: pair[1].rank):
+        is_behind = progress.steps <= most_steps - _BEHIND and progress.backwards >= most_backwards - 1
+        if progress.backwards and not outcome.stopped_at and (is_behind or not progress.steps):
+            idle.append(progress.rank)
+        if progress.steps:
+            ranks[progress.rank] = Rank(read_events(run.folder / str(pid)))
+            steps.append(progress.steps)
+    return Trace(
+        ranks,
+        outcome.stopped_at or min(steps, default=0),
+        run.spec,
+        number,
+        idle_ranks=tuple(idle),
+        stopped_for_time=outcome.stopped_at is not None,
+        written=uses.written,
+        read=uses.read,
+    )
+
+
+def _why_no_steps(run: Run, outcome: Outcome) -> str:
+    if any(progress.has_optimizer for progress in outcome.progress.values()):
+        return "ended before its first optimizer step"
+    return "made no torch optimizer" if messages(run, Imported) else "ended before any Python of it had imported torch"

@@ -1,35 +1,123 @@
-"""Fingerprints of the rows that a step consumed, whatever their order, their split and their padding."""
+"""The rows that reached a run's model, and its epochs."""
 
-import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+import itertools
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-import torch
+from rankwise.audit.replay import training_passes
+from rankwise.audit.trace.events import Forward
+from rankwise.audit.trace.trace import Step, Trace
 
-from rankwise.internals.trees import tensors
-from rankwise.judge.checksum import raw_bytes
-
-# The checksums of a row as it is, and without what may be padding at either end.
-Row = Sequence[int]
-
-
-def rows_of(arguments: Any) -> list[Row]:
-    """Of the first tensor in a model's arguments. One that needs a gradient is an earlier stage's output."""
-    batch = next((tensor for _, tensor in tensors(arguments) if tensor.ndim), None)
-    if batch is None or batch.requires_grad or type(batch) is not torch.Tensor or batch.is_meta:
-        return []
-    # One of two scripts may have cast its data down.
-    batch = batch.cpu().bfloat16() if batch.is_floating_point() else batch.cpu().long()
-    return [_fingerprint(row.reshape(len(row) if row.ndim else 1, -1)) for row in batch if row.any()]
+_INT64 = 1 << 64
 
 
-def _fingerprint(row: torch.Tensor) -> Row:
-    unlike_first, unlike_last = ((row != row[end]).any(1).nonzero().flatten() for end in (0, -1))
-    forms = [row, row[unlike_first[0] :], row[: unlike_last[-1] + 1]] if len(unlike_first) else [row]
-    return [zlib.crc32(raw_bytes(form.contiguous())) for form in forms]
+def batches(step: Step) -> list[Forward]:
+    """The step's calls of the first model that gets rows. Any other model may be fed by that one."""
+    forwards = [forward for forward in step.training_forwards if forward.rows]
+    return [forward for forward in forwards if forward.module == forwards[0].module]
 
 
-def count_unmatched(rows: Iterable[Row], others: Iterable[Row]) -> int:
-    """How many different ones of `rows` are not among `others`."""
-    known = {checksum for row in others for checksum in row}
-    return len({tuple(row) for row in rows if known.isdisjoint(row)})
+def first_arguments(step: Step) -> tuple[str, ...]:
+    """A checksum of the first tensor in each of the step's batches. Ranks that share their rows have equal ones."""
+    return tuple(next(iter(forward.arguments.values())).rows.checksum for forward in batches(step))
+
+
+def distinct_batches(trace: Trace, step: int) -> dict[int, list[Forward]]:
+    """The batches of each rank that has rows of its own. Of ranks that share theirs, the first stands for all."""
+    by_rows: dict[tuple[str, ...], tuple[int, list[Forward]]] = {}
+    for rank, own in trace.at(step).items():
+        if forwards := batches(own):
+            by_rows.setdefault(tuple(each.rows.checksum for each in forwards if each.rows), (rank, forwards))
+    return dict(by_rows.values())
+
+
+def count_rows(trace: Trace, step: int) -> int:
+    forwards = itertools.chain.from_iterable(distinct_batches(trace, step).values())
+    return sum(forward.rows.shape[0] for forward in forwards if forward.rows)
+
+
+def row_set(forwards: Iterable[Forward]) -> set[int]:
+    return {row for forward in forwards if forward.rows for row in forward.rows.load().tolist()}
+
+
+def sees_rows(trace: Trace) -> bool:
+    return any(batches(own) for _, _, own in trace.every_step())
+
+
+def global_batch(trace: Trace) -> int | None:
+    """How many rows the loaders give in a usual step, over all ranks."""
+    totals = []
+    for step in trace.steps:
+        streams = {}
+        for number, rank in trace.ranks.items():
+            fetches = [
+                each for each in rank.at(step).activity.fetches if each.loader_pass.number in rank.training_passes
+            ]
+            signature = tuple(each.samples.checksum if each.samples else each.indices or number for each in fetches)
+            streams[signature] = sum(fetch.rows for fetch in fetches)
+        totals.append(sum(streams.values()))
+    return statistics.median_high(filter(None, totals)) if any(totals) else None
+
+
+def epoch_starts(trace: Trace) -> list[int]:
+    """The steps after which a pass over the training data began, other than the first."""
+    starts = {info.after_step for rank in trace.ranks.values() for info in training_passes(rank)}
+    return sorted(step for step in starts if 0 < step < trace.last_step)
+
+
+def is_end_of_epoch(trace: Trace, step: int) -> bool:
+    return step in epoch_starts(trace) or (step == trace.last_step and _has_exhausted_a_loader(trace, step))
+
+
+def _has_exhausted_a_loader(trace: Trace, step: int) -> bool:
+    """Or has as good as done so: its last batch came in this step."""
+    for rank in trace.ranks.values():
+        if any(not fetch.rows and fetch.loader_pass.number in rank.training_passes for fetch in rank.activity.fetches):
+            return True
+        if any(len(fetches) == info.cuttable_batches for info, fetches in training_passes(rank).items()):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An argument of the model that is not the same in two runs."""
+
+    argument: str
+    # The subject's ranks that have rows which the reference lacks.
+    ranks: list[int]
+    # Whether the rows have other lengths, so that padding alone could be the difference.
+    may_be_padding: bool
+
+
+def differing_argument(subject: Trace, reference: Trace, step: int) -> Difference | None:
+    """The first that surely differs, or else the first that may. Neither the rows' order counts, nor their split."""
+    own, theirs = (distinct_batches(trace, step) for trace in (subject, reference))
+    differences = []
+    for name in _argument_names(own.values()):
+        if name not in _argument_names(theirs.values()):
+            continue
+        rows = {rank: _argument_rows(forwards, name) for rank, forwards in own.items()}
+        expected = set().union(*(_argument_rows(forwards, name) for forwards in theirs.values()))
+        content, expected_content = (_content(each.values(), name) for each in (own, theirs))
+        if set().union(*rows.values()) != expected and not (content and content == expected_content):
+            forwards = itertools.chain(*own.values(), *theirs.values())
+            widths = {each.arguments[name].width for each in forwards if name in each.arguments}
+            ranks = [rank for rank in rows if not rows[rank] <= expected] or list(rows)
+            differences.append(Difference(name, ranks, len(widths) > 1))
+    return min(differences, key=lambda each: each.may_be_padding, default=None)
+
+
+def _argument_names(ranks: Iterable[list[Forward]]) -> list[str]:
+    return list(dict.fromkeys(name for forwards in ranks for forward in forwards for name in forward.arguments))
+
+
+def _argument_rows(forwards: Iterable[Forward], name: str) -> set[int]:
+    return {row for each in forwards if name in each.arguments for row in each.arguments[name].rows.load().tolist()}
+
+
+def _content(ranks: Iterable[list[Forward]], name: str) -> int:
+    return (
+        sum(each.arguments[name].content for forwards in ranks for each in forwards if name in each.arguments) % _INT64
+    )

@@ -1,49 +1,107 @@
 """`rankwise audit`."""
 
 import shlex
+import shutil
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from rankwise.audit.launch.refusals import refuse_remote_start, refuse_several_nodes
+from rankwise.audit.options import CheckName, Options
+from rankwise.audit.trace.spec import DEFAULT_STEPS
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, progress_line, write_json
 from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import MAX_STEPS
 
+_STEPS_HELP = f"Take N optimizer steps, in whole epochs. By default up to {DEFAULT_STEPS}, with long epochs cut short."
+
 
 def audit(
     command: Annotated[list[str] | None, Argument(metavar="-- COMMAND")] = None,
-    against: Annotated[str | None, Option(metavar="COMMAND", help="The same training, in one process.")] = None,
-    steps: Annotated[int, Option(metavar="N", min=1, max=MAX_STEPS, help="Stop after N optimizer steps.")] = 3,
+    against: Annotated[str | None, Option(metavar="COMMAND", help="The same training, as in one process.")] = None,
+    resume_with: Annotated[str | None, Option(metavar="COMMAND", help="The command that resumes from a save.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, max=MAX_STEPS, help=_STEPS_HELP)] = None,
+    skip: Annotated[list[str] | None, Option(metavar="CHECK", help="Leave out this check. Repeatable.")] = None,
     ignore: Annotated[list[str] | None, Option(metavar="PATTERN", help="Leave out such tensors. Repeatable.")] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="After this long, one run is a hang.")] = 600,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="So long without progress is a hang.")] = 600,
+    keep: Annotated[Path | None, Option(metavar="DIR", help="Keep the runs' records and logs in a new folder.")] = None,
     json: options.Json = None,
 ) -> None:
     """Check a training script as it is, by running its first steps several times."""
-    try:
-        reference = None if against is None else shlex.split(against)
-    except ValueError as error:
-        raise UsageError(f"--against is not a command: {error}") from None
-    if not command or reference == []:
+    if not command:
         raise UsageError("give the command that trains, as in: rankwise audit -- torchrun --nproc-per-node 2 train.py")
-    for each in filter(None, (command, reference)):
-        refuse_remote_start(each[0])
-        refuse_several_nodes(each)
+    asked = Options(
+        _allowed(command),
+        _parsed("--against", against),
+        _parsed("--resume-with", resume_with),
+        steps,
+        frozenset(map(_check_name, skip or ())),
+        tuple(ignore or ()),
+        checked_timeout(timeout),
+        keep,
+    )
     check_writable(json)
-    seconds = checked_timeout(timeout)
+    _check_new_folder(keep)
     from rankwise.audit.launch.launcher import open_launcher
 
     with open_launcher(lambda text: typer.echo(f"rankwise: {text}", err=True)) as launcher, progress_line() as progress:
-        from rankwise.audit.auditor import Auditor
+        from rankwise.audit import api
 
-        auditor = Auditor(command, reference, steps, ignore or (), seconds, launcher, progress)
-        verdict = auditor.audit()
-    more = {"first_bad_backend": None, "culprit": None, "runs": auditor.runs, "files": sorted(launcher.files)}
-    write_json(json, verdict.as_json() | more)
+        try:
+            verdict = api.audit(asked, launcher, progress)
+        finally:
+            if keep:
+                _keep_records(launcher.records, keep)
+    write_json(json, verdict.as_json())
     if verdict.detail:
         typer.echo(verdict.detail)
     typer.echo(str(verdict))
-    raise typer.Exit(0 if verdict.passed else 1)
+    if verdict.verdict == "incomplete":
+        raise UsageError(verdict.message)
+    raise typer.Exit(verdict.status)
+
+
+def _allowed(command: list[str]) -> tuple[str, ...]:
+    refuse_remote_start(command[0])
+    refuse_several_nodes(command)
+    return tuple(command)
+
+
+def _parsed(option: str, text: str | None) -> tuple[str, ...] | None:
+    if text is None:
+        return None
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise UsageError(f"{option} is not a command: {error}") from None
+    if not words:
+        raise UsageError(f"{option} is empty; give it a command, as in: {option} 'python train.py'")
+    return _allowed(words)
+
+
+def _check_name(name: str) -> CheckName:
+    try:
+        return CheckName(name)
+    except ValueError:
+        raise UsageError(f"--skip {name!r} is no check; there are {', '.join(CheckName)}") from None
+
+
+def _check_new_folder(folder: Path | None) -> None:
+    if folder is None:
+        return
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"--keep {folder} exists already; give a new or an empty folder")
+    check_writable(folder / "run1" if folder.exists() else folder)
+
+
+def _keep_records(records: Path, folder: Path) -> None:
+    try:
+        folder.mkdir(exist_ok=True)
+        for run in records.iterdir():
+            shutil.move(run, folder)
+    except OSError as error:
+        raise UsageError(f"cannot keep the records in {folder}: {error.strerror or error}") from None

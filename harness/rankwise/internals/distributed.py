@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor, Replicate
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from rankwise.internals.versions import torch_is_at_least
 
@@ -151,11 +152,19 @@ def _shard_bounds(spec: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     return tuple(offset), tuple(extent)
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside a wrapper subclass, such as a weight that is quantised or cast to float8 on use."""
+    while is_traceable_wrapper_subclass(tensor):
+        names, _ = tensor.__tensor_flatten__()
+        tensor = getattr(tensor, names[0])
+    return tensor
+
+
 def local_shard(tensor: torch.Tensor) -> LocalShard:
     """This rank's part of a tensor, without a copy. A partial sum, or a shard that is no single block, is gathered."""
     if isinstance(tensor, DTensor) and (bounds := _shard_bounds(tensor._spec)):
-        return LocalShard(_awaited(tensor._local_tensor), tuple(tensor.shape), *bounds)
-    values = _awaited(full_tensor(tensor.detach()))
+        return LocalShard(unwrapped(_awaited(tensor._local_tensor)), tuple(tensor.shape), *bounds)
+    values = unwrapped(_awaited(full_tensor(tensor.detach())))
     return LocalShard(values, tuple(values.shape), (0,) * values.ndim, tuple(values.shape))
 
 
@@ -277,6 +286,28 @@ def fsdp_units(model: nn.Module) -> dict[str, MixedPrecision]:
             casts = policy.cast_forward_inputs or (policy.cast_root_forward_inputs and not plain_name(name))
             units[plain_name(name)] = MixedPrecision(policy.param_dtype, casts)
     return units
+
+
+def has_fsdp1(model: nn.Module) -> bool:
+    return bool(_fsdp1_units(model))
+
+
+def tensor_groups(model: nn.Module) -> set[tuple[int, ...]]:
+    """The ranks of each mesh axis on which some parameter is a DTensor, other than FSDP's own axes."""
+
+    def groups_of(meshes: Iterable[Any]) -> set[tuple[int, ...]]:
+        groups = (mesh.get_group(axis) for mesh in set(meshes) for axis in range(mesh.ndim) if mesh.size(axis) > 1)
+        return {tuple(dist.get_process_group_ranks(group)) for group in groups}
+
+    meshes = [parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    flat = [unit._handle.flat_param for unit in _fsdp1_units(model) if unit._handle]
+    meshes += [spec.mesh for each in flat for spec in each._param_extensions if spec]
+    states: list[Any] = [each._get_fsdp_state() for each in model.modules() if issubclass(type(each), FSDPModule)]  # type: ignore[operator]
+    # From torch 2.12, a module may have several groups of parameters.
+    units = [
+        unit for state in states for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    ]
+    return groups_of(meshes) - groups_of(unit.mesh_info.mesh for unit in units if unit)
 
 
 def data_parallelism_in(model: nn.Module) -> str | None:

@@ -19,6 +19,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.utils import counters, guard_failures
 
 from rankwise.internals.caches import graph_caches_in
+from rankwise.internals.modes import is_narrow
 
 Backend = Callable[..., Any]
 
@@ -32,6 +33,8 @@ class Graph:
     dynamic: str
     symbols: int
     checkpointed: bool
+    # Whether any of its tensors has fewer bits than float32.
+    low_precision: bool
 
 
 def backend_names() -> list[str]:
@@ -51,11 +54,15 @@ def watching_graphs(
         sizes = [size for value in [*values, *example_inputs] for size in getattr(value, "shape", ())]
         config = torch._dynamo.config
         dynamic = ("auto" if config.automatic_dynamic_shapes else "off") if config.assume_static_by_default else "on"
+        low_precision = _has_low_precision(module)
         function: Backend = call_backend(output, module, example_inputs)
         # Counted afterwards, since a backend may specialise a size as well.
         symbols = {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
         checkpointed = any("tag_activation_checkpoint" in str(node.target) for node in nodes)
-        graph = Graph(getattr(output.compiler_fn, "__name__", "unnamed"), dynamic, len(symbols), checkpointed)
+        # Under DDP, Dynamo puts a method of its own around the backend.
+        compiler = getattr(getattr(output.compiler_fn, "__self__", None), "backend_compile_fn", output.compiler_fn)
+        backend = getattr(compiler, "__name__", "unnamed")
+        graph = Graph(backend, dynamic, len(symbols), checkpointed, low_precision)
         compiled(graph)
 
         def run(*args: Any) -> Any:
@@ -66,6 +73,12 @@ def watching_graphs(
 
     with mock.patch.object(OutputGraph, "call_user_compiler", compile_graph):
         yield
+
+
+def _has_low_precision(module: torch.fx.GraphModule) -> bool:
+    graphs = (part.graph for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    values = (node.meta.get("example_value") for graph in graphs for node in graph.nodes)
+    return any(isinstance(each, torch.Tensor) and is_narrow(each.dtype) for each in values)
 
 
 def compiled_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -49,17 +49,6 @@ def _count(method: str, note: Callable[..., None]) -> None:
     setattr(c10d.ProcessGroup, method, counting)
 
 
-def on_send(note: Callable[[], None]) -> None:
-    """From now on, call `note` before each point-to-point send."""
-    send = c10d.ProcessGroup.send
-
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        note()
-        return send(*args, **kwargs)
-
-    c10d.ProcessGroup.send = wrapper  # type: ignore[method-assign]
-
-
 def _entries(backend: str) -> list[dict[str, Any]]:
     """The flight recorders' entries, oldest first. Each library has its own, and a group on GPUs uses Gloo too."""
     bindings: Any = torch._C._distributed_c10d
@@ -128,10 +117,11 @@ def read_comm_state(backend: str) -> tuple[tuple[str, ...], str | None, frozense
     return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _comm_log(entries)
 
 
-def operations_since(nanoseconds: int) -> set[str]:
-    """The collectives that were issued since then, by the clock of `time.time_ns`."""
+def has_reduced_in_half_precision() -> bool:
+    """Whether any recent all-reduce or reduce-scatter was of float16 or bfloat16."""
     entries = _entries("nccl" if "nccl" in str(c10d.get_backend_config()) else "gloo")
-    return {_operation(entry) for entry in entries if entry["time_created_ns"] >= nanoseconds}
+    reductions = (entry for entry in entries if "reduce" in _operation(entry))
+    return any(dtype in ("Half", "BFloat16") for entry in reductions for dtype in entry["input_dtypes"])
 
 
 def recorded_collectives(backend: str) -> list[tuple[str, str]]:

@@ -19,7 +19,7 @@ def is_library(name: str, module: object) -> bool:
     return not file or origin_of(file) is not Origin.USER
 
 
-def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
     """Call `action` with the module: now if it is loaded, or else right after its first import."""
     if name in sys.modules:
         action(sys.modules[name])
@@ -30,7 +30,7 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 class _Finder:
     """An import hook that waits for one module."""
 
-    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self.name = name
         self.action = action
         self.searching = False

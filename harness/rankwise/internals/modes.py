@@ -16,6 +16,11 @@ _DROPOUT = ("dropout_p", "dropout")
 _WIDER = dict.fromkeys((torch.float32, *HALF_TYPES), torch.float64) | {torch.complex64: torch.complex128}
 
 
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether it is a floating-point type with fewer bits than float32."""
+    return dtype.is_floating_point and dtype.itemsize < torch.float32.itemsize
+
+
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
 

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -89,14 +88,14 @@ def findings_in(comparison: Comparison, reference: str = IN_EAGER) -> list[Findi
     return [judgement.finding(key, reference) for key, judgement in comparison.items() if not judgement.agrees]
 
 
-def without_common_scaling(stats_by_rank: Sequence[Sequence[ShardStats]], limit: float) -> list[list[ShardStats]]:
-    """Take out a scaling that all tensors share, as clipping by a rounded norm gives, if it is within `limit`."""
-    all_sums = [stats.sums for own in stats_by_rank for stats in own]
-    scalings = [sums.error_dot_expected[0] / sums.expected_squares for sums in all_sums if sums.expected_squares]
-    common = statistics.median(scalings) if scalings else 0.0
-    if abs(common) > limit:
-        common = 0.0
-    return [[replace(stats, sums=stats.sums.without_scaling(common)) for stats in own] for own in stats_by_rank]
+def without_scaling(stats_by_rank: Sequence[Sequence[ShardStats]], scaling: float) -> list[list[ShardStats]]:
+    """Take out a scaling that the tensors share, as clipping by a rounded norm gives, from each shard that has it."""
+
+    def corrected(stats: ShardStats) -> ShardStats:
+        sums = stats.sums.without_scaling(scaling)
+        return replace(stats, sums=sums) if sums.error_squares < stats.sums.error_squares else stats
+
+    return [list(map(corrected, own)) for own in stats_by_rank]
 
 
 def _replicas(stats_by_rank: Sequence[Sequence[ShardStats]], all_shared: bool) -> dict[Key, list[_Replica]]:

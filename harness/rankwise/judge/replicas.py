@@ -1,6 +1,5 @@
 """The check that replicas are equal, bit for bit."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -12,17 +11,12 @@ from rankwise.judge.shard import Box, Key, Place, Shard
 from rankwise.records.findings import Reason
 
 
-def unequal_replicas(shards_by_rank: Sequence[Sequence[Shard]]) -> Comparison:
-    """The tensors whose replicas differ, for shards that are all in this process. It reads only replicated ones."""
-    holders = Counter(_place(shard) for shards in shards_by_rank for shard in shards)
-    replicated = ([shard for shard in shards if holders[_place(shard)] > 1] for shards in shards_by_rank)
-    return unequal_checksums([checksums(shards) for shards in replicated])
-
-
 def checksums(shards: Iterable[Shard]) -> dict[Place, str]:
     """What one rank contributes to `unequal_checksums`."""
     return {
-        _place(shard): checksum(shard.values) if isinstance(shard.values, torch.Tensor) else repr(shard.values)
+        replica_place(shard.key, shard.shape, shard.box): checksum(shard.values)
+        if isinstance(shard.values, torch.Tensor)
+        else repr(shard.values)
         for shard in shards
     }
 
@@ -41,6 +35,6 @@ def unequal_checksums(checksums_by_rank: Sequence[Mapping[Place, str]]) -> Compa
     return {key: Judgement(wrong, tuple(sorted(holding))) for key, holding in ranks.items()}
 
 
-def _place(shard: Shard) -> Place:
+def replica_place(key: Key, shape: tuple[int, ...], box: Box) -> Place:
     """A whole tensor gets the empty box, as None has: a gradient that one replica lacks is a difference."""
-    return shard.key, Box() if shard.box.extent == shard.shape else shard.box
+    return key, Box() if box.extent == shape else box

@@ -1,7 +1,7 @@
 """A shard: one rank's part of a named tensor."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,47 +84,7 @@ class Shard:
         return Shard.whole(self.key, whole)
 
     def counterpart_in(self, tensors: Mapping[Key, Value]) -> "Shard":
-        if isinstance(tensors, WholeTensors) and (same := tensors.shard_like(self)):
-            return same
         return self.counterpart(tensors.get(self.key, ABSENT))
-
-
-class WholeTensors(Mapping[Key, Value]):
-    """Whole tensors, each joined from the ranks' shards when it is read. Of replicas, the first rank's counts."""
-
-    def __init__(self, shards_by_rank: Iterable[Iterable[Shard]]) -> None:
-        self._shards: dict[Key, dict[Box, Shard]] = {}
-        for shards in shards_by_rank:
-            for shard in shards:
-                self._shards.setdefault(shard.key, {}).setdefault(shard.box, shard)
-
-    def shard_like(self, shard: Shard) -> Shard | None:
-        """The shard in the same place, if some rank has one. It saves joining the tensor."""
-        found = self._shards.get(shard.key, {}).get(shard.box)
-        return found if found and isinstance(found.values, torch.Tensor) and found.shape == shard.shape else None
-
-    def __getitem__(self, key: Key) -> Value:
-        shards = list(self._shards[key].values())
-        parts = [(shard, shard.values) for shard in shards if isinstance(shard.values, torch.Tensor)]
-        if not parts:
-            return shards[0].values
-        first, values = parts[0]
-        if values.shape == first.shape:
-            return values
-        whole = torch.zeros(first.shape, dtype=values.dtype)
-        for shard, values in reversed(parts):
-            if shard.shape == first.shape:
-                whole[shard.box.slices] = values
-        return whole
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._shards
-
-    def __iter__(self) -> Iterator[Key]:
-        return iter(self._shards)
-
-    def __len__(self) -> int:
-        return len(self._shards)
 
 
 def chunks(shape: Sequence[int], limit: int) -> Iterator[tuple[int | slice, ...]]:

@@ -57,6 +57,20 @@ class ErrorSums:
     error_squares: tuple[float, ...] = ()
     error_dot_expected: tuple[float, ...] = ()
 
+    @classmethod
+    def of_equal(cls, elements: int, squares: float = 0.0) -> "ErrorSums":
+        """The sums of a finite shard that is known to equal its only peer, so that it need not be read."""
+        zero = (0.0,)
+        return cls(
+            Form.FLOATS,
+            elements=elements,
+            summed=elements,
+            actual_squares=squares,
+            expected_squares=squares,
+            error_squares=zero,
+            error_dot_expected=zero,
+        )
+
     def __add__(self, other: "ErrorSums") -> "ErrorSums":
         if self.reason or other.reason:
             return self if self.reason else other

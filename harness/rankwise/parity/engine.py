@@ -21,7 +21,7 @@ from rankwise.judge.tally import Tally, has_gradients
 from rankwise.parity.case import Case
 from rankwise.parity.defaults import validate_recipe
 from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, torch_frames
-from rankwise.parity.evidence.evidence import Clue, Evidence
+from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.factory import ModelFactory
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
@@ -35,6 +35,7 @@ from rankwise.parity.stages import Stages
 from rankwise.parity.storage.scratch import Scratch
 from rankwise.parity.wording import Message, Note
 from rankwise.parity.world import World
+from rankwise.records.clues import Clue
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.findings import Finding, TensorKind, ranks_in
 from rankwise.records.recipe import Recipe

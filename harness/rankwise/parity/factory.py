@@ -16,7 +16,7 @@ from rankwise.internals.modes import BeforeEachFunction, NoRandomness, float64_t
 from rankwise.internals.switches import CallCounts, compile_off, recomputation_off, tf32_off
 from rankwise.judge.nudge import moved_by_rounding
 from rankwise.parity.errors import model_code
-from rankwise.parity.evidence.evidence import Clue, Evidence
+from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.runs.calls import Calls
 from rankwise.parity.runs.model import Context, ModelRun
 from rankwise.parity.runs.plain import PlainRun, widen_all_but_parameters
@@ -24,6 +24,7 @@ from rankwise.parity.runs.precision import InputCasts, cast_floats
 from rankwise.parity.runs.recipe import apply_case, apply_recipe
 from rankwise.parity.runs.reference import Reference
 from rankwise.parity.setup import Setup
+from rankwise.records.clues import Clue
 from rankwise.records.recipe import Recipe
 
 

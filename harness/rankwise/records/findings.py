@@ -73,6 +73,7 @@ class Reason(StrEnum):
     NONFINITE = "nonfinite"
     NO_OPTIMIZER = "no optimizer"
     NOT_MOVED = "not moved"
+    UNLIKE_START = "unlike start"
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +170,7 @@ _WORDS = {
     Reason.NONFINITE: "has NaN or Inf",
     Reason.NO_OPTIMIZER: "is in no optimizer",
     Reason.NOT_MOVED: "has not moved",
+    Reason.UNLIKE_START: "starts with another mean or spread",
 }
 
 

@@ -112,8 +112,12 @@ def bug_of_program(
 
 
 def describe_matches(verdict: Verdict) -> list[str]:
+    return describe_bugs(matching_bugs(verdict))
+
+
+def describe_bugs(bugs: Sequence[KnownBug]) -> list[str]:
     return [
         f"looks like a known bug (torch {bug.versions}): {bug.title} {bug.link}".rstrip()
         + f"\n  workaround: {bug.workaround}"
-        for bug in matching_bugs(verdict)
+        for bug in bugs
     ]

@@ -8,7 +8,9 @@ from rankwise.records.mesh import name_ranks
 from rankwise.records.patterns import Pattern
 
 SCHEMA = 1
-Kind = Literal["pass", "mismatch", "error", "recompile", "uncompiled", "nondeterministic", "hang", "crash"]
+Kind = Literal[
+    "pass", "mismatch", "error", "recompile", "uncompiled", "nondeterministic", "hang", "crash", "incomplete"
+]
 Stage = Literal["reference", "parallel", "compiled"]
 # How many findings, names or warnings the text of a verdict shows. Its JSON has all.
 _SHOWN = 4

@@ -1,63 +1,24 @@
-"""`rankwise audit` on scripts as people write them. scripts/expected.toml has the right answers."""
+"""`rankwise audit` on small scripts that fail, hang or are slow, and its options."""
 
+import multiprocessing
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
 import time
-import tomllib
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import torch
 
-from audits import SCRIPTS, audit
+from audits import audit
 from commands import RANKWISE, assert_refused, rankwise, torchrun
-from marks import on_2_13
-
-EXPECTED = tomllib.loads((SCRIPTS / "expected.toml").read_text())
-BY_DEFAULT = ("never-synchronised",)
-CAUSES = {
-    "never-synchronised": "they were never synchronised",
-    "optimizer-before-sharding": "no optimizer holds them",
-    "seed-per-rank": "replicas start from different weights",
-    "data-by-global-rank": "tensor-parallel group got different data",
-    "recomputed-dropout": "checkpointing changes the result",
-    "schedule-per-microbatch": "the learning rate is",
-    "microbatches-summed": "gradients are 4.000 times the reference's",
-    "zero-bubble": "get no gradient",
-}
-
-
-@pytest.fixture(autouse=True)
-def _on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
-@on_2_13
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in BY_DEFAULT else [pytest.mark.periodic]) for name in EXPECTED]
-)
-def test_each_script_gets_its_answer(tmp_path, descendants, name):
-    expected = EXPECTED[name]
-    shutil.copytree(SCRIPTS, tmp_path, dirs_exist_ok=True)
-    against = ["--against", f"{shlex.quote(sys.executable)} {expected['against']}"] if "against" in expected else []
-    command = [*torchrun(), f"--nproc-per-node={expected['ranks']}", *expected["script"].split()]
-    done, verdict = audit(tmp_path, *against, "--", *command)
-
-    assert descendants.left_after(1) == []
-    if "says" in expected:
-        assert (done.returncode, expected["says"] in done.stderr.splitlines()[-1]) == (2, True), (
-            done.stdout + done.stderr
-        )
-        return
-    assert verdict, done.stderr
-    assert (verdict["verdict"], verdict["stage"]) == (expected["verdict"], expected.get("stage")), done.stdout
-    assert done.returncode == (expected["verdict"] != "pass")
-    if "names" in expected:
-        assert any(expected["names"] in finding["name"] for finding in verdict["findings"]), done.stdout
-    assert CAUSES.get(name, "in effect: ") in done.stdout
-
+from rankwise.audit.launch.launcher import open_launcher
+from rankwise.audit.options import Options
+from rankwise.audit.recording import Recordings
+from rankwise.audit.runner import Runner
+from rankwise.audit.trace.spec import RunSpec
 
 SMALL = """
 import os, sys, time, torch
@@ -66,8 +27,15 @@ from torch import nn
 mode = sys.argv[1] if sys.argv[1:] else ""
 model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 2))
 assert mode != "customised" or customised
+if mode == "missing import":
+    import no_such_module
 if mode == "renamed":
-    model = nn.Sequential(model)
+    model = nn.Sequential(nn.Identity(), *model)
+if mode == "slow":
+    def slow_backend(graph, inputs):
+        time.sleep(25)
+        return graph.forward
+    model = torch.compile(model, backend=slow_backend)
 if mode == "scaled":
     model[0].weight.register_hook(lambda gradient: gradient * 1.001)
 optimizer = torch.optim.SGD(model[-1].parameters() if mode == "part" else model.parameters(), 0.1)
@@ -80,6 +48,11 @@ for step in range(0 if mode == "no step" else 100):
     if step == 1 and mode == "sleep":
         open("asleep", "w").close()
         time.sleep(600)
+    if step == 5 and mode == "exit":
+        sys.exit(3)
+    if step == 5 and mode == "kill":
+        os.kill(os.getpid(), 9)
+    time.sleep(8 * (mode == "slow" and step < 3))
     x = torch.randn(4, 6, generator=torch.Generator().manual_seed(step + (mode == "other data")))
 
     def closure():
@@ -100,42 +73,99 @@ def test_a_pass_says_what_it_did_and_leaves_the_users_setup_alone(tmp_path, monk
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("import builtins\nbuiltins.customised = True")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-    done, verdict = small(tmp_path, "customised")
-    assert (verdict["verdict"], [(run["name"], run["steps"]) for run in verdict["runs"]]) == ("pass", [("as given", 3)])
-    assert "not checked: the loss's scaling" in done.stdout
+    done, verdict = small(tmp_path, "customised", None, "--keep=kept", "--skip=data")
+    assert (verdict["verdict"], [(run["name"], run["steps"]) for run in verdict["runs"]]) == (
+        "pass",
+        [("as given", 50)],
+    )
+    assert [name for name, check in verdict["checks"].items() if check["result"] == "pass"] == ["finite", "optimizer"]
+    assert verdict["checks"]["data"]["reason"] == "skipped"
     assert "the script's own words" not in done.stdout + done.stderr
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["site", "train.py", "verdict.json"]
+    assert "the script's own words" in (tmp_path / "kept" / "run1" / "output.log").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["kept", "site", "train.py", "verdict.json"]
 
 
-def test_a_gradient_that_is_a_thousandth_off(tmp_path):
-    _, verdict = small(tmp_path, "scaled", "")
-    assert [(finding["name"], finding["words"]) for finding in verdict["findings"]] == [
-        ("0.weight", "is scaled by 1.001")
-    ]
+def test_a_gradient_that_is_a_thousandth_off_on_replayed_rows(tmp_path):
+    _, verdict = small(tmp_path, "scaled", "other data")
+    (finding,) = verdict["findings"]
+    assert (finding["name"], finding["factor"]) == ("0.weight", pytest.approx(1.001))
+
+
+def test_a_round_of_confirmation_has_other_numbers_and_keeps_only_the_suspects(tmp_path, monkeypatch):
+    (tmp_path / "train.py").write_text(SMALL)
+    monkeypatch.chdir(tmp_path)
+    # The launcher adopts orphans and ends its descendants, so it gets a process of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        kept, distance = pool.submit(confirming_gradients).result()
+    assert (kept, 1e-5 < distance < 1e-2) == (["2.bias"], True)
+
+
+def confirming_gradients():
+    with open_launcher(print) as launcher:
+        runner = Runner(Options(()), Recordings(launcher, 200, print, keeps_tensors=False))
+        runner.begin(runner.run(RunSpec((sys.executable, "train.py"), steps=2)))
+        again = runner.rerun(runner.first, "confirming", round=1, repeat=1, only=frozenset({(2, "2.bias")}))
+    own, first = (trace.ranks[0].at(2).gradients for trace in (again, runner.first))
+    distance = torch.dist(own[-1].tensor.load(), first[-1].tensor.load()) / first[-1].tensor.load().norm()
+    return [shard.key.name for shard in own if shard.is_kept], float(distance)
 
 
 @pytest.mark.parametrize(
     ("mode", "kind", "words"),
     [
         ("raise", "error", "KeyError: 'planted'"),
-        pytest.param("abort", "crash", "rank 0 died: Aborted", marks=pytest.mark.periodic),
+        pytest.param("abort", "crash", "rank 0 died of SIGABRT", marks=pytest.mark.periodic),
         pytest.param("sleep", "hang", "in step 2", marks=pytest.mark.periodic),
         pytest.param("part", "mismatch", "no optimizer holds them", marks=pytest.mark.periodic),
     ],
 )
 def test_a_script_that_fails_gets_that_verdict(tmp_path, descendants, mode, kind, words):
-    done, verdict = small(tmp_path, mode, None, "--timeout", 20 if mode == "sleep" else 200)
+    done, verdict = small(tmp_path, mode, None, "--timeout", 30 if mode == "sleep" else 200)
     assert (verdict["verdict"], verdict["ranks"], words in verdict["message"]) == (kind, [0], True), done.stdout
     assert ("the script's own words" in done.stdout) == (kind != "mismatch")
     assert descendants.left_after(1) == []
+
+
+@pytest.mark.periodic
+@pytest.mark.parametrize(("mode", "words"), [("exit", "status 3"), ("kill", "SIGKILL"), ("raise", "KeyError")])
+def test_a_pipe_hides_no_failure(tmp_path, mode, words):
+    (tmp_path / "train.py").write_text(SMALL)
+    done, verdict = audit(tmp_path, "--", "sh", "-c", f"{shlex.quote(sys.executable)} train.py {mode} | cat")
+    assert (done.returncode, words in verdict["message"]) == (1, True), done.stdout
+
+
+@pytest.mark.periodic
+def test_a_slow_compile_and_slow_steps_are_no_hang(tmp_path):
+    done, _ = small(tmp_path, "slow", None, "--timeout=20", "--steps=4", "--skip=compile")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+HANGING = """
+import time, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+time.sleep(600) if dist.get_rank() else dist.all_reduce(torch.ones(7))
+"""
+
+
+@pytest.mark.periodic
+def test_a_hang_names_the_pending_collective(tmp_path):
+    (tmp_path / "train.py").write_text(HANGING)
+    _, verdict = audit(tmp_path, "--timeout=40", "--", *torchrun(), "--nproc-per-node=2", "train.py")
+    assert "rank 0 is in all_reduce" in verdict["message"]
+    assert "rank 1 never arrived" in verdict["message"]
 
 
 @pytest.mark.parametrize(
     ("mode", "against", "words"),
     [
         ("no step", None, "ended before its first optimizer step"),
+        ("missing import", None, "failed before it trained: ModuleNotFoundError"),
         pytest.param("", "renamed", "names of the trained parameters do not match", marks=pytest.mark.periodic),
-        pytest.param("", "other data", "saw other data in step 1", marks=pytest.mark.periodic),
     ],
 )
 def test_a_comparison_of_nothing_is_no_pass(tmp_path, mode, against, words):
@@ -147,6 +177,7 @@ SPAWNING = """
 import os, sys, time, torch
 
 def train(rank):
+    torch.ones(1, requires_grad=True).backward()
     if rank == 0:
         time.sleep(60)
     os._exit(7) if sys.argv[1] == "crash" else {}["planted"]
@@ -158,7 +189,8 @@ if __name__ == "__main__":
 
 @pytest.mark.periodic
 @pytest.mark.parametrize(
-    ("kind", "words"), [("error", "KeyError: 'planted'"), ("crash", "rank 1 exited with status 7")]
+    ("kind", "words"),
+    [("error", "KeyError: 'planted'"), ("crash", "rank 1 exited with status 7 before it had finished")],
 )
 def test_a_script_that_spawns_its_ranks_is_told_which_one_failed(tmp_path, kind, words):
     (tmp_path / "train.py").write_text(SPAWNING)

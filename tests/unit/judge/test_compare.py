@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from properties import seeded
 from rankwise.capture.live import boxes_of_range
 from rankwise.judge.baseline import Baseline
-from rankwise.judge.compare import compare
+from rankwise.judge.compare import compare, without_scaling
 from rankwise.judge.patterns import patterns_in, row_errors, wrong_rows
 from rankwise.judge.rule import FULL, HALF, Level
-from rankwise.judge.shard import Key, Misshapen, Shard, WholeTensors, chunks
+from rankwise.judge.shard import Key, Misshapen, Shard, chunks
 from rankwise.records.findings import Details, Reason, TensorKind
 from rankwise.records.patterns import CommonFactor, LaterCall, WrongRows, WrongShards
 
@@ -174,13 +174,12 @@ def test_each_fault_gets_its_reason(kind, actual, expected, reason):
     assert (judgement.measure.reason, judgement.agrees) == (reason, reason is None)
 
 
-@pytest.mark.parametrize("cuts", [[[3], []], [[], [1, 2]], [[], []]], ids=["alike", "columns", "whole"])
-def test_the_reference_may_be_sharded_in_any_way(cuts):
+def test_a_common_scaling_is_taken_only_from_the_tensors_that_have_it():
     eager, _ = references((8, 4))
-    whole = WholeTensors([shard] for shard in cut(eager, cuts))
-    assert torch.equal(whole[GRAD], eager)
-    assert judged(Baseline(whole, whole), cut(eager, [[3], []])).agrees
-    assert not judged(Baseline(whole, whole), cut(eager.roll(1, 0), [[3], []])).agrees
+    baseline = Baseline({GRAD: eager}, {GRAD: eager})
+    for factor, agrees in [(1, True), (1.0003, True), (1.0006, False)]:
+        stats = [baseline.all_stats([Shard.whole(GRAD, eager * factor)], FULL)]
+        assert compare(without_scaling(stats, 0.0003), FULL)[GRAD].agrees == agrees
 
 
 @pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.03, False)])

@@ -5,7 +5,7 @@ import torch
 
 from rankwise.judge.checksum import checksum, raw_bytes
 from rankwise.judge.compare import findings_in
-from rankwise.judge.replicas import checksums, unequal_checksums, unequal_replicas
+from rankwise.judge.replicas import checksums, unequal_checksums
 from rankwise.judge.shard import Key, Shard
 from rankwise.records.findings import Reason, TensorKind
 
@@ -18,12 +18,15 @@ def halves(tensor):
     return [[Shard(KEY, tensor[start : start + 4], (8,), (start,))] for start in (0, 4)]
 
 
-@pytest.mark.parametrize("check", [unequal_replicas, lambda ranks: unequal_checksums([*map(checksums, ranks)])])
-def test_replicas_must_be_equal_to_the_last_bit(check):
-    assert check(halves(WHOLE) + halves(WHOLE.clone())) == {}
+def unequal_replicas(ranks):
+    return unequal_checksums([*map(checksums, ranks)])
+
+
+def test_replicas_must_be_equal_to_the_last_bit():
+    assert unequal_replicas(halves(WHOLE) + halves(WHOLE.clone())) == {}
     other = WHOLE.clone()
     other[5] = other[5].nextafter(other[6])
-    (finding,) = findings_in(check(halves(WHOLE) + halves(other)))
+    (finding,) = findings_in(unequal_replicas(halves(WHOLE) + halves(other)))
     assert (finding.reason, finding.ranks) == (Reason.REPLICAS_DIFFER, (1, 3))
 
 

@@ -21,8 +21,9 @@ from rankwise.audit.launch.originals import Originals
 from rankwise.audit.launch.refusals import refuse_remote_start
 from rankwise.audit.launch.seccomp import Listener, Notification
 from rankwise.audit.launch.stores import mount_of
+from rankwise.audit.launch.uses import FileUses
 from rankwise.audit.launch.writers import Kept, Writers
-from rankwise.audit.settings import KEEPER_PROBE
+from rankwise.audit.trace.spec import KEEPER_PROBE
 from rankwise.records.errors import UsageError
 
 # Of a larger file that is appended to, only the length is kept.
@@ -37,6 +38,7 @@ class Guard:
     ) -> None:
         self.listener, self.originals, self.writers, self.caches = listener, originals, writers, caches
         self._records = f"{records}/"
+        self.uses = FileUses()
 
     def answer(self, call: Notification) -> None:
         caller = Caller(call.thread)
@@ -60,6 +62,10 @@ class Guard:
             if os.path.isfile(request.path):
                 refuse_remote_start(request.path)
             return None
+        if isinstance(request, syscalls.Read):
+            if not request.path.startswith("/proc/") and not self._is_free(request.path):
+                self.uses.will_read(request.path)
+            return None
         if request.path == KEEPER_PROBE:
             return self._hand_over(call, os.open(os.devnull, os.O_WRONLY), os.O_CLOEXEC)
         if isinstance(request, syscalls.Remove) and f"{request.path}/".startswith(self._records):
@@ -78,11 +84,16 @@ class Guard:
                     raise path_error(errno.EPERM)
                 return 0  # A script that empties the folder in which a store lies need not fail for that.
             case syscalls.Open():
+                if _writes(request.flags) and not request.flags & os.O_APPEND:
+                    self.uses.will_write(request.path)
                 return self._open(caller, call, request)
             case syscalls.Remove():
+                self.uses.will_leave(request.path)
                 self._remove(request)
                 return 0
             case syscalls.Rename():
+                self.uses.will_leave(request.source)
+                self.uses.will_leave(request.path)
                 self._rename(request)
                 return 0
             case syscalls.Make() | syscalls.Link():

@@ -1,4 +1,4 @@
-"""Get the recorder into every Python process of a command, and find one that has escaped it."""
+"""Get the agent into every Python process of a command, and find one that has escaped it."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 import rankwise
-from rankwise.audit.settings import VARIABLE, Settings
+from rankwise.audit.trace.spec import VARIABLE, Run
 
 # The package's .pth file reads this, so a Python that has rankwise installed finds the folder without PYTHONPATH.
 _SITE_VARIABLE = "RANKWISE_AUDIT_SITE"
@@ -22,7 +22,7 @@ sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)
 own = sys.modules.pop("sitecustomize")
 spec = importlib.util.spec_from_file_location("rankwise", {package!r})
 spec.loader.exec_module(sys.modules.setdefault("rankwise", importlib.util.module_from_spec(spec)))
-importlib.import_module("rankwise.audit.startup").start()
+importlib.import_module("rankwise.audit.agent.startup").start()
 if importlib.util.find_spec("sitecustomize"):
     importlib.import_module("sitecustomize")
 else:
@@ -31,18 +31,20 @@ sys.path.insert(0, os.path.dirname(__file__))  # Inductor's helpers get sys.path
 """
 
 
-def environment_with_recorder(settings: Settings) -> dict[str, str]:
-    site = Path(settings.folder).with_suffix(".site")
+def environment_with_agent(run: Run) -> dict[str, str]:
+    site = run.folder / "site"
     site.mkdir()
     (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package=rankwise.__file__))
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    own = {VARIABLE: settings.as_text(), _SITE_VARIABLE: str(site), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    own = {VARIABLE: str(run.folder), _SITE_VARIABLE: str(site), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
+    if run.spec.one_gpu:
+        own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     return {"TORCH_FR_BUFFER_SIZE": "2000", **os.environ, **own}
 
 
-def unrecorded_torch(folder: Path) -> str | None:
-    """Why a process of the run has torch and no recorder, if one has. One with a recorder maps the sitecustomize."""
-    site = str(folder.with_suffix(".site"))
+def unrecorded_torch(run: Run) -> str | None:
+    """Why a process of the run has torch and no agent, if one has. One with an agent maps the sitecustomize."""
+    site = str(run.folder / "site")
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error, OSError):
             maps = Path(f"/proc/{process.pid}/maps").read_bytes()
@@ -57,5 +59,5 @@ def unrecorded_torch(folder: Path) -> str | None:
                 cause = "the command replaces PYTHONPATH; add to it, as in PYTHONPATH=.:$PYTHONPATH"
             else:
                 cause = "it was started with -I, -E or -S, and so does not read PYTHONPATH; leave that out"
-            return f"the recorder cannot get into `{shlex.join(command)[:200]}`: {cause}"
+            return f"the agent cannot get into `{shlex.join(command)[:200]}`: {cause}"
     return None

@@ -10,11 +10,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rankwise.audit.launch.caches import Caches
+from rankwise.audit.launch.command import GuardedCommand
 from rankwise.audit.launch.folder import WorkingFolder
-from rankwise.audit.launch.protocol import End, Exited, Ready, Start
+from rankwise.audit.launch.protocol import End, Exited, Ready, Restore, Start
 from rankwise.audit.launch.report import describe_conflicts
-from rankwise.audit.launch.run import Run
 from rankwise.audit.launch.undo import Restored
+from rankwise.audit.launch.uses import FileUses
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.system.processes import adopt_orphans
 
@@ -24,7 +25,8 @@ _POLL_SECONDS, _SYNC_SECONDS = 0.05, 1.0
 class _Keeper:
     def __init__(self, launcher: Connection) -> None:
         self.launcher = launcher
-        self.run: Run | None = None
+        self.run: GuardedCommand | None = None
+        self.has_changes = False
         self.is_stopping = False
         # A scheduler signals every process of a job. Dying of that would leave the script's files in place.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
@@ -50,18 +52,24 @@ class _Keeper:
                 synced_at = time.monotonic()
         raise UsageError("the audit was ended by a signal")
 
-    def _obey(self, order: Start | End) -> None:
+    def _obey(self, order: Start | End | Restore) -> None:
         if isinstance(order, Start):
-            self.run = Run(order, self.folder, self.caches)
-        else:
+            self.run = GuardedCommand(order, self.folder, self.caches)
+            self.has_changes = True
+        elif isinstance(order, End):
             self.launcher.send(self.end_run())
+        else:
+            self.launcher.send(self.restore())
 
-    def end_run(self) -> Restored:
-        run, self.run = self.run, None
-        if run is None:
+    def end_run(self) -> FileUses:
+        run = self.run
+        self.run = None
+        return run.end() if run else FileUses()
+
+    def restore(self) -> Restored:
+        if not self.has_changes:
             return Restored()
-        with contextlib.suppress(OSError):  # With a full disk, the journal cannot take its last lines.
-            run.end()
+        self.has_changes = False
         restored = self.folder.restore()
         # Said here, since the launcher may be gone or may reach no verdict.
         for line in describe_conflicts(restored, self.folder.path):
@@ -82,6 +90,7 @@ def _keep(launcher: Connection) -> None:
     finally:
         try:
             keeper.end_run()
+            keeper.restore()
         finally:
             keeper.folder.release()
 

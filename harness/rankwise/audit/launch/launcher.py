@@ -4,18 +4,19 @@ import contextlib
 import platform
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing import Pipe
 from pathlib import Path
 
-from rankwise.audit.launch.inject import environment_with_recorder
-from rankwise.audit.launch.protocol import End, Exited, Ready, Start
+from rankwise.audit.launch.command import UNSUPPORTED
+from rankwise.audit.launch.inject import environment_with_agent
+from rankwise.audit.launch.protocol import End, Exited, Ready, Restore, Start
 from rankwise.audit.launch.report import changed_files, describe_conflicts
-from rankwise.audit.launch.run import UNSUPPORTED
 from rankwise.audit.launch.seccomp import MACHINES
 from rankwise.audit.launch.undo import Restored
-from rankwise.audit.launch.watch import Watch
-from rankwise.audit.settings import Settings
+from rankwise.audit.launch.uses import FileUses
+from rankwise.audit.launch.watch import Outcome, Watch
+from rankwise.audit.trace.spec import Focus, Run
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.system.processes import adopt_orphans, end_descendants
 
@@ -53,17 +54,26 @@ class Launcher:
             for line in describe_conflicts(restored, self.working_folder):
                 self._say(line)
 
-    def run(self, command: Sequence[str], settings: Settings, timeout: float, progress: Callable[[int], None]) -> None:
-        """Until every rank has taken its steps, or the command ends. `progress` gets each step's number."""
-        folder = Path(settings.folder)
-        folder.mkdir()
+    def run(self, run: Run, timeout: float, show_step: Callable[[int], None]) -> tuple[Outcome, FileUses]:
+        """Run a command until every rank has taken its steps, or it ends. Its files stay until `restore`."""
         self._status = None
-        self._send(Start(tuple(command), environment_with_recorder(settings), str(folder.with_suffix(".log"))))
+        sees_reads = run.spec.focus is Focus.RESUME
+        self._send(Start(run.spec.command, environment_with_agent(run), str(run.log), sees_reads))
         try:
-            Watch(folder, self._poll, progress).until_done(timeout)
+            outcome = Watch(run, self._poll, show_step).until_done(timeout)
         finally:
-            if not self._keeper.closed:
-                self._end_run()
+            uses = self._end_run()
+        return outcome, uses
+
+    def restore(self) -> None:
+        """Put back what the runs since the last call have changed."""
+        if self._keeper.closed:
+            return
+        self._send(Restore())
+        restored = self._receive()
+        assert isinstance(restored, Restored)
+        self.files |= changed_files(restored, self.working_folder)
+        self.conflicts += describe_conflicts(restored, self.working_folder)
 
     def close(self) -> None:
         """The keeper ends whatever runs, and puts the files back, when it loses its connection."""
@@ -77,20 +87,21 @@ class Launcher:
             self._status = exited.status
         return self._status
 
-    def _end_run(self) -> None:
+    def _end_run(self) -> FileUses:
+        if self._keeper.closed:
+            return FileUses()
         self._send(End())
-        while not isinstance(restored := self._receive(), Restored):
+        while not isinstance(uses := self._receive(), FileUses):
             pass
-        self.files |= changed_files(restored, self.working_folder)
-        self.conflicts += describe_conflicts(restored, self.working_folder)
+        return uses
 
-    def _send(self, order: Start | End) -> None:
+    def _send(self, order: Start | End | Restore) -> None:
         with contextlib.suppress(ConnectionError):  # The next `_receive` says why the keeper has gone.
             self._keeper.send(order)
 
-    def _receive(self) -> Ready | Exited | Restored:
+    def _receive(self) -> Ready | Exited | FileUses | Restored:
         try:
-            answer: Ready | Exited | Restored | UsageError | InternalError = self._keeper.recv()
+            answer: Ready | Exited | FileUses | Restored | UsageError | InternalError = self._keeper.recv()
         except (EOFError, ConnectionError):
             self._keeper.close()
             raise _KeeperDied from None

@@ -18,6 +18,7 @@ class Start:
     command: tuple[str, ...]
     environment: dict[str, str]
     log: str
+    sees_reads: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,4 +30,9 @@ class Exited:
 
 @dataclass(frozen=True)
 class End:
-    """End the run's processes and put the files back. The answer is a `Restored`."""
+    """End the run's processes. The answer is a `FileUses`."""
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Undo all runs since the last time. The answer is a `Restored`."""

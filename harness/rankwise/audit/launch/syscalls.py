@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rankwise.audit.launch.caller import CURRENT_FOLDER, Caller, path_error
 from rankwise.audit.launch.seccomp import Condition, Notification
-from rankwise.audit.settings import KEEPER_PROBE
+from rankwise.audit.trace.spec import KEEPER_PROBE
 
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 _RENAME_NOREPLACE = 1
@@ -26,6 +26,11 @@ class Open:
     mode: int
     # Not so for mknod, which only makes the file.
     returns_descriptor: bool = True
+
+
+@dataclass(frozen=True)
+class Read:
+    path: str
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Execute:
     path: str
 
 
-Request = Open | Remove | Rename | Make | Link | ChangeContent | ChangeTimes | ChangeAttributes | Execute
+Request = Open | Read | Remove | Rename | Make | Link | ChangeContent | ChangeTimes | ChangeAttributes | Execute
 
 
 def _name(caller: Caller, folder: int, address: int) -> str:
@@ -109,8 +114,17 @@ def _open(caller: Caller, folder: int, address: int, flags: int, mode: int) -> R
         return Open(text, flags, 0)
     if flags & (os.O_PATH | os.O_DIRECTORY) or text.endswith("/"):
         return None  # O_TMPFILE too, whose file has no name until it is linked.
+    if not flags & _WRITING:
+        return _read(caller, folder, text)
     is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
     return Open(caller.resolve(folder, text, follow=not (is_exclusive or flags & os.O_NOFOLLOW)), flags, mode & 0o7777)
+
+
+def _read(caller: Caller, folder: int, text: str) -> Request | None:
+    try:
+        return Read(caller.resolve(folder, text, follow=True))
+    except OSError:
+        return None  # The kernel gives its own error.
 
 
 def _rename(caller: Caller, old_folder: int, old: int, new_folder: int, new: int, flags: int = 0) -> Request:
@@ -214,6 +228,10 @@ _BY_NUMBER = {
     if (number := syscall.aarch64 if platform.machine() == "aarch64" else syscall.x86_64) is not None
 }
 STOPPED = {number: syscall.condition for number, syscall in _BY_NUMBER.items()}
+# For a resumed run, of which the audit must know what it reads.
+STOPPED_WITH_READS = STOPPED | {
+    number: None for number, syscall in _BY_NUMBER.items() if syscall in (_SYSCALLS["open"], _SYSCALLS["openat"])
+}
 # io_uring_setup, openat2, setxattrat and removexattrat would get round the calls above. Programs do without them.
 ABSENT = (425, 437, 463, 466)
 

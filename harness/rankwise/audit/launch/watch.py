@@ -1,138 +1,141 @@
-"""Watch one run until its ranks have taken their steps, and say how it failed if it did."""
+"""Watch one run until its ranks have taken their steps."""
 
-import contextlib
-import os
-import re
-import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
-
+from rankwise.audit.launch.failure import Postmortem, has_vanished
 from rankwise.audit.launch.inject import unrecorded_torch
-from rankwise.audit.settings import messages
-from rankwise.records.errors import InternalError, UsageError
-from rankwise.records.failures import lost_a_peer, main_thread_frames
-from rankwise.records.mesh import name_ranks
-from rankwise.records.verdict import Kind
+from rankwise.audit.trace.messages import Broken, Imported, Progress, Raised, Refusal, messages
+from rankwise.audit.trace.spec import DEFAULT_STEPS, MIN_STEPS, Run
+from rankwise.records.errors import UsageError
 
+_POLL_SECONDS = 0.1
+_SEARCH_SECONDS = 0.5
 # After the ranks that train are done, or one has raised, the others get this long.
 _GRACE_SECONDS = 5
-_SEARCH_SECONDS = 0.5
-_SHOWN_LINES = 30
+# Compiling and writing records count as progress, but only for so many timeouts on end.
+_BUSY_TIMEOUTS = 10
+# A default run stops at one of these steps if going on to the next would take it past that much training.
+_STOPS = (MIN_STEPS, 10, 20, DEFAULT_STEPS)
+_TRAINING_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class ScriptFailed(Exception):
-    kind: Kind
-    message: str
-    ranks: tuple[int, ...]
-    detail: str
+class Outcome:
+    """How a run stood when it was ended."""
+
+    # By process id.
+    progress: Mapping[int, Progress]
+    # Set if it was stopped at this step, since its steps take long.
+    stopped_at: int | None = None
 
 
-def output_of(folder: Path) -> str:
-    with folder.with_suffix(".log").open("rb") as log:
-        log.seek(max(log.seek(0, os.SEEK_END) - 20_000, 0))
-        lines = log.read().decode(errors="replace").strip().splitlines()[-_SHOWN_LINES:]
-    return "\n".join(["The end of the script's output:", *(f"  {line}" for line in lines)]) if lines else ""
+class Pace:
+    """Decides whether a default run goes on. Only a few counts can result, so a busy machine rarely changes one."""
 
+    def __init__(self) -> None:
+        # The time of all steps but the first, without that for compiling and recording.
+        self.seconds = 0.0
+        self._stops = list(_STOPS)
 
-def _crash(rank: int, status: int, output: str) -> ScriptFailed:
-    how = f"died of {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-    return ScriptFailed("crash", f"rank {rank} {how}", (rank,), output)
+    def stop_at(self, steps: int) -> int | None:
+        while len(self._stops) > 1 and steps >= self._stops[0]:
+            reached = self._stops.pop(0)
+            if self.seconds / (steps - 1) * self._stops[0] > _TRAINING_SECONDS:
+                return reached
+        return None
 
 
 class Watch:
-    def __init__(self, folder: Path, poll: Callable[[], int | None], progress: Callable[[int], None]) -> None:
+    def __init__(self, run: Run, poll: Callable[[], int | None], show_step: Callable[[int], None]) -> None:
         """`poll` gives the command's exit status, once it has one."""
-        self.folder, self.poll, self.progress = folder, poll, progress
-        self.step = 0
-        self._searched_at = time.monotonic()
+        self.run = run
+        self.poll = poll
+        self.show_step = show_step
+        self.progress: dict[int, Progress] = {}
+        self.steps = 0
+        self._pace = Pace()
+        self._importers = 0
+        self._looked_at = self._changed_at = self._searched_at = time.monotonic()
+        self._trouble_since: float | None = None
 
-    def until_done(self, timeout: float) -> None:
-        deadline, grace_ends = time.monotonic() + timeout, None
+    def until_done(self, timeout: float) -> Outcome:
+        """It raises `ScriptFailed`, or a `UsageError` for a script that the audit cannot follow."""
         while True:
             status = self.poll()
-            for refusal in messages(self.folder, "refusal").values():
-                raise UsageError(refusal["text"])
-            training, done = messages(self.folder, "training"), messages(self.folder, "done")
-            if len({facts["rank"] for facts in training.values()}) < len(training):
-                raise UsageError("several processes train as the same rank; audit one training run at a time")
-            all_done = bool(training) and training.keys() == done.keys()
-            if all_done and len(done) >= max(facts["size"] for facts in training.values()):
-                return
-            troubled = bool(messages(self.folder, "error") or messages(self.folder, "internal"))
-            grace_ends = (grace_ends or time.monotonic() + _GRACE_SECONDS) if all_done or troubled else None
-            if status is not None or (grace_ends and time.monotonic() > grace_ends):
-                return self._raise_any_failure(status, troubled)
-            if time.monotonic() > deadline:
-                raise self._hang(timeout)
-            if not training:
-                self._refuse_unrecorded_training()
-            self._show_progress()
-            time.sleep(0.05)
+            self._look()
+            if self._is_complete():
+                return Outcome(self.progress)
+            if status is not None or self._is_over():
+                if failure := Postmortem(self.run).failure(status):
+                    raise failure
+                return Outcome(self.progress)
+            if self.run.spec.steps is None and (stop := self._pace.stop_at(self.steps)):
+                return Outcome(self.progress, stop)
+            if self._quiet_seconds > timeout * (_BUSY_TIMEOUTS if self._is_busy else 1):
+                raise Postmortem(self.run).hang(timeout)
+            time.sleep(_POLL_SECONDS)
 
-    def _refuse_unrecorded_training(self) -> None:
-        """It would go on to its end."""
-        if time.monotonic() > self._searched_at + _SEARCH_SECONDS:
-            if cause := unrecorded_torch(self.folder):
+    @property
+    def _quiet_seconds(self) -> float:
+        return self._looked_at - self._changed_at
+
+    @property
+    def _is_busy(self) -> bool:
+        return any(progress.is_busy for progress in self.progress.values())
+
+    def _look(self) -> None:
+        for refusal in messages(self.run, Refusal).values():
+            raise UsageError(refusal.text)
+        now = time.monotonic()
+        if self.steps and not self._is_busy:
+            self._pace.seconds += now - self._looked_at
+        self._looked_at = now
+        progress = messages(self.run, Progress)
+        importers = self._importers if progress else len(messages(self.run, Imported))
+        if progress != self.progress or importers != self._importers:
+            self._changed_at = now
+        self.progress = progress
+        self._importers = importers
+
+        training = [each.rank for each in progress.values() if each.steps]
+        if len(set(training)) < len(training):
+            raise UsageError("several processes train as the same rank; audit one training run at a time")
+        steps = min((each.steps for each in progress.values() if each.steps), default=0)
+        if steps > self.steps:
+            self.steps = steps
+            self.show_step(steps)
+        if not progress and now > self._searched_at + _SEARCH_SECONDS:
+            # Training without the agent would go on to its end.
+            if cause := unrecorded_torch(self.run):
                 raise UsageError(cause)
             self._searched_at = time.monotonic()
 
-    def _show_progress(self) -> None:
-        step = min((facts["step"] for facts in messages(self.folder, "progress").values()), default=0)
-        if step > self.step:
-            self.step = step
-            self.progress(step)
+    def _has_its_steps(self, progress: Progress) -> bool:
+        """Pipeline stages differ in size, and so perhaps in their limits. The lowest holds for all."""
+        lowest = min((each.limit for each in self.progress.values() if each.limit), default=0)
+        return progress.is_done or (progress.limit or 0) > progress.steps >= lowest > 0
 
-    def _ranks(self) -> dict[int, int]:
-        known = messages(self.folder, "process") | messages(self.folder, "training")
-        return {pid: facts["rank"] for pid, facts in known.items()}
+    def _is_complete(self) -> bool:
+        done = {each.rank for each in self.progress.values() if self._has_its_steps(each)}
+        return bool(done) and len(done) >= max(each.world_size for each in self.progress.values())
 
-    def _stacks(self, pid: int) -> str:
-        file = self.folder / str(pid) / "stacks"
-        return file.read_text(errors="replace") if file.exists() else ""
-
-    def _raise_any_failure(self, status: int | None, troubled: bool) -> None:
-        if not (status or troubled):
-            return
-        ranks, output = self._ranks(), output_of(self.folder)
-        for pid, rank in ranks.items():
-            if fatal := re.search(r"Fatal Python error: (.*)", self._stacks(pid)):
-                stack = "\n  ".join(["Python stack, innermost last:", *main_thread_frames(self._stacks(pid))])
-                raise ScriptFailed("crash", f"rank {rank} died: {fatal[1]}", (rank,), f"{stack}\n{output}")
-        # A launcher raises too, but after its workers.
-        errors = sorted(messages(self.folder, "error").items(), key=lambda pair: pair[1]["at"])
-        causes = [(pid, e) for pid, e in errors if not lost_a_peer(e["text"]) and "ChildFailedError" not in e["text"]]
-        for pid, error in causes:
-            rank = ranks.get(pid, 0) if error["rank"] is None else error["rank"]
-            if error["status"]:
-                raise _crash(rank, error["status"], output)
-            raise ScriptFailed("error", error["text"], (rank,), f"{error['detail']}\n{output}")
-        for internal in messages(self.folder, "internal").values():
-            if not lost_a_peer(internal["summary"]):
-                raise InternalError.of(internal["summary"], internal["detail"])
-        if not messages(self.folder, "training") and (not ranks or re.search("can't open file|^usage: ", output, re.M)):
-            raise UsageError(f"the command ended with status {status} before it trained\n{output}".strip())
-        # torchrun says which of its workers went first, and how.
-        first = re.search(
-            r"Root Cause.*?rank +: (\d+).*?exitcode +: (-?\d+)", "".join(e["text"] for _, e in errors), re.S
+    def _is_over(self) -> bool:
+        """Whether no more is to come, though the command is still there."""
+        died = any(each.status or has_vanished(pid, each) for pid, each in self.progress.items())
+        if any([died, messages(self.run, Raised), messages(self.run, Broken)]):
+            self._trouble_since = self._trouble_since or self._looked_at
+            return self._looked_at > self._trouble_since + _GRACE_SECONDS
+        self._trouble_since = None
+        through = [each for each in self.progress.values() if self._has_its_steps(each) or each.status == 0]
+        if not any(each.steps or each.is_done for each in through):
+            return False
+        # A rank that has run as many backwards as those, and is far behind in steps, is not going to catch up.
+        backwards = min(each.backwards for each in through)
+        steps = min(each.steps for each in through)
+        is_all_through = all(
+            each in through or (each.backwards >= backwards and each.steps <= steps - 2) or not each.has_optimizer
+            for each in self.progress.values()
         )
-        raise _crash(int(first[1]), int(first[2]), output) if first else _crash(0, status or 1, output)
-
-    def _hang(self, timeout: float) -> ScriptFailed:
-        ranks, alive = self._ranks(), {child.pid for child in psutil.Process().children(recursive=True)}
-        stuck = (messages(self.folder, "training") or ranks).keys() - messages(self.folder, "done").keys()
-        for pid in stuck & alive:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR2)
-        time.sleep(0.5)
-        stacks: dict[tuple[str, ...], list[int]] = {}
-        for pid in sorted(stuck & alive):
-            stacks.setdefault(main_thread_frames(self._stacks(pid))[-8:], []).append(ranks[pid])
-        blocks = ["\n  ".join([f"Stack of {name_ranks(r)}, innermost last:", *frames]) for frames, r in stacks.items()]
-        message = f"timed out after {timeout:g} s, in step {self.step + 1}"
-        waiting = tuple(sorted({rank for group in stacks.values() for rank in group}))
-        return ScriptFailed("hang", message, waiting, "\n".join([*blocks, output_of(self.folder)]))
+        return is_all_through and self._quiet_seconds > _GRACE_SECONDS

@@ -1,7 +1,6 @@
 """All the evidence that one rank gathers in one stage."""
 
 from collections.abc import Sequence
-from enum import StrEnum
 
 from torch import nn
 
@@ -11,18 +10,9 @@ from rankwise.parity.evidence.features import DeviceEvidence, RecomputationEvide
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.layout import Layout
 from rankwise.parity.wording import Message
+from rankwise.records.clues import Clue
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Proof
-
-
-class Clue(StrEnum):
-    """Something that happened and points to a known bug. known_bugs.toml matches these texts."""
-
-    PENDING_INPUT = "a pending collective entered a compiled block"
-    BACKWARD_DREW = "backward drew random numbers"
-    BROKEN_TIE = "only tied weights are wrong, and their tie is broken"
-    UNTIED_BY_PLAN = "tensor parallelism broke a tie"
-    UNTIED_BY_SHARDING = "data parallelism broke a tie"
 
 
 class Evidence:

@@ -21,12 +21,13 @@ from rankwise.judge.nudge import nudged
 from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.case import Call, seed_all, split_call
 from rankwise.parity.errors import model_code
-from rankwise.parity.evidence.evidence import Clue, Evidence
+from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.runs.calls import Calls
 from rankwise.parity.runs.devices import Device
 from rankwise.parity.runs.state import StateHistory
 from rankwise.parity.storage.spill import TensorSpill
+from rankwise.records.clues import Clue
 from rankwise.records.errors import UsageError
 from rankwise.records.findings import TensorKind
 

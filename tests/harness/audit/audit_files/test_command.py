@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from commands import RANKWISE, assert_refused, rankwise, torchrun
+from commands import RANKWISE, ROOT, assert_refused, rankwise
 
 TRAIN = """
 import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -46,7 +46,7 @@ os.makedirs("__pycache__/trained to the end")
 def audit(project, *arguments):
     (project.folder / "train.py").write_text(TRAIN)
     before, file = project.state(), project.root.parent / "verdict.json"
-    run = project.popen([*RANKWISE, "audit", f"--json={file}", *map(str, arguments)])
+    run = project.popen([*RANKWISE, "audit", f"--json={file}", "--steps=3", *map(str, arguments)])
     output = "".join(run.communicate(timeout=600))
     assert project.state() == before
     return run.returncode, output, json.loads(file.read_text()) if file.exists() else None
@@ -54,7 +54,7 @@ def audit(project, *arguments):
 
 def test_a_script_that_saves_and_takes_a_lock_passes_and_leaves_nothing(project):
     against = f"{project.python} train.py saves"
-    command = [*torchrun(), "--nproc-per-node=2", "train.py", "saves"]
+    command = [sys.executable, ROOT / "tests/support/fork_ranks.py", 2, "train.py", "saves"]
     project.environment["PYTHONDONTWRITEBYTECODE"] = "1"
     status, output, verdict = audit(project, "--against", against, "--", *command)
     assert status == 0, output
@@ -66,7 +66,7 @@ def test_a_script_that_saves_and_takes_a_lock_passes_and_leaves_nothing(project)
         "out/__1_0.distcp",
         "run.lock",
     ]
-    assert "put back: best.pt, last.pt, " in output
+    assert "stopped after a save" in [run["name"] for run in verdict["runs"]]
 
 
 @pytest.mark.periodic

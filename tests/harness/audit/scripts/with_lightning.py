@@ -1,5 +1,6 @@
 """Lightning, which starts its own ranks: python with_lightning.py single|ddp|fsdp2 [MISTAKE]"""
 
+import glob
 import os
 import sys
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from loopback import serve_store
 
@@ -40,12 +41,13 @@ class Tagger(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), rate)
 
     def train_dataloader(self):
-        text = torch.randint(64, (256, 13), generator=torch.Generator().manual_seed(0))
+        text = torch.randint(64, (4000, 13), generator=torch.Generator().manual_seed(0))
         rows = TensorDataset(text[:, :-1], text[:, 1:])
-        sampler = DistributedSampler(rows, devices, self.global_rank, shuffle=False)
-        return DataLoader(rows, 8 // devices, sampler=sampler, num_workers=1)
+        return DataLoader(rows, 8 // devices, shuffle=True)
 
-    val_dataloader = train_dataloader
+    def val_dataloader(self):
+        text = torch.randint(64, (1000, 13), generator=torch.Generator().manual_seed(1))
+        return DataLoader(TensorDataset(text), 8)
 
 
 if devices > 1 and "LOCAL_RANK" not in os.environ:
@@ -58,6 +60,5 @@ lightning.Trainer(
     devices=devices,
     strategy="auto" if how == "single" else strategy,
     accumulate_grad_batches=2,
-    use_distributed_sampler=False,
-    max_epochs=1,
-).fit(Tagger())
+    max_epochs=2,
+).fit(Tagger(), ckpt_path=max(glob.glob("lightning_logs/*/checkpoints/*"), default=None))

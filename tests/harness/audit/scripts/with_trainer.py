@@ -17,7 +17,7 @@ sizes = {
     "num_attention_heads": 4,
 }
 model = LlamaForCausalLM(LlamaConfig(**sizes, use_cache=False, tie_word_embeddings=True))
-rows = [{"input_ids": torch.randint(1, 128, (int(length),))} for length in torch.randint(4, 17, (256,))]
+rows = [{"input_ids": torch.randint(1, 128, (int(length),))} for length in torch.randint(4, 17, (2000,))]
 
 
 def padded(batch):

@@ -1,0 +1,86 @@
+"""Run the reference, the command of `--against`, so that it can be held against the audited one."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+
+from rankwise.audit import rows
+from rankwise.audit.alignment import find_alignment
+from rankwise.audit.launch.failure import ScriptFailed
+from rankwise.audit.replay import parts_of
+from rankwise.audit.results import CannotCheck
+from rankwise.audit.runner import Runner
+from rankwise.audit.trace.spec import Alignment, Feature
+from rankwise.audit.trace.trace import Trace
+
+_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec", "fabric"}
+_LAUNCHER_MODULES = {"torch.distributed.run", "torch.distributed.launch"}
+
+
+@dataclass(frozen=True)
+class Against:
+    """Two runs that may differ only by how they are distributed."""
+
+    subject: Trace
+    reference: Trace
+
+
+def against(runner: Runner) -> Against:
+    if not runner.options.against:
+        raise CannotCheck("give --against, with the same training in one process")
+    subject = runner.without(Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION)
+    # Randomness is switched off around the forward, which neither compiled code nor recomputation would follow.
+    is_plain = not subject.features.graphs and (
+        Feature.RECOMPUTE in subject.spec.disable or not subject.features.recomputations
+    )
+    if subject.features.drew and is_plain:
+        subject = runner.switched_off(subject, Feature.RANDOMNESS)
+    runner.keep_only(subject)
+    reference = _first_attempt(runner, subject)
+
+    alignment = find_alignment(runner.first, reference, runner.ignored)
+    changes: dict[str, object] = {} if alignment == Alignment() else {"alignment": alignment}
+    has_other_rows = any(
+        rows.differing_argument(subject, reference, step) for step in _common_steps(subject, reference)
+    )
+    if len(reference.ranks) > 1 and (has_other_rows or not _draw_alike(subject, reference)):
+        changes["parts"] = parts_of(reference)
+    if changes:
+        runner.keep_only(subject)
+        reference = runner.rerun(reference, "against, aligned", **changes)
+    return Against(subject, reference)
+
+
+def _first_attempt(runner: Runner, subject: Trace) -> Trace:
+    assert runner.options.against
+    command = runner.options.against
+    # What the command needs switched on, such as recomputation to fit into memory, the reference may need too.
+    features = subject.features
+    needed = {Feature.COMPILE} if features.graphs else set()
+    needed |= (
+        {Feature.RECOMPUTE} if features.recomputations and Feature.RECOMPUTE not in subject.spec.disable else set()
+    )
+    disable = subject.spec.disable | {Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION} - needed
+
+    def attempt(one_gpu: bool) -> Trace:
+        return runner.rerun(subject, "against", command=command, disable=disable, is_reference=True, one_gpu=one_gpu)
+
+    # A lone process that sees several GPUs may use them all, as Trainer does, and so multiply its batch.
+    has_launcher = any(os.path.basename(word) in _LAUNCHERS or word in _LAUNCHER_MODULES for word in command)
+    if features.gpus > 1 and not has_launcher:
+        with contextlib.suppress(ScriptFailed):
+            return attempt(one_gpu=True)
+    return attempt(one_gpu=False)
+
+
+def _common_steps(subject: Trace, reference: Trace) -> range:
+    return range(1, min(subject.last_step, reference.last_step) + 1)
+
+
+def _draw_alike(subject: Trace, reference: Trace) -> bool:
+    """Whether two runs drew the same numbers by themselves. Noise may differ where the rows do not."""
+
+    def drawn(trace: Trace) -> set[str]:
+        return {draw.values.checksum for own in trace.at(1).values() for draw in own.activity.draws}
+
+    return drawn(subject) == drawn(reference)

@@ -1,0 +1,76 @@
+"""Record what torch's random functions return to the script outside the model, and replay it."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._device import _device_constructors
+
+from rankwise.audit.agent.context import Context
+from rankwise.audit.trace.events import TORCH, Draw, Site
+from rankwise.audit.trace.spec import Focus
+from rankwise.internals.patching import wrap
+
+_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")
+_LIKE_FUNCTIONS = ("rand_like", "randn_like", "randint_like")
+_METHODS = ("uniform_", "normal_", "bernoulli_", "random_", "exponential_")
+# A larger draw makes a data set or a model, and not a batch.
+_MAX_BYTES = 1 << 28
+# Frames from here to the script's: `_site`, `_draw`, and the wrapper.
+_CALLER_DEPTH = 3
+
+
+class Draws:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    def install(self) -> None:
+        # `with torch.device(...)` looks for the real functions in this table, which is made on its first use.
+        _device_constructors()
+        for name in (*_FUNCTIONS, *_LIKE_FUNCTIONS):
+            wrapper = wrap(torch, name, functools.partial(self._draw, name))
+            torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")  # TorchScript knows them by identity.
+        for name in _METHODS:
+            wrap(torch.Tensor, name, functools.partial(self._draw, name))
+
+    def _draw(self, name: str, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        site = self._site(name, args, kwargs)
+        if site is None:
+            return original(*args, **kwargs)
+        with self.context.other_draws.accounted_for((TORCH,)):
+            values = original(*args, **kwargs)
+        if type(values) is torch.Tensor and not values.is_meta and 0 < values.nbytes <= _MAX_BYTES:
+            torch.compiler.disable(self._record)(site, values)
+        return values
+
+    def _site(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | None:
+        """None for a draw that makes no rows, such as a sampler's, an initialiser's or the model's own."""
+        context = self.context
+        if not (context.process.is_reporting and context.process.progress.has_optimizer) or context.is_tracing():
+            return None
+        if context.in_forward or context.in_backward or context.loader.is_inside or context.in_optimizer:
+            return None
+        frame = sys._getframe(_CALLER_DEPTH)
+        while frame.f_globals.get("__name__", "").startswith("torch.distributions") and frame.f_back:
+            frame = frame.f_back
+        if frame.f_globals.get("__name__", "").startswith(
+            ("torch.", "rankwise.")
+        ) or frame.f_code.co_filename.startswith("<eval"):
+            return None
+        arguments = (*args, kwargs.get("low"), kwargs.get("high"))
+        bounds = tuple(each for each in arguments if isinstance(each, int)) if name.startswith("randint") else ()
+        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        return Site(name, line, torch.is_grad_enabled(), bounds)
+
+    def _record(self, site: Site, values: torch.Tensor) -> None:
+        context = self.context
+        with context.own_work():
+            is_lead = context.spec.follows is None and context.spec.focus is Focus.TRAINING
+            stored = context.store.put(values, keep=is_lead)
+            replayed = context.replay.draw(site, values) if context.replay else None
+            if replayed:
+                values.data.copy_(replayed[1])
+            context.activity.draws.append(Draw(site, stored, replayed[0] if replayed else None))

@@ -1,0 +1,205 @@
+"""Record the samples that data loaders fetch, before they are collated, and replay them."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from rankwise.audit.agent.context import Context
+from rankwise.audit.agent.overrides.epochs import Epochs, samplers_of
+from rankwise.audit.agent.overrides.replay import Cursor
+from rankwise.audit.agent.probes.randomness import global_states
+from rankwise.audit.agent.samples import count_rows, join_rows, load_samples, store_samples
+from rankwise.audit.trace.events import Fetch, LoaderPass, Shuffle
+from rankwise.audit.trace.spec import Focus
+from rankwise.audit.trace.store import Store, Stored
+from rankwise.internals.patching import wrap
+
+# A pass that has fed only evaluation is not replayed, so its samples are not kept beyond so many batches.
+_KEPT_BATCHES_OF_EVALUATION = 2
+
+
+class _Fetched(NamedTuple):
+    """A batch on its way from the collate function, perhaps in a worker, to the iterator."""
+
+    batch: Any
+    is_collated: bool
+    rows: int
+    indices: tuple[int, ...]
+    samples: Stored | None
+    collate_drew: bool
+
+
+@dataclass
+class _Collate:
+    """Stands in for a loader's collate function. A worker gets a copy."""
+
+    function: Callable[[Any], Any]
+    store: Store
+    is_list_of_rows: bool
+    keeps: bool
+    # Whether to leave collating to the iterator, which may put other samples in.
+    defers: bool
+    indices: tuple[int, ...] = ()
+
+    def __call__(self, samples: Any) -> _Fetched:
+        with torch._C.DisableTorchFunction():
+            stored = store_samples(self.store, samples, self.keeps)
+        rows = count_rows(samples, self.is_list_of_rows)
+        if self.defers:
+            return _Fetched(samples, False, rows, self.indices, stored, False)
+        before = global_states()
+        batch = self.function(samples)
+        return _Fetched(batch, True, rows, self.indices, stored, global_states() != before)
+
+
+@dataclass
+class _Iteration:
+    """What the agent keeps on a loader's iterator."""
+
+    loader: DataLoader[Any]
+    collate: _Collate
+    # Both are set with the first batch of each pass.
+    current: LoaderPass | None = None
+    cursor: Cursor | None = None
+    batches: int = 0
+
+
+class Loaders:
+    def __init__(self, context: Context, epochs: Epochs) -> None:
+        self.context = context
+        self.epochs = epochs
+        self._numbers = itertools.count(1)
+
+    def install(self) -> None:
+        self.epochs.install()
+        wrap(DataLoader, "__iter__", self._iterate)
+        wrap(_BaseDataLoaderIter, "__init__", self._make_iterator)
+        wrap(_BaseDataLoaderIter, "_reset", self._reset)
+        wrap(_BaseDataLoaderIter, "__next__", self._next)
+        wrap(_MapDatasetFetcher, "fetch", _note_indices)
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[None]:
+        before = self.context.loader.is_inside
+        self.context.loader.is_inside = True
+        try:
+            with self.context.other_draws.accounted_for():
+                yield
+        finally:
+            self.context.loader.is_inside = before
+
+    def _iterate(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+        with self._inside():
+            return original(loader)
+
+    def _make_iterator(self, original: Callable[..., None], iterator: Any, loader: DataLoader[Any]) -> None:
+        self.epochs.before_pass(loader)
+        original(iterator, loader)
+        # A loader inside another's data set gives that one its samples.
+        if self.context.loader.is_fetching or torch.utils.data.get_worker_info():
+            return
+        spec = self.context.spec
+        is_lead = spec.follows is None and spec.focus is Focus.TRAINING
+        defers = spec.follows is not None and not loader.num_workers
+        collate = _Collate(iterator._collate_fn, self.context.store, loader._auto_collation, is_lead, defers)
+        iterator._collate_fn = collate
+        iterator._rankwise = _Iteration(loader, collate)
+
+    def _reset(self, original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+        """With persistent workers, one iterator serves every pass."""
+        if iteration := getattr(iterator, "_rankwise", None):
+            iteration.current = None
+        original(iterator, *args, **kwargs)
+
+    def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
+        iteration: _Iteration | None = getattr(iterator, "_rankwise", None)
+        if iteration is None:
+            return original(iterator)
+        if iteration.current is None:
+            self._begin_pass(iteration)
+        assert iteration.current
+        with self._inside():
+            self.context.loader.is_fetching = True
+            try:
+                fetched = original(iterator)
+            except StopIteration:
+                self.context.activity.fetches.append(Fetch(iteration.current, 0))
+                raise
+            finally:
+                self.context.loader.is_fetching = False
+            return self._hand_over(iteration, fetched)
+
+    def _begin_pass(self, iteration: _Iteration) -> None:
+        loader = iteration.loader
+        is_sized = not isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "__len__")
+        with self.context.process.own_work():
+            iteration.current = LoaderPass(
+                next(self._numbers),
+                self.context.step,
+                len(loader.dataset) if is_sized else None,  # type: ignore[arg-type]
+                _shuffle_of(loader),
+                self.epochs.cuttable_batches(loader),
+                self.epochs.is_cut(loader),
+                torch.is_grad_enabled(),
+            )
+            iteration.cursor = self.context.replay.cursor_for(iteration.current) if self.context.replay else None
+            iteration.batches = 0
+
+    def _hand_over(self, iteration: _Iteration, fetched: _Fetched) -> Any:
+        context = self.context
+        assert iteration.current
+        number = iteration.current.number
+        iteration.batches += 1
+        if context.pass_trains.get(number) is False and iteration.batches > _KEPT_BATCHES_OF_EVALUATION:
+            iteration.collate.keeps = False
+        context.fresh_passes.append(number)
+        context.latest_indices = fetched.indices
+        context.process.tick()
+
+        before = global_states()
+        is_replayed, batch = _batch_to_use(iteration, fetched)
+        drew = fetched.collate_drew or global_states() != before
+        fetch = Fetch(iteration.current, fetched.rows, fetched.indices, fetched.samples, drew, is_replayed)
+        context.activity.fetches.append(fetch)
+        return batch
+
+
+def _batch_to_use(iteration: _Iteration, fetched: _Fetched) -> tuple[bool, Any]:
+    """Whether the batch has the followed run's samples, and the collated batch."""
+    collate = iteration.collate
+    taken = iteration.cursor.take(fetched.rows) if iteration.cursor else None
+    is_the_same = bool(taken and fetched.samples) and [
+        (portion.content.checksum, portion.rows) for portion, _ in taken or ()
+    ] == [(fetched.samples and fetched.samples.checksum, fetched.rows)]
+    if taken and not is_the_same:
+        # The samples may be of a class that this script lacks, or of a form that its collate function does not take.
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[], enabled=fetched.is_collated):
+            parts = [(load_samples(portion.content), portion.rows, rows) for portion, rows in taken]
+            return True, collate.function(join_rows(parts, collate.is_list_of_rows))
+    return is_the_same, fetched.batch if fetched.is_collated else collate.function(fetched.batch)
+
+
+def _note_indices(original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
+    if isinstance(fetcher.collate_fn, _Collate):
+        indices = index if isinstance(index, list) else [index]
+        fetcher.collate_fn.indices = tuple(indices) if all(isinstance(each, int) for each in indices) else ()
+    return original(fetcher, index)
+
+
+def _shuffle_of(loader: DataLoader[Any]) -> Shuffle:
+    """The innermost sampler decides: Lightning wraps the user's in a DistributedSampler."""
+    shuffle = Shuffle.SEEDED if getattr(loader.dataset, "shuffle", None) is True else Shuffle.NONE
+    for sampler in samplers_of(loader):
+        is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        if getattr(sampler, "shuffle", None) is True or (is_random and hasattr(sampler, "set_epoch")):
+            shuffle = Shuffle.SEEDED
+        elif is_random:
+            shuffle = Shuffle.RANDOM
+    return shuffle

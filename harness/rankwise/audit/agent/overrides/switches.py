@@ -1,0 +1,69 @@
+"""Switch off what the run's spec disables."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rankwise.audit.agent.context import Context
+from rankwise.audit.trace.spec import Feature
+from rankwise.internals.patching import wrap
+
+# The modules of torch's communication hooks that approximate the gradient, and of those that leave it unsynchronised.
+COMPRESSING_HOOKS = ("powerSGD_hook", "quantization_hooks")
+LOCAL_SGD_HOOKS = ("post_localSGD_hook",)
+_DROPOUT_POSITION = 4
+
+
+def attention_dropout_off() -> None:
+    """A fused kernel saves `dropout_p` for backward above the dispatcher, where a dispatch mode cannot change it."""
+
+    def attend(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        if len(args) > _DROPOUT_POSITION:
+            return original(*args[:_DROPOUT_POSITION], 0.0, *args[_DROPOUT_POSITION + 1 :], **kwargs)
+        return original(*args, **kwargs | {"dropout_p": 0.0})
+
+    wrapper = wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
+    torch.jit._builtins._register_builtin(wrapper, "aten::scaled_dot_product_attention")
+
+
+def watch_comm_hooks(context: Context) -> None:
+    """Note DDP's communication hooks, and leave out the compressing ones if the spec says so."""
+
+    def register(original: Callable[..., None], model: Any, state: Any, hook: Callable[..., Any]) -> None:
+        module = getattr(hook, "__module__", "").rpartition(".")[2]
+        context.comm_hooks.add(module)
+        if not (module in COMPRESSING_HOOKS and Feature.COMPRESSION in context.spec.disable):
+            original(model, state, hook)
+
+    wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", register)
+
+
+class Switches:
+    """Those that need the compiler imported. They stay as they are for as long as the process lives."""
+
+    def __init__(self, disable: frozenset[Feature]) -> None:
+        import torch._inductor.config
+
+        from rankwise.internals import switches
+
+        self.calls = switches.CallCounts()
+        self.tf32_was_on = False
+        self._stack = contextlib.ExitStack()
+        # Compiled dropout then draws eager's numbers.
+        torch._inductor.config.fallback_random = True
+        recomputation = switches.recomputation_off if Feature.RECOMPUTE in disable else switches.counting_recomputation
+        self._stack.enter_context(recomputation(self.calls))
+        if Feature.COMPILE in disable:
+            self._stack.enter_context(switches.compile_off(self.calls))
+
+    def keep_tf32_off(self) -> None:
+        """TF32's noise would hide a small fault. cuDNN has it on by default, and a script may set it at any time."""
+        from rankwise.internals.switches import tf32_off
+
+        backends: Any = torch.backends
+        flags = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        if torch.cuda.is_initialized() and any(flag.fp32_precision == "tf32" for flag in flags):
+            self._stack.enter_context(tf32_off())
+            self.tf32_was_on = True

@@ -1,0 +1,1 @@
+"""Probes read what the script does, and change none of it."""

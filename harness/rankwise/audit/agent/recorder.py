@@ -1,0 +1,395 @@
+"""The recorder: it turns what a training process does into events, step by step."""
+
+import contextlib
+import functools
+import gc
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo import convert_frame
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from rankwise.audit.agent.context import Context
+from rankwise.audit.agent.limit import has_long_epoch, require_disk, row_bytes, steps_within_budget
+from rankwise.audit.agent.optimizers import AnyOptimizer, Optimizers, rates_of, state_of, tensors_of
+from rankwise.audit.agent.parameters import Parameter, Parameters, local_of
+from rankwise.audit.agent.probes.features import FeatureProbe
+from rankwise.audit.agent.probes.fingerprints import sample_checksum
+from rankwise.audit.agent.probes.flow import FlowProbe
+from rankwise.audit.agent.probes.forwards import Forwards
+from rankwise.audit.agent.probes.randomness import random_state, set_random_state
+from rankwise.audit.agent.probes.taps import TapProbe
+from rankwise.audit.agent.saving import wait_for_background_work
+from rankwise.audit.agent.steps import StepHooks
+from rankwise.audit.agent.weights import Weights
+from rankwise.audit.trace.events import TORCH, Activity, Finished, RandomState, StepBegan, Stepped
+from rankwise.audit.trace.spec import Feature, Focus
+from rankwise.internals.distributed import keywords_of_module_call
+from rankwise.internals.modes import NoRandomness
+from rankwise.internals.patching import wrap
+from rankwise.records.clues import Clue
+
+# A scaler halves its scale with each. After so many, no scale is going to do.
+_MAX_SKIPPED_STEPS = 150
+# By its end, a loader that fetches ahead has settled to one step's batches for each step.
+_FIRST_STEADY_STEP = 2
+
+
+@dataclass
+class _Call:
+    """A call of an optimizer that is under way."""
+
+    stepped: list[Parameter]
+    event: Stepped
+    # It, and those that it calls in turn.
+    optimizers: list[AnyOptimizer] = field(default_factory=list)
+
+
+class Recorder:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.spec = context.spec
+        self.optimizers = Optimizers()
+        self.parameters = Parameters()
+        self.weights = Weights(context, self.parameters)
+        self.forwards = Forwards(context, self._around_forward)
+        self.features = FeatureProbe(context, self.parameters, self.forwards)
+        is_tapped = self.spec.focus in (Focus.MODULES, Focus.COMPILED_MODULES)
+        self.taps = TapProbe(context, self.spec.focus is Focus.COMPILED_MODULES) if is_tapped else None
+        self.flow: FlowProbe | None = None
+
+        self._alarm: RemovableHandle | None = None
+        self._limit = 0
+        self._trained_bytes = 0
+        self._skipped_steps: set[int] = set()
+        # The ids of the tensors that this step has not stepped yet, and of those that it has.
+        self._waiting: set[int] = set()
+        self._stepped: set[int] = set()
+        self._known_strays: set[int] = set()
+        self._call: _Call | None = None
+        self._calls = 0
+        self._forward_counts: Counter[str] = Counter()
+        self._step_activities: list[Activity] = []
+        self._in_eval_mode: frozenset[str] | None = None
+        self._older_threads: set[threading.Thread] = set()
+        self._hooks = StepHooks(self)
+        context.process.at_end = self._at_end
+        wrap(convert_frame, "_compile", self._compile)
+
+    # The start.
+
+    def see_optimizer(self, optimizer: AnyOptimizer) -> None:
+        """The models are looked for when one of them is first called for training, since they are ready by then."""
+        self.optimizers.add(optimizer)
+        self._known_strays.clear()
+        self.context.other_draws.start()
+        if self._alarm is None:
+            self._alarm = register_module_forward_pre_hook(self._before_any_call)
+
+    def _before_any_call(self, module: nn.Module, args: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._starts_training(module):
+            torch.compiler.disable(self._start)(module)
+            # torch listed this call's hooks before the probe's came, and gives a global hook no keywords.
+            self.forwards.enter(module, args, keywords_of_module_call())
+
+    def call_compiled(self, compiled: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Do what the hooks would, from outside a module that `nn.Module.compile` has compiled with its hooks."""
+        if self._starts_training(module):
+            self._start(module)
+        return self.forwards.call(compiled, module, args, kwargs)
+
+    def _compile(self, original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        """No hook runs inside compiled code, so training may also start with a compilation."""
+        if self._may_start():
+            self._start(None)
+        self.features.see_compilation(code)
+        return original(code, *args, **kwargs)
+
+    def _starts_training(self, module: nn.Module) -> bool:
+        return self._may_start() and any(parameter.requires_grad for parameter in module.parameters())
+
+    def _may_start(self) -> bool:
+        context = self.context
+        is_elsewhere = context.loader.is_inside or context.in_backward or context.is_tracing()
+        return bool(self._alarm) and torch.is_grad_enabled() and context.process.is_reporting and not is_elsewhere
+
+    def _start(self, first_called: nn.Module | None, is_late: bool = False) -> None:
+        context = self.context
+        with context.own_work():
+            if self._alarm:
+                self._alarm.remove()
+                self._alarm = None
+                gc.collect()  # An optimizer that was replaced may linger in a cycle.
+            self.parameters.discover(context.modules(), self.optimizers.tensors())
+            context.roots = [model.root for model in self.parameters.trained_models]
+            if not self._limit and (context.roots or is_late):
+                self._set_limit()
+            self.features.switches.keep_tf32_off()
+            self.weights.start(self._trained(), is_late)
+            for model in self.parameters.trained_models:
+                self.forwards.watch(model, first_called)
+                if self.taps:
+                    self.taps.attach(model)
+                    self.taps.is_on = context.step + 1 >= self._limit
+            context.process.update(has_started=True)
+        if self.spec.focus is Focus.DATA_FLOW and not self.flow:
+            self.flow = FlowProbe(self.parameters.all)
+            self.flow.__enter__()  # type: ignore[no-untyped-call]
+
+    def _trained(self) -> set[Parameter]:
+        held = filter(None, (self.parameters.by_id.get(id(tensor)) for tensor in self.optimizers.tensors()))
+        return {parameter for parameter in held if parameter.is_trainable}
+
+    def _set_limit(self) -> None:
+        context = self.context
+        trained = self._trained()
+        self._trained_bytes = sum(parameter.whole_bytes for parameter in trained)
+        self._limit = self.spec.steps or steps_within_budget(self._trained_bytes)
+        if self.spec.follows is None and self.spec.focus is Focus.TRAINING:
+            other_bytes = sum(each.whole_bytes for each in self.parameters.all if each not in trained)
+            require_disk(context.run.folder, self.spec, self._limit, self._trained_bytes, other_bytes)
+        context.other_draws.find_generators()
+        context.process.update(limit=self._limit)
+        self._older_threads = set(threading.enumerate())
+
+    # Forward and backward.
+
+    @contextlib.contextmanager
+    def _around_forward(self, name: str, inputs: list[torch.Tensor]) -> Iterator[None]:
+        if torch.is_grad_enabled():
+            if self._in_eval_mode is None:
+                self._in_eval_mode = self._modules_in_eval_mode()
+            self._take_random_state(name)
+        with contextlib.ExitStack() as stack:
+            if self.flow:
+                stack.enter_context(self.flow.around_forward(inputs))
+            if Feature.RANDOMNESS in self.spec.disable:  # Only in here, since the script may draw its data too.
+                stack.enter_context(NoRandomness())
+            yield
+
+    def _take_random_state(self, name: str) -> None:
+        """A script that seeds by the clock would draw other dropout masks in each run."""
+        if lead_call := self._lead_call():
+            forwards = [each for each in lead_call.activity.forwards if each.with_gradients and each.module == name]
+            for forward in forwards[self._forward_counts[name] :][:1]:
+                set_random_state(forward.random_state or ())
+        self._forward_counts[name] += 1
+
+    def _lead_call(self) -> Stepped | None:
+        """In a rerun of the same command, the first run's counterpart of the next call of an optimizer."""
+        return self._lead_calls[self._calls] if self._calls < len(self._lead_calls) else None
+
+    @functools.cached_property
+    def _lead_calls(self) -> list[Stepped]:
+        lead = None if self.spec.is_reference else self.context.lead
+        return [call for rank in lead.trace.ranks.values() for call in rank.all(Stepped)] if lead else []
+
+    def _modules_in_eval_mode(self) -> frozenset[str]:
+        modules = (pair for model in self.parameters.models for pair in model.modules().items())
+        return frozenset(name for name, module in modules if not module.training)
+
+    @contextlib.contextmanager
+    def around_backward(self, outputs: Sequence[Any], reaches_parameters: bool) -> Iterator[None]:
+        context = self.context
+        with context.own_work():
+            if not context.activity.losses:
+                self.features.see_autograd_graph(outputs)
+            if self.flow:
+                self.flow.see_loss(outputs)
+            if reaches_parameters:
+                is_scalar = len(outputs) == 1 and type(outputs[0]) is torch.Tensor and outputs[0].numel() == 1
+                context.activity.losses.append(float(outputs[0]) if is_scalar else None)
+            before = random_state()
+        self._hooks.zeroed.clear()
+        context.in_backward = True
+        try:
+            yield
+        finally:
+            context.in_backward = False
+        if random_state() != before:
+            self.features.clues.add(Clue.BACKWARD_DREW)
+
+    # The optimizers' calls. `StepHooks` makes one `begin_call` and one `end_call` of each.
+
+    def next_step(self, optimizer: AnyOptimizer) -> int:
+        """The step that a call of this optimizer would belong to."""
+        is_again = not self._waiting or not self._stepped.isdisjoint(map(id, tensors_of(optimizer)))
+        return self.context.step + is_again
+
+    def follows_a_skip(self, optimizer: AnyOptimizer) -> bool | None:
+        """Whether the followed run skipped this call, or None if this run decides for itself."""
+        follower = self.weights.follower
+        names = {name for parameter in self._held_by(optimizer) for name in parameter.names}
+        return follower.skips(self.next_step(optimizer), names) if follower else None
+
+    def begin_call(self, optimizer: AnyOptimizer, skipped: bool = False, overflowed: bool = False) -> None:
+        """Once the gradients are there."""
+        context = self.context
+        is_new_step = self.next_step(optimizer) > context.step
+        if is_new_step and self._waiting:
+            self._end_step()
+        unknown = {id(tensor) for tensor in tensors_of(optimizer) if id(tensor) not in self.parameters.by_id}
+        # At the first step, also for a model that has got gradients though no optimizer holds it.
+        if self._alarm or not context.step or unknown - self._known_strays:
+            self._start(None, is_late=True)
+            self._known_strays |= unknown
+        with context.own_work():
+            if is_new_step:
+                self._begin_step()
+            tensors = tensors_of(optimizer)
+            self._stepped.update(map(id, tensors))
+            self._waiting.difference_update(map(id, tensors))
+            stepped = [parameter for parameter in self._held_by(optimizer) if parameter.is_trainable]
+            strays = [tensor for tensor in tensors if id(tensor) not in self.parameters.by_id]
+            event = Stepped(
+                context.step,
+                activity=context.take_activity(),
+                gradients=[] if skipped else self.weights.gradients(stepped),
+                strays=sum(tensor.requires_grad or tensor.grad is not None for tensor in strays),
+                zeroed=id(optimizer) in self._hooks.zeroed,
+                skipped=skipped,
+                overflowed=overflowed,
+            )
+            self._call = _Call(stepped, event)
+            self.see_inner_call(optimizer)
+        context.in_optimizer = True
+
+    def _held_by(self, optimizer: AnyOptimizer) -> list[Parameter]:
+        return list(filter(None, (self.parameters.by_id.get(id(tensor)) for tensor in tensors_of(optimizer))))
+
+    def see_inner_call(self, optimizer: AnyOptimizer) -> None:
+        """A container's own learning rates may be stale, so those of the optimizers that it calls replace them."""
+        if self._call is None:
+            return
+        rates = rates_of(optimizer)
+        named = {name: rates[id(each.stepped)] for each in self._held_by(optimizer) for name in each.names}
+        self._call.event = replace(self._call.event, rates={**self._call.event.rates, **named})
+        self._call.optimizers.append(optimizer)
+
+    def end_call(self) -> None:
+        context = self.context
+        call = self._call
+        self._call = None
+        context.in_optimizer = False
+        if call is None:
+            return
+        with context.own_work():
+            event = replace(call.event, at_ns=time.time_ns())
+            if event.skipped:
+                self._skipped_steps.add(context.step)
+            else:
+                weights, updates = self.weights.after_step(call.stepped)
+                event = replace(event, weights=weights, updates=updates, state=self._state_checksums(call))
+            # With an optimizer in backward, the state is not the script's own at this point.
+            if event.activity.losses and not context.in_backward:
+                event = replace(event, random_state=self._pass_on_random_state())
+            context.write(event)
+            self._step_activities.append(event.activity)
+            self._calls += 1
+            self._forward_counts.clear()
+            context.process.tick()
+        if not self._waiting:
+            self._end_step()
+
+    def _pass_on_random_state(self) -> RandomState:
+        """The random state after this call, which in a rerun becomes the first run's."""
+        if lead_call := self._lead_call():
+            with self.context.other_draws.accounted_for((TORCH,)):
+                set_random_state(lead_call.random_state)
+        return random_state()
+
+    def _state_checksums(self, call: _Call) -> dict[tuple[str, str], str]:
+        if self.context.process.progress.world_size == 1 or self.spec.follows is not None:
+            return {}
+        return {
+            (parameter.names[0], name): sample_checksum(local_of(values))
+            for optimizer in call.optimizers
+            for parameter in call.stepped
+            for name, values in state_of(optimizer, parameter.stepped)
+            if not parameter.model.has_fsdp1
+        }
+
+    # The steps.
+
+    def _begin_step(self) -> None:
+        context = self.context
+        context.step += 1
+        tensors = self.optimizers.tensors()
+        self._waiting = set(map(id, tensors))
+        self._stepped = set()
+        self._step_activities = []
+        trained = self._trained()
+        with_gradients = [each for each in self.parameters.all if each.has_gradient]
+        # A master that gets no gradient does not stand for its parameter.
+        held = {each for each in with_gradients if each in trained and each.stepped.grad is not None}
+        context.write(
+            StepBegan(
+                context.step,
+                time.time_ns(),
+                self.features.read(),
+                self.weights.changed_others(trained),
+                self._modules_in_eval_mode() if self._in_eval_mode is None else self._in_eval_mode,
+                frozenset(name for model in self.parameters.models for name in model.modules()),
+                held=_names(held),
+                unheld=_names([each for each in with_gradients if each not in held]),
+                stale=_names(self.weights.stale(trained)),
+                small_weights=self.weights.small_checksums(trained),
+            )
+        )
+        self._in_eval_mode = None
+        self.features.switches.keep_tf32_off()
+        is_saved = self.spec.focus is Focus.SAVE and context.step == self._limit
+        if is_saved or (self.spec.focus is Focus.RESUME and context.step == 1):
+            context.write(self.weights.state(trained, self.optimizers))
+        if is_saved:
+            wait_for_background_work(self._older_threads)
+            self._finish()
+
+    def _end_step(self) -> None:
+        context = self.context
+        self._waiting = set()
+        with context.own_work():
+            if self.spec.steps is None and context.step == _FIRST_STEADY_STEP:
+                activity = Activity.joined(self._step_activities)
+                rows = row_bytes(activity) * context.process.progress.world_size
+                self._limit = steps_within_budget(self._trained_bytes, rows)
+                if self.spec.scouts and has_long_epoch(activity, self._limit):
+                    context.process.update(steps=context.step, limit=context.step)
+                    self._finish(scouted_for=self._limit)
+            # A step that a scaler skips does not count, except where the followed run has counted already.
+            skipped = 0 if self.spec.follows is not None else min(len(self._skipped_steps), _MAX_SKIPPED_STEPS)
+            context.process.update(steps=context.step, limit=self._limit + skipped)
+            if self.taps:
+                self.taps.is_on = context.step + 1 >= self._limit
+            if context.step >= self._limit + skipped:
+                self._finish()
+
+    def _finish(self, scouted_for: int = 0) -> None:
+        self._write_last_events(Finished(self.features.read(), scouted_for=scouted_for))
+        self.context.process.done()
+
+    def _at_end(self) -> None:
+        context = self.context
+        with context.own_work():
+            context.process.update(steps=context.step)
+            self._write_last_events(Finished(self.features.read(), context.take_activity(), by_itself=True))
+
+    def _write_last_events(self, finished: Finished) -> None:
+        for probe in (self.flow, self.taps):
+            if probe:
+                self.context.write(probe.result())
+        self.context.write(finished)
+
+
+def _names(parameters: Iterable[Parameter]) -> frozenset[str]:
+    return frozenset(name for parameter in parameters for name in parameter.names)

@@ -1,0 +1,211 @@
+"""See the command's tensors as the reference has them: under its names, and with slices by hand joined."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from rankwise.audit.results import CannotCheck
+from rankwise.audit.trace.events import Event, Finished, Started, StepBegan, Stepped, Taps
+from rankwise.audit.trace.spec import Alignment, Join
+from rankwise.audit.trace.store import RecordedShard, Tensors
+from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.capture.ignore import Ignored
+from rankwise.judge.checksum import checksum
+from rankwise.judge.shard import Box, Key
+from rankwise.records.findings import TensorKind
+
+_SHOWN_NAMES = 3
+# One projection, a fused pair such as a gate's, and fused queries, keys and values.
+_FUSED_PARTS = (1, 2, 3)
+
+
+def find_alignment(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
+    """It raises `CannotCheck` if the two do not train the same tensors."""
+    alignment = _prefixes(subject, reference, ignored)
+    renamed = aligned(subject, alignment)
+    expected = {shard.key: shard for shard in _starting_weights(reference)}
+    reshaped = dict.fromkeys(
+        shard.key
+        for shard in _starting_weights(renamed)
+        if shard.key in expected and shard.shape != expected[shard.key].shape and not ignored.covers(shard.key)
+    )
+    return replace(alignment, joins=_with_groups_of_siblings([_join(renamed, expected[key]) for key in reshaped]))
+
+
+def _starting_weights(trace: Trace, only_trained: bool = False) -> list[RecordedShard]:
+    starts = [rank.started for rank in trace.ranks.values()]
+    shards = [shard for start in starts for shard in (*start.weights, *(() if only_trained else start.others))]
+    weights = [shard for shard in shards if shard.key.kind is TensorKind.WEIGHT]
+    return [shard for shard in weights if not trace.is_of_other_module(shard.key.name)]
+
+
+def _prefixes(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
+    """Those under which each has every tensor that the other trains."""
+
+    def names(trace: Trace, only_trained: bool) -> set[str]:
+        return {shard.key.name for shard in _starting_weights(trace, only_trained) if not ignored.covers(shard.key)}
+
+    own_trained, own_all = names(subject, True), names(subject, False)
+    their_trained, their_all = names(reference, True), names(reference, False)
+    for own_prefix in _common_prefixes(own_trained):
+        for their_prefix in _common_prefixes(their_trained):
+            alignment = Alignment(own_prefix, their_prefix)
+            trained, everything = ({_renamed(name, alignment) for name in each} for each in (own_trained, own_all))
+            if trained <= their_all and their_trained <= everything:
+                return alignment
+    only = {"the command": own_trained - their_all, "the reference": their_trained - own_all}
+    lacks = [f"only {who} has {', '.join(sorted(names)[:_SHOWN_NAMES])}" for who, names in only.items() if names]
+    raise CannotCheck(f"the names of the trained parameters do not match: {'; '.join(lacks)}", is_needed=True)
+
+
+def _common_prefixes(names: Iterable[str]) -> list[str]:
+    """From the empty one to the longest, each with its dot."""
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    common = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+    return ["".join(f"{part}." for part in common[:length]) for length in range(len(common) + 1)]
+
+
+def _renamed(name: str, alignment: Alignment) -> str:
+    """For a tensor's name and a module's alike."""
+    if name.startswith("<") or not f"{name}.".startswith(alignment.own_prefix):
+        return name
+    return (alignment.reference_prefix + f"{name}.".removeprefix(alignment.own_prefix)).strip(".")
+
+
+def _join(subject: Trace, expected: RecordedShard) -> Join:
+    """The slices lie side by side in the order of their ranks. Ranks whose slices are always equal are replicas."""
+    key = expected.key
+    slices: dict[tuple[str, ...], list[tuple[int, RecordedShard]]] = {}
+    for number, rank in subject.ranks.items():
+        shards = [*rank.started.weights, *rank.started.others, *rank.weights_after(subject.last_step)]
+        if own := [shard for shard in shards if shard.key == key and shard.tensor]:
+            slices.setdefault(tuple(each.tensor.checksum for each in own if each.tensor), []).append((number, own[0]))
+    shapes = [holders[0][1].shape for holders in slices.values()]
+    are_plain = all(shard.is_whole for holders in slices.values() for _, shard in holders)
+    dims = [dim for dim in range(len(expected.shape)) if are_plain and _add_up(shapes, dim, expected.shape)]
+    if not dims:
+        raise CannotCheck(
+            f"{key.name} has shape {shapes[0]}, and {expected.shape} in the reference, and the ranks' tensors are no"
+            " slices of that",
+            is_needed=True,
+        )
+    offsets = []
+    offset = 0
+    for holders in slices.values():
+        offsets += [(rank, offset) for rank, _ in holders]
+        offset += holders[0][1].shape[dims[0]]
+    plain = Join(key.name, dims[0], offset, tuple(offsets))
+    for groups in _FUSED_PARTS:
+        join = replace(plain, groups=groups, is_proven=True)
+        if all(shape[join.dim] % groups == 0 for shape in shapes) and expected.is_whole and expected.tensor:
+            parts = (part for holders in slices.values() for part in _placed(holders[0][1], join, holders[0][0]))
+            whole = Tensors(parts).counterpart(expected).values
+            if isinstance(whole, torch.Tensor) and checksum(whole) == expected.tensor.checksum:
+                return join
+    return plain
+
+
+def _add_up(shapes: Sequence[tuple[int, ...]], dim: int, whole: tuple[int, ...]) -> bool:
+    others_fit = all((*shape[:dim], whole[dim], *shape[dim + 1 :]) == whole for shape in shapes)
+    return (
+        others_fit and all(len(shape) == len(whole) for shape in shapes) and sum(s[dim] for s in shapes) == whole[dim]
+    )
+
+
+def _with_groups_of_siblings(joins: Sequence[Join]) -> tuple[Join, ...]:
+    """A bias of zeros fits every order, so it takes that of its module's weight."""
+    most: dict[str, int] = {}
+    for join in joins:
+        module = join.name.rpartition(".")[0]
+        most[module] = max(most.get(module, 1), join.groups)
+    is_bias = {join.name: join.name.endswith(".bias") for join in joins}
+    return tuple(replace(join, groups=most[join.name[:-5]]) if is_bias[join.name] else join for join in joins)
+
+
+def _placed(shard: RecordedShard, join: Join, rank: int) -> list[RecordedShard]:
+    """A rank's plain slice, as shards of the joined tensor."""
+    if not (stored := shard.tensor):
+        return [shard]
+    dim = join.dim
+    length = shard.shape[dim] // join.groups
+
+    def along(values: Sequence[int], value: int) -> tuple[int, ...]:
+        return (*values[:dim], value, *values[dim + 1 :])
+
+    parts = []
+    for group in range(join.groups):
+        start = (group * join.length + dict(join.offsets)[rank]) // join.groups
+        part = stored
+        if join.groups > 1:
+            squares = stored.squares / join.groups
+            part = stored._replace(
+                checksum=f"{stored.checksum}/{group}", squares=squares, part=(dim, group * length, length)
+            )
+        box = Box(along(shard.box.offset, start), along(shard.shape, length))
+        parts.append(RecordedShard(shard.key, along(shard.shape, join.length), box, part))
+    return parts
+
+
+def aligned(trace: Trace, alignment: Alignment) -> Trace:
+    if alignment == Alignment():
+        return trace
+    ranks = {number: _Aligner(alignment, number).rank(rank) for number, rank in trace.ranks.items()}
+    return replace(trace, ranks=ranks)
+
+
+class _Aligner:
+    def __init__(self, alignment: Alignment, rank: int) -> None:
+        self.alignment = alignment
+        self.number = rank
+        self.joins = {join.name: join for join in alignment.joins}
+
+    def rank(self, rank: Rank) -> Rank:
+        return Rank([self._event(event) for event in rank.events])
+
+    def _name(self, name: str) -> str:
+        return _renamed(name, self.alignment)
+
+    def _key(self, key: Key) -> Key:
+        return Key(key.kind, self._name(key.name))
+
+    def _shards(self, shards: Iterable[RecordedShard]) -> list[RecordedShard]:
+        result = []
+        for shard in shards:
+            renamed = shard._replace(key=self._key(shard.key))
+            join = self.joins.get(renamed.key.name)
+            result += _placed(renamed, join, self.number) if join else [renamed]
+        return result
+
+    def _event(self, event: Event) -> Event:
+        if isinstance(event, StepBegan | Finished):
+            ties = frozenset(tuple(map(self._name, names)) for names in event.features.ties)
+            event = replace(event, features=replace(event.features, ties=ties))
+        match event:
+            case Started():
+                moments = {(self._key(key), box): value for (key, box), value in event.moments.items()}
+                weights, others = self._shards(event.weights), self._shards(event.others)
+                return replace(event, weights=weights, others=others, moments=moments)
+            case StepBegan():
+                in_eval_mode, modules = (
+                    frozenset(map(self._name, each)) for each in (event.in_eval_mode, event.modules)
+                )
+                return replace(event, others=self._shards(event.others), in_eval_mode=in_eval_mode, modules=modules)
+            case Stepped():
+                rates = {self._name(name): rate for name, rate in event.rates.items()}
+                return replace(
+                    event, gradients=self._shards(event.gradients), weights=self._shards(event.weights), rates=rates
+                )
+            case Taps():
+                taps = [replace(tap, module=self._name(tap.module)) for tap in event.taps]
+                return replace(
+                    event, taps=taps, sources={self._name(name): line for name, line in event.sources.items()}
+                )
+            case _:
+                return event
+
+
+def own_name(name: str, alignment: Alignment) -> str:
+    """The command's name for what the reference calls `name`."""
+    return _renamed(name, Alignment(alignment.reference_prefix, alignment.own_prefix))

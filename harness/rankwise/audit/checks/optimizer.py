@@ -1,0 +1,165 @@
+"""`optimizer`: every rank steps, and what gets a gradient is stepped, and moves."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+
+from rankwise.audit.causes import Cause, say
+from rankwise.audit.results import NotChecked, Passed, Problem, Result, count, findings_for
+from rankwise.audit.runner import Runner
+from rankwise.audit.soundness import trained_by_other_means, unheld_names
+from rankwise.audit.trace.events import Stepped
+from rankwise.audit.trace.store import RecordedShard
+from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.judge.shard import Box, Key
+from rankwise.records.findings import Finding, Reason, TensorKind
+from rankwise.records.mesh import name_ranks
+
+# An optimizer may step rarely. After so many steps of the others, it is taken never to.
+STEPS_FOR_A_RARE_OPTIMIZER = 20
+# A step outlasts rounding if it is this many times a weight's last place.
+_LAST_PLACES = 4
+
+
+def check(runner: Runner) -> Iterator[Result]:
+    trace = runner.first
+    parts = (
+        _idle_ranks,
+        _unheld,
+        _never_stepped,
+        _zeroed,
+        _stale_masters,
+        _unmoved,
+        _strays,
+        _other_means,
+        _zero_rates,
+    )
+    results = [result for part in parts if (result := part(runner))]
+    # A later problem often follows from an earlier one.
+    problems = [result for result in results if isinstance(result, Problem)]
+    passed = Passed(f"{count(len(trace.stepped_names), 'tensor')} on {count(len(trace.ranks), 'rank')}")
+    yield from problems[:1] or results or [passed]
+
+
+def _findings(runner: Runner, ranks: Mapping[str, Sequence[int]], reason: Reason) -> list[Finding]:
+    kept = {Key(TensorKind.WEIGHT, name): ranks[name] for name in ranks if not runner.ignores_parameter(name)}
+    return findings_for(kept, reason)
+
+
+def _calls(trace: Trace) -> list[Stepped]:
+    return [call for _, _, own in trace.every_step() for call in own.calls if not call.skipped]
+
+
+def _idle_ranks(runner: Runner) -> Problem | None:
+    ranks = runner.first.idle_ranks
+    return Problem(say(Cause.RANK_NEVER_STEPS, ranks=name_ranks(ranks)), ranks=ranks) if ranks else None
+
+
+def _unheld(runner: Runner) -> Problem | None:
+    trace = runner.first
+    moving = trained_by_other_means(trace)
+    unheld = {name: ranks for name, ranks in unheld_names(trace).items() if name not in moving}
+    if not (findings := _findings(runner, unheld, Reason.NO_OPTIMIZER)):
+        return None
+    cause = Cause.OPTIMIZER_TOO_EARLY if any(call.strays for call in _calls(trace)) else Cause.NO_OPTIMIZER
+    step = next(step for step, _, own in trace.every_step() if findings[0].name in own.began.unheld)
+    return Problem(say(cause), step, findings)
+
+
+def _other_means(runner: Runner) -> NotChecked | None:
+    names = [name for name in trained_by_other_means(runner.first) if not runner.ignores_parameter(name)]
+    if not names:
+        return None
+    which = f"{count(len(names), 'parameter')}, such as {min(names)},"
+    return NotChecked(f"{which} are trained by something that is no torch.optim.Optimizer", is_needed=True)
+
+
+def _never_stepped(runner: Runner) -> Problem | NotChecked | None:
+    trace = runner.first
+    ranks: dict[str, list[int]] = {}
+    for _, rank, own in trace.every_step():
+        for name in sorted(own.began.held - trace.stepped_names):
+            ranks.setdefault(name, []).append(rank)
+    if not (findings := _findings(runner, ranks, Reason.NOT_MOVED)):
+        return None
+    if trace.ended_by_itself or trace.last_step >= STEPS_FOR_A_RARE_OPTIMIZER:
+        return Problem(say(Cause.OPTIMIZER_NEVER_STEPS, steps=trace.last_step), trace.last_step, findings)
+    return NotChecked(
+        f"the optimizer of {findings[0].name} has not stepped in {count(trace.last_step, 'step')};"
+        f" give --steps {STEPS_FOR_A_RARE_OPTIMIZER}"
+    )
+
+
+def _is_zero(gradients: Iterable[RecordedShard]) -> bool:
+    return all(shard.tensor is None or shard.tensor.largest == 0 for shard in gradients)
+
+
+def _zeroed(runner: Runner) -> Problem | None:
+    """A loss may have a weight of zero at first, so one optimizer of several counts only with its `zero_grad`."""
+    calls = [call for call in _calls(runner.first) if call.gradients]
+    by_optimizer: dict[frozenset[str], list[Stepped]] = {}
+    for call in calls:
+        by_optimizer.setdefault(frozenset(call.rates), []).append(call)
+    suspects = [calls, *(own for own in by_optimizer.values() if all(call.zeroed for call in own))]
+    is_zeroed = any(own and all(_is_zero(call.gradients) for call in own) for own in suspects)
+    return Problem(say(Cause.ZEROED), 1, ranks=list(runner.first.ranks)) if is_zeroed else None
+
+
+def _stale_masters(runner: Runner) -> Problem | None:
+    ranks: dict[str, list[int]] = {}
+    for rank, own in runner.first.at(runner.first.last_step).items():
+        for name in sorted(own.began.stale):
+            ranks.setdefault(name, []).append(rank)
+    findings = _findings(runner, ranks, Reason.NOT_MOVED)
+    return Problem(say(Cause.STALE_MASTERS), runner.first.last_step, findings) if findings else None
+
+
+def _unmoved(runner: Runner) -> Problem | None:
+    trace = runner.first
+    ranks: dict[str, list[int]] = {}
+    for number, rank in trace.ranks.items():
+        start = {(shard.key, shard.box): shard.tensor for shard in rank.started.weights}
+        last_places = {}
+        for shard in rank.weights_after(trace.last_step):
+            before = start.get((shard.key, shard.box))
+            if before and shard.tensor and before.checksum == shard.tensor.checksum and before.dtype.is_floating_point:
+                last_places[shard.key.name, shard.box] = torch.finfo(before.dtype).eps * before.largest
+        for name in sorted(_should_have_moved(trace, rank, last_places)):
+            ranks.setdefault(name, []).append(number)
+    findings = _findings(runner, ranks, Reason.NOT_MOVED)
+    return Problem(say(Cause.NOT_MOVED), trace.last_step, findings) if findings else None
+
+
+def _should_have_moved(trace: Trace, rank: Rank, last_places: Mapping[tuple[str, Box], float]) -> set[str]:
+    """Those for which some step was large enough to outlast rounding, for SGD and for Adam alike."""
+    names = set()
+    for step in map(rank.at, trace.steps):
+        for shard in step.gradients:
+            last_place = last_places.get((shard.key.name, shard.box))
+            size = step.rates.get(shard.key.name, 0) * min(shard.tensor.largest if shard.tensor else 0.0, 1.0)
+            if last_place is not None and size > _LAST_PLACES * last_place:
+                names.add(shard.key.name)
+    return names
+
+
+def _strays(runner: Runner) -> NotChecked | None:
+    if strays := max((call.strays for call in _calls(runner.first)), default=0):
+        return NotChecked(
+            f"{strays} of an optimizer's tensors are in no module, and are no copy of a parameter; audit takes master"
+            " weights only if each has its parameter's shape and starting values",
+            is_needed=True,
+        )
+    return None
+
+
+def _zero_rates(runner: Runner) -> NotChecked | None:
+    """A warm-up starts at zero, so one step shows nothing. Some optimizers find their own rate, and do move."""
+    trace = runner.first
+    calls = _calls(trace)
+    if trace.last_step < 2 or not calls or any(rate for call in calls for rate in call.rates.values()):
+        return None
+    starts = {each.tensor.checksum for rank in trace.ranks.values() for each in rank.started.weights if each.tensor}
+    if any(each.tensor and each.tensor.checksum not in starts for each in calls[-1].weights):
+        return None
+    reason = f"the learning rate was 0 in all {trace.last_step} steps, so nothing was trained; does the scheduler step?"
+    return NotChecked(reason, is_needed=True)

@@ -1,0 +1,144 @@
+"""`replicas`: ranks that hold the same tensor have equal weights, gradients, learning rates and optimizer state."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from rankwise.audit.causes import Cause, Statement, say
+from rankwise.audit.ownership import Divergence, averages_weights, data_flow, divergence, divergence_of, own_tensors
+from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit.runner import Runner
+from rankwise.audit.soundness import unequal_replicas
+from rankwise.audit.trace.trace import Trace
+from rankwise.records.findings import Finding, Reason, TensorKind
+from rankwise.records.mesh import name_ranks
+
+
+def check(runner: Runner) -> Iterator[Result]:
+    trace = runner.first
+    if len(trace.ranks) == 1:
+        yield NotChecked("one rank has no replicas")
+        return
+    yield from _other_modules(trace)
+    found = runner.once(divergence)
+    if averages_weights(trace, found):
+        yield NotChecked("the ranks train apart and average their weights now and then, as in local SGD")
+        return
+    own = runner.once(own_tensors)
+    problem = _problem(trace, found, found.weights.keys() - own) or _among_own_tensors(runner, own)
+    if problem := problem or _other_rates(trace) or _other_state(trace, found):
+        yield problem
+        return
+    replicated = _replicated_names(trace) - own
+    facts = [f"{count(len(replicated), 'tensor')} are equal" if replicated else "no tensor is replicated"]
+    facts.append("the ranks have equal learning rates")
+    if own:
+        facts.append(f"{count(len(own), 'tensor')}, such as {min(own)}, are each rank's own")
+    if found.gradients.keys() - found.weights.keys():
+        facts.append("gradients differ until the optimizer reduces them")
+    yield Passed("; ".join(facts))
+
+
+def _replicated_names(trace: Trace) -> set[str]:
+    holders = Counter((shard.key.name, shard.box) for rank in trace.ranks.values() for shard in rank.started.weights)
+    return {name for (name, box), number in holders.items() if number > 1 and 0 not in box.extent}
+
+
+def _problem(trace: Trace, found: Divergence, names: Collection[str]) -> Problem | None:
+    """It goes by the weights, since an optimizer may reduce the gradients itself. The rest names the cause."""
+    if not names:
+        return None
+
+    def first_step(name: str) -> int:
+        started_apart = name in found.at_start and found.weights[name] <= 1
+        return 0 if started_apart else min(found.weights[name], found.gradients.get(name, trace.last_step))
+
+    step = min(map(first_step, names))
+    wrong = [name for name in found.weights if name in names and first_step(name) == step]
+    has_gradients = step > 0 and any(found.gradients.get(name) == step for name in wrong)
+    kind = TensorKind.GRAD if has_gradients else TensorKind.WEIGHT
+    findings = [Finding(kind, name, found.ranks[name], Reason.REPLICAS_DIFFER) for name in wrong]
+    if not step:
+        what = say(Cause.OTHER_START)
+    elif has_gradients:
+        what = _why_other_gradients(trace, step, wrong)
+    else:
+        what = _rates_at(trace, step) or _state_at(trace, step, wrong) or say(Cause.OTHER_STEPS)
+    return Problem(what, max(step, 1), findings)
+
+
+def _why_other_gradients(trace: Trace, step: int, names: Collection[str]) -> Statement:
+    earlier = (shard for number in range(1, step) for own in trace.at(number).values() for shard in own.gradients)
+    if any(shard.key.name in names and shard.tensor and shard.tensor.largest for shard in earlier):
+        return say(Cause.NO_LONGER_SYNCHRONISED, agreed=step - 1)
+    were_frozen = any(shard.key.name in names for rank in trace.ranks.values() for shard in rank.started.others)
+    return say(Cause.UNFROZEN_LATER if were_frozen and step > 1 else Cause.NEVER_SYNCHRONISED)
+
+
+def _rates_at(trace: Trace, step: int) -> Statement | None:
+    rates: dict[str, set[float]] = {}
+    for own in trace.at(step).values():
+        for name, rate in own.rates.items():
+            rates.setdefault(name, set()).add(rate)
+    unequal = next((each for each in rates.values() if len(each) > 1), None)
+    return say(Cause.OTHER_RATES, low=min(unequal), high=max(unequal)) if unequal else None
+
+
+def _other_rates(trace: Trace) -> Problem | None:
+    """Under FSDP no two ranks hold the same shard, so the weights do not show this."""
+    for step in trace.steps:
+        if what := _rates_at(trace, step):
+            return Problem(what, step, ranks=list(trace.ranks))
+    return None
+
+
+def _state_at(trace: Trace, step: int, names: Collection[str]) -> Statement | None:
+    checksums: dict[tuple[str, str], set[str]] = {}
+    for call in (call for own in trace.at(step).values() for call in own.calls):
+        for key, checksum in call.state.items():
+            checksums.setdefault(key, set()).add(checksum)
+    state = next((state for (name, state), each in checksums.items() if name in names and len(each) > 1), None)
+    return say(Cause.OTHER_STATE, state=state) if state else None
+
+
+def _other_state(trace: Trace, found: Divergence) -> Problem | None:
+    """A step count is the same for all shards. An optimizer may keep any other state on only one of the replicas."""
+    for step in trace.steps:
+        counts: dict[str, set[str]] = {}
+        for call in (call for own in trace.at(step).values() for call in own.calls):
+            for (name, state), checksum in call.state.items():
+                if state == "step" and name not in found.gradients:
+                    counts.setdefault(name, set()).add(checksum)
+        if any(len(each) > 1 for each in counts.values()):
+            return Problem(say(Cause.OTHER_STATE, state="step"), step, ranks=list(trace.ranks))
+    return None
+
+
+def _among_own_tensors(runner: Runner, own: frozenset[str]) -> Problem | None:
+    """With several groups that exchange activations, the ranks at one position in each are replicas."""
+    groups = sorted(runner.once(data_flow).groups) if own else []
+    members = [rank for group in groups for rank in group]
+    if len(groups) < 2 or len(members) != len(set(members)) or len(set(map(len, groups))) > 1:
+        return None
+    for ranks in zip(*groups, strict=True):
+        trace = runner.first.only_ranks(ranks)
+        found = divergence_of(trace, runner)
+        if problem := _problem(trace, found, own & found.weights.keys()):
+            return problem
+    return None
+
+
+def _other_modules(trace: Trace) -> Iterator[Caution]:
+    """Such as a moving average. It is often meant that only the rank that saves it keeps it up to date."""
+    updaters: dict[str, set[int]] = {}
+    for step, rank, own in trace.every_step():
+        for shard in own.began.others if step > 1 else ():
+            if shard.key.kind is TensorKind.WEIGHT and trace.is_of_other_module(shard.key.name):
+                updaters.setdefault(shard.key.name.partition(".")[0], set()).add(rank)
+    latest = {number: rank.others_before(trace.last_step) for number, rank in trace.ranks.items()}
+    unequal = [key for key in unequal_replicas(latest) if key.kind is TensorKind.WEIGHT]
+    differing = {key.name.partition(".")[0] for key in unequal if trace.is_of_other_module(key.name)}
+    for module in sorted(differing | updaters.keys()):
+        if 0 < len(updaters.get(module, ())) < len(trace.ranks):
+            yield Caution(f"only {name_ranks(sorted(updaters[module]))} updates {module}, which no optimizer holds")
+        elif module in differing:
+            yield Caution(f"{module}, which no optimizer holds, differs between the ranks")

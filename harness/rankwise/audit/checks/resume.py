@@ -1,0 +1,140 @@
+"""`resume`: weights, optimizer state, learning rates and other modules go on as if nothing had happened."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from rankwise.audit import rows
+from rankwise.audit.causes import Cause, say
+from rankwise.audit.pair import by_rank, shard_stats
+from rankwise.audit.results import Caution, Passed, Problem, Result, count
+from rankwise.audit.resumption import Resumption, resumption
+from rankwise.audit.runner import Runner
+from rankwise.audit.trace.events import State
+from rankwise.audit.trace.store import RecordedShard, Tensors
+from rankwise.audit.trace.trace import Trace
+from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.shard import Key
+from rankwise.records.findings import Finding, Reason, TensorKind
+
+_CALLED = "without the resume"
+_RATE_TOLERANCE = 1e-6
+# A resumed step is another one if it is off by this fraction. Adam magnifies rounding where gradients are tiny.
+_OTHER_STEP, _OTHER_STEP_IN_LOW_PRECISION = 0.05, 0.3
+
+Part = Callable[[State], Sequence[RecordedShard]]
+
+
+def check(runner: Runner) -> Iterator[Result]:
+    resume = runner.once(resumption)
+    first = runner.first
+    steps = resume.steps(first)
+    if steps and not _draws_alike(first, resume, *steps[0]):
+        yield Caution(f"the resume from {resume.file} loses the random state, so training draws other numbers after it")
+    problems = [*_lost_state(runner, resume), *_other_rate(first, resume)] or list(_other_step(first, resume))
+    yield from problems
+    if not problems:
+        yield Passed(f"from {resume.file}: the state after step {resume.step}, and {count(len(steps), 'step')} more")
+
+
+def _goes_on_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> bool:
+    """Whether a resumed step has the first run's rows on each rank, and its random numbers."""
+
+    def batches(trace: Trace, step: int) -> list[list[str]]:
+        return [[each.rows.checksum for each in rows.batches(own) if each.rows] for own in trace.at(step).values()]
+
+    has_rows = any(batches(first, theirs)) and batches(resume.resumed, own) == batches(first, theirs)
+    return has_rows and _draws_alike(first, resume, own, theirs)
+
+
+def _draws_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> bool:
+    def masks(trace: Trace, step: int) -> list[object]:
+        return [[each.random_state for each in own.training_forwards] for own in trace.at(step).values()]
+
+    def draws(trace: Trace, step: int) -> set[str]:
+        return {draw.values.checksum for own in trace.at(step).values() for draw in own.activity.draws}
+
+    if len(first.ranks) != len(resume.resumed.ranks):
+        return True  # Other ranks draw other numbers anyway.
+    # A resumed run may draw more before its first step, as it sets up.
+    return masks(resume.resumed, own) == masks(first, theirs) and draws(first, theirs) <= draws(resume.resumed, own)
+
+
+def _lost_state(runner: Runner, resume: Resumption) -> Iterator[Problem]:
+    first = runner.first
+    step = resume.step + 1
+    has_same_ranks = len(first.ranks) == len(resume.resumed.ranks)
+    # Under local SGD, and for a buffer or a moving average, one rank's version is saved for all.
+    all_ranks = not first.features.local_sgd
+
+    if findings := _changed(runner, resume, lambda state: state.weights, all_ranks):
+        yield Problem(say(Cause.RESUME_WEIGHTS, file=resume.file), step, findings)
+
+    def optimizer_state(state: State) -> list[RecordedShard]:
+        return [shard for shard in state.optimizer if has_same_ranks or " on rank " not in shard.key.name]
+
+    if findings := _changed(runner, resume, optimizer_state, all_ranks):
+        # The step count is the least telling.
+        finding = min(findings, key=lambda each: each.name.startswith("step of "))
+        cause = Cause.RESUME_STATE_ZERO if finding.reason in (Reason.ABSENT, Reason.ALL_ZERO) else Cause.RESUME_STATE
+        yield Problem(say(cause, state=finding.name.partition(" of ")[0], file=resume.file), step, findings)
+
+    # The next forward has already changed such buffers, by its own rows.
+    changing = {shard.key for own in first.at(step).values() for shard in own.began.others}
+    unsteady = set() if _goes_on_alike(first, resume, 1, step) else changing
+
+    def is_steady(key: Key) -> bool:
+        return key.kind is not TensorKind.BUFFER or key not in unsteady or first.is_of_other_module(key.name)
+
+    if findings := _changed(
+        runner, resume, lambda state: [each for each in state.others if is_steady(each.key)], False
+    ):
+        yield Problem(say(Cause.RESUME_MODULE, name=findings[0].name, file=resume.file), step, findings)
+
+
+def _changed(runner: Runner, resume: Resumption, part: Part, all_ranks: bool) -> list[Finding]:
+    """The tensors in one part of the state that the resume has changed or lost."""
+
+    def shards(trace: Trace) -> dict[int, list[RecordedShard]]:
+        states = {number: part(rank.last(State) or State()) for number, rank in trace.ranks.items()}
+        return {number: [each for each in own if not runner.ignored.covers(each.key)] for number, own in states.items()}
+
+    expected = Tensors(shard for own in shards(resume.stopped).values() for shard in own)
+    actual = shards(resume.resumed)
+    if not all_ranks:
+        actual = {0: list(Tensors(shard for own in actual.values() for shard in own))}
+    stats = {
+        rank: [shard_stats(shard, expected) for shard in own if shard.key in expected] for rank, own in actual.items()
+    }
+    needed = [key for key in expected.shards if not runner.first.is_of_other_module(key.name)]
+    comparison = compare(by_rank(stats), None, needed, all_shared=True)
+    runner.tally.add(comparison, _CALLED)
+    return findings_in(comparison, _CALLED)
+
+
+def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
+    for own, theirs in resume.steps(first):
+        expected = first.rates(theirs)
+        for name, rate in resume.resumed.rates(own).items():
+            if not math.isclose(rate, expected.get(name, rate), rel_tol=_RATE_TOLERANCE):
+                yield Problem(say(Cause.RESUME_RATE, file=resume.file, rate=rate, expected=expected[name]), theirs)
+                return
+
+
+def _other_step(first: Trace, resume: Resumption) -> Iterator[Problem]:
+    """While the rows and the random numbers agree, so must the weights."""
+    limit = _OTHER_STEP_IN_LOW_PRECISION if first.features.low_precision else _OTHER_STEP
+
+    def squared_distance(shards: Sequence[RecordedShard], step: int) -> float:
+        weights = Tensors(shard for rank in first.ranks.values() for shard in rank.weights_after(step))
+        return sum(sum(shard_stats(shard, weights).sums.error_squares) for shard in shards)
+
+    for own, theirs in resume.steps(first):
+        shards = list(
+            Tensors(each for step in resume.resumed.at(own).values() for each in step.weights if each.is_kept)
+        )
+        is_random = any(step.activity.other_draws for step in first.at(theirs).values())
+        if not shards or is_random or not _goes_on_alike(first, resume, own, theirs):
+            return
+        if squared_distance(shards, theirs) > limit**2 * squared_distance(shards, theirs - 1):
+            yield Problem(say(Cause.RESUME_STEP, file=resume.file), theirs)
+            return

@@ -1,0 +1,77 @@
+"""`resume-data`: after a resume, the rows go on as if nothing had happened."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from rankwise.audit import rows
+from rankwise.audit.causes import Cause, say
+from rankwise.audit.replay import training_passes
+from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit.resumption import resumption
+from rankwise.audit.runner import Runner
+from rankwise.audit.trace.events import Forward, Shuffle
+from rankwise.audit.trace.trace import Trace
+
+# Rows come again if there are twice as many as without the resume, and so many more.
+_MORE_ROWS = 4
+
+Identify = Callable[[Iterable[Forward]], set[int]]
+
+
+def check(runner: Runner) -> Iterator[Result]:
+    resume = runner.once(resumption)
+    first = runner.first
+    steps = resume.steps(first)
+    if not steps or not rows.sees_rows(first):
+        yield NotChecked("no rows were seen after the resume; a model that is called inside compiled code hides them")
+        return
+
+    def agree(identify: Identify) -> bool:
+        pairs = ((_rows(resume.resumed, [own], identify), _rows(first, [theirs], identify)) for own, theirs in steps)
+        return all(own and own == theirs for own, theirs in pairs)
+
+    # Augmentation changes a row with the random state, but not its index.
+    if agree(rows.row_set) or agree(_indices):
+        yield Passed(f"{count(len(steps), 'step')} after the resume get the rows that they would have got")
+        return
+
+    starts = rows.epoch_starts(first)
+    epoch_start = max((start for start in starts if start <= resume.step), default=0)
+    epoch_end = min((start for start in starts if start > resume.step), default=first.last_step)
+    # A script may work out its place from the data set's length, which a shorter epoch does not change.
+    may_be_the_cut = 0 < epoch_start < resume.step
+    in_epoch = [(own, theirs) for own, theirs in steps if theirs <= epoch_end]
+    for identify in (rows.row_set, _indices):
+        seen = _rows(first, range(epoch_start + 1, resume.step + 1), identify)
+        again = len(seen & _rows(resume.resumed, [own for own, _ in in_epoch], identify))
+        anyway = len(seen & _rows(first, [theirs for _, theirs in in_epoch], identify))
+        if seen and again >= 2 * anyway + min(_MORE_ROWS, len(seen)):
+            what = say(Cause.ROWS_AGAIN, file=resume.file, rows=again)
+            yield Problem(what, resume.step + 1, may_be_the_cut=may_be_the_cut)
+            return
+    own_rows, their_rows = rows.count_rows(resume.resumed, 1), rows.count_rows(first, resume.step + 1)
+    if len(resume.resumed.ranks) != len(first.ranks) and own_rows != their_rows:
+        yield NotChecked(
+            f"the resumed run has {own_rows} rows in a step, and not {their_rows}; none of them come again"
+        )
+    elif _order_is_random(first):
+        yield Caution(f"the resume from {resume.file} loses the random state, so the rows come in another order")
+        yield Passed("no rows of the epoch come again after the resume")
+    else:
+        yield Problem(say(Cause.OTHER_ROWS, file=resume.file), resume.step + 1, may_be_the_cut=may_be_the_cut)
+
+
+def _indices(forwards: Iterable[Forward]) -> set[int]:
+    return {index for forward in forwards for index in forward.indices}
+
+
+def _rows(trace: Trace, steps: Iterable[int], identify: Identify) -> set[int]:
+    """Over all ranks, since the resumed run may have other ones."""
+    return identify(forward for step in steps for own in trace.at(step).values() for forward in rows.batches(own))
+
+
+def _order_is_random(trace: Trace) -> bool:
+    """Whether a random state may decide which rows come, and not the epoch's number."""
+    passes = [info for rank in trace.ranks.values() for info in training_passes(rank)]
+    if passes:
+        return any(info.shuffle is Shuffle.RANDOM or info.dataset_length is None for info in passes)
+    return any(own.activity.draws or own.activity.other_draws for _, _, own in trace.every_step())

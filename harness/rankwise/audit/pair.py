@@ -1,0 +1,224 @@
+"""A pair of runs, and what the judge says of their tensors in one step."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from rankwise.audit.trace.events import Forward
+from rankwise.audit.trace.store import RecordedShard, Tensors
+from rankwise.audit.trace.trace import Trace
+from rankwise.judge.baseline import ShardStats
+from rankwise.judge.compare import Comparison, compare, without_scaling
+from rankwise.judge.rule import FULL, HALF, Precision
+from rankwise.judge.shard import Key, Shard
+from rankwise.judge.sums import ErrorSums, error_sums
+from rankwise.records.findings import TensorKind
+
+# Equal gradients give equal steps, but for the rounding in an optimizer's own kernels.
+_UPDATES = replace(FULL, floor=1e-3, suspect_scaling=1e-3, caught_scaling=2e-3)
+# An evaluation's noise is not measured, so these leave room for a deep model's.
+_EVALUATION = _UPDATES
+_EVALUATION_IN_LOW_PRECISION = replace(HALF, floor=0.05, suspect_scaling=0.05, caught_scaling=0.1)
+
+# The same tensors from two runs that differ only by rounding.
+Noise = tuple[Tensors, Tensors]
+
+
+def shard_stats(
+    shard: RecordedShard, expected: Tensors, noise: Noise | None = None, fill_tolerance: float = 0.0
+) -> ShardStats:
+    own, twin = shard.tensor, expected.same_place(shard)
+    if own and twin and own.checksum == twin.checksum and own.is_finite and own.dtype.is_floating_point:
+        sums = ErrorSums.of_equal(math.prod(shard.box.extent), own.squares)
+    else:
+        peer = expected.counterpart(shard)
+        plain, nudged = (tensors.counterpart(shard) for tensors in noise) if noise else (peer, peer)
+        sums = error_sums(shard.load(), [peer], plain, nudged, fill_tolerance)
+    return ShardStats(shard.key, shard.shape, shard.box, sums)
+
+
+def by_rank(stats: Mapping[int, Sequence[ShardStats]]) -> list[Sequence[ShardStats]]:
+    return [stats.get(rank, ()) for rank in range(max(stats, default=0) + 1)]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Both runs started each step from the first run's weights."""
+
+    first: Trace
+    subject: Trace
+    reference: Trace
+    # What the reference is called in a sentence, such as "with compile off".
+    called: str
+    ignores: Callable[[Key], bool]
+    # Two runs that differ only by rounding. Without them, only the floor is allowed.
+    noise: tuple[Trace, Trace] | None = None
+
+    @property
+    def is_same_command(self) -> bool:
+        """If so, each rank is held against itself."""
+        return not self.reference.spec.is_reference
+
+    @property
+    def precision(self) -> Precision:
+        own, theirs = self.subject.features, self.reference.features
+        if own.low_precision_reduction or theirs.low_precision_reduction:
+            return HALF
+        if own.low_precision or theirs.low_precision:
+            return replace(HALF, mixed=own.low_precision or self.is_same_command)
+        return FULL
+
+    def gradients_and_buffers(self, step: int, only: Collection[Key] | None = None) -> Comparison:
+        """Weights that are frozen count as buffers."""
+
+        def is_judged(key: Key) -> bool:
+            return not self.ignores(key) and (only is None or key in only)
+
+        def gradients(trace: Trace, rank: int) -> list[RecordedShard]:
+            return trace.ranks[rank].at(step).gradients
+
+        changed = {key for key in self._changed(step) if not self._is_of_other_module(key)}
+
+        def buffers(trace: Trace, rank: int) -> list[RecordedShard]:
+            return self._others(trace, rank, step, changed)
+
+        precision = self.precision
+        stats, expected = self._stats(gradients, is_judged)
+        if abs(scaling := self._common_scaling(step)) <= precision.suspect_scaling:
+            stats = without_scaling(stats, scaling)
+        # The gradients that backward computes first come first.
+        comparison = compare(stats, precision, reversed(expected))
+        stats, expected = self._stats(buffers, is_judged, precision.floor)
+        return comparison | compare(stats, precision, [key for key in expected if key.kind is TensorKind.BUFFER])
+
+    def other_modules(self, step: int) -> Comparison:
+        """Moving averages follow from weights that are the same in both runs, so they need no measure of the noise."""
+        changed = set(filter(self._is_of_other_module, self._changed(step)))
+
+        def first_replicas(trace: Trace) -> Tensors:
+            return Tensors(shard for rank in trace.ranks for shard in self._others(trace, rank, step, changed))
+
+        own, expected = first_replicas(self.subject), first_replicas(self.reference)
+        keys = [key for key in own.shards if key in expected and not self.ignores(key)]
+        stats = [shard_stats(shard, expected) for key in keys for shard in own.shards[key].values()]
+        weights = [each for each in stats if each.key.kind is TensorKind.WEIGHT]
+        # Buffers may hold statistics of activations, which are as precise as the model is.
+        buffers = [each for each in stats if each.key.kind is TensorKind.BUFFER]
+        return compare([weights], None) | compare([buffers], _evaluation_precision(self.precision), all_shared=True)
+
+    def updates(self, step: int) -> Comparison:
+        """The first run's, which the reference has held against its own."""
+        ranks = self.reference.at(step)
+        stats = {
+            rank: [each for each in own.updates if not self._ignores_update(each.key)] for rank, own in ranks.items()
+        }
+        comparison = compare(by_rank(stats), _UPDATES)
+        if self.is_same_command:
+            return comparison
+        # The reference's ranks say nothing of the command's.
+        return {
+            key: replace(each, ranks=tuple(self.subject.ranks), in_some_shards=False)
+            for key, each in comparison.items()
+        }
+
+    def evaluation(self, step: int) -> Comparison:
+        """The outputs without gradients before this step, for the rows that both runs evaluated."""
+        own, theirs = (_evaluated(trace, step) for trace in (self.subject, self.reference))
+        rows = [row for row in own if row in theirs]
+        key = Key(TensorKind.OUTPUT, "in evaluation")
+        if not rows or self.ignores(key):
+            return {}
+        actual, expected = (Shard.whole(key, torch.tensor([each[row] for row in rows])) for each in (own, theirs))
+        stats = ShardStats(key, actual.shape, actual.box, error_sums(actual, [expected], expected, expected, 0.0))
+        return compare([[stats]], _evaluation_precision(self.precision))
+
+    def _common_scaling(self, step: int) -> float:
+        """How much longer the usual gradient is than the reference's. The summaries give it for all, kept or not."""
+        own, theirs = (_gradient_squares(trace, step) for trace in (self.subject, self.reference))
+        ratios = [own[key] / theirs[key] for key in own.keys() & theirs.keys() if 0 < theirs[key] < math.inf]
+        return math.sqrt(statistics.median(ratios)) - 1 if ratios else 0.0
+
+    def _ignores_update(self, key: Key) -> bool:
+        return any(self.ignores(Key(kind, key.name)) for kind in (TensorKind.UPDATE, TensorKind.GRAD))
+
+    def _is_of_other_module(self, key: Key) -> bool:
+        return self.subject.is_of_other_module(key.name) or self.reference.is_of_other_module(key.name)
+
+    def _changed(self, step: int) -> set[Key]:
+        """The buffers and unstepped weights that either run recorded at this step."""
+        steps = [own for trace in (self.subject, self.reference) for own in trace.at(step).values()]
+        stepped = {name for own in steps for name in own.rates}
+        return {shard.key for own in steps for shard in own.began.others if shard.key.name not in stepped}
+
+    def _others(self, trace: Trace, rank: int, step: int, keys: set[Key]) -> list[RecordedShard]:
+        """Those of `keys`. What a rerun has not changed is the first run's start, and was not stored again."""
+        shards = [shard for shard in trace.ranks[rank].others_before(step) if shard.key in keys] if keys else []
+        unchanged = {shard.key for shard in shards if not shard.is_kept}
+        sources = self.first.ranks.values() if trace.spec.is_reference else [self.first.ranks[rank]]
+        starts = [shard for source in sources for shard in source.started.others if shard.key in unchanged]
+        return [shard for shard in shards if shard.is_kept] + starts
+
+    def _stats(
+        self,
+        select: Callable[[Trace, int], list[RecordedShard]],
+        is_judged: Callable[[Key], bool],
+        fill_tolerance: float = 0.0,
+    ) -> tuple[Sequence[Sequence[ShardStats]], list[Key]]:
+        """Of the shards that `select` gives for a rank, and the keys that the reference has."""
+
+        @functools.cache
+        def tensors(trace: Trace, only_rank: int | None) -> Tensors:
+            shards = (shard for rank in trace.ranks if only_rank in (None, rank) for shard in select(trace, rank))
+            return Tensors(shard for shard in shards if is_judged(shard.key) and shard.is_kept)
+
+        # Replicas that are equal are read once.
+        known: dict[tuple[object, ...], ShardStats] = {}
+        stats: dict[int, list[ShardStats]] = {}
+        for rank in self.subject.ranks:
+            peer = rank if self.is_same_command else None
+            expected = tensors(self.reference, peer)
+            noise = (tensors(self.noise[0], peer), tensors(self.noise[1], peer)) if self.noise else None
+            for shard in tensors(self.subject, rank):
+                # A frozen weight that only the command has is its own affair.
+                if shard.key in expected or shard.key.kind is not TensorKind.WEIGHT:
+                    checksums = (each and each.checksum for each in (shard.tensor, expected.same_place(shard)))
+                    identity = (shard.key, shard.box, *checksums)
+                    if identity not in known:
+                        known[identity] = shard_stats(shard, expected, noise, fill_tolerance)
+                    stats.setdefault(rank, []).append(known[identity])
+        return by_rank(stats), list(tensors(self.reference, None).shards)
+
+
+def _gradient_squares(trace: Trace, step: int) -> dict[Key, float]:
+    squares: dict[Key, float] = {}
+    for shard in Tensors(shard for own in trace.at(step).values() for shard in own.gradients):
+        squares[shard.key] = squares.get(shard.key, 0.0) + (shard.tensor.squares if shard.tensor else 0.0)
+    return squares
+
+
+def _evaluation_precision(precision: Precision) -> Precision:
+    return _EVALUATION if precision is FULL else _EVALUATION_IN_LOW_PRECISION
+
+
+def _evaluated(trace: Trace, step: int) -> dict[int, list[float]]:
+    """Each row's output. A row that one rank evaluates twice may meet another state each time, and is left out."""
+    outputs: dict[int, list[float]] = {}
+    repeated = set()
+    for own in trace.at(step).values():
+        seen = set()
+        for row, output in (pair for forward in own.activity.forwards for pair in _rows_and_outputs(forward)):
+            if row in seen:
+                repeated.add(row)
+            seen.add(row)
+            outputs.setdefault(row, output)
+    return {row: output for row, output in outputs.items() if row not in repeated}
+
+
+def _rows_and_outputs(forward: Forward) -> Iterable[tuple[int, list[float]]]:
+    if not (forward.rows and forward.outputs):
+        return ()
+    return zip(forward.rows.load().tolist(), forward.outputs.load().tolist(), strict=True)

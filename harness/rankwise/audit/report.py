@@ -1,0 +1,266 @@
+"""An audit's verdict: every check's result, what was looked at, and the text for the terminal."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from typing import Any
+
+from rankwise.audit import rows
+from rankwise.audit.epochs import is_cut
+from rankwise.audit.known import bugs_behind_error, bugs_behind_mismatch
+from rankwise.audit.launch.failure import ScriptFailed
+from rankwise.audit.options import CheckName, Options
+from rankwise.audit.recording import Launch
+from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit.runner import Runner
+from rankwise.audit.trace.spec import MIN_STEPS
+from rankwise.audit.trace.trace import Trace
+from rankwise.records.verdict import Proof, Verdict
+
+Results = dict[CheckName, list[Result]]
+_SHOWN_FILES = 8
+_SHOWN_FINDINGS = 4
+_LABEL_WIDTH = 13
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    MISMATCH = "mismatch"
+    NOT_CHECKED = "not checked"
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    result: Outcome
+    reason: str
+    # Of a mismatch: the names of its `Cause` and of its hints, and its hints and findings in words.
+    cause: str | None = None
+    hints: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class AuditVerdict(Verdict):
+    """An `incomplete` verdict has found no fault, but lacks a check that it needs. Its `message` says which."""
+
+    checks: Mapping[CheckName, CheckResult] = field(default_factory=dict)
+    # The first wrong module's name.
+    place: str | None = None
+    # Such as "DDP on 2 ranks, 50 steps".
+    looked_at: str = ""
+    runs: tuple[Launch, ...] = ()
+    files: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> int:
+        return {"pass": 0, "incomplete": 2}.get(self.verdict, 1)
+
+    @property
+    def outputs_agree(self) -> bool:
+        return False
+
+    @property
+    def headline(self) -> str:
+        if self.verdict not in ("pass", "incomplete"):
+            return super().headline
+        backend = f", {self.ranks_backend}" if self.ranks_backend else ""
+        return f"{self.verdict} on torch {self.torch}{backend}: {self.looked_at}"
+
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"first_bad_backend": None, "culprit": None}
+
+    def pass_lines(self) -> list[str]:
+        return self.failure_lines()
+
+    def failure_lines(self) -> list[str]:
+        if self.verdict not in ("pass", "incomplete", "mismatch"):
+            return [*super().failure_lines(), *_labelled("put back", self._files())]
+        checks = self.checks.items()
+        mismatches = [
+            line
+            for name, each in checks
+            if each.result is Outcome.MISMATCH
+            for line in (f"{name}: {each.reason}", *(f"  {detail}" for detail in each.details))
+        ]
+        passed = [name for name, each in checks if each.result is Outcome.PASS]
+        reasons: dict[str, list[str]] = {}
+        for name, each in checks:
+            if each.result is Outcome.NOT_CHECKED:
+                reasons.setdefault(each.reason, []).append(name)
+        return [
+            *_labelled("mismatch", mismatches),
+            *_labelled("looked at", [self.looked_at] if mismatches else []),
+            *_labelled("passed", [", ".join(passed)] if passed else []),
+            *_labelled("not checked", [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]),
+            *_labelled("warning", self.warnings),
+            *_labelled("put back", self._files()),
+        ]
+
+    def _files(self) -> list[str]:
+        more = f", and {len(self.files) - _SHOWN_FILES} more" if len(self.files) > _SHOWN_FILES else ""
+        return [f"{', '.join(self.files[:_SHOWN_FILES])}{more}"] if self.files else []
+
+
+def _labelled(label: str, lines: Sequence[str]) -> list[str]:
+    return [f"{'' if number else label:{_LABEL_WIDTH}}{line}" for number, line in enumerate(lines)]
+
+
+def verdict_of(runner: Runner, results: Results, ignored: tuple[str, ...]) -> AuditVerdict:
+    first = runner.first
+    features = first.features
+    problems = [(name, each) for name, own in results.items() for each in own if isinstance(each, Problem)]
+    everything = [each for own in results.values() for each in own]
+    verdict = AuditVerdict(
+        "pass",
+        too_noisy=runner.tally.too_noisy,
+        notes=tuple(_notes(first, results)),
+        proof=Proof(
+            first.last_step,
+            runner.tally.tensors + sum(len(own.gradients) + len(own.weights) for _, _, own in first.every_step()),
+            features.graphs,
+            recomputed=bool(features.recomputations),
+            worst=runner.tally.worst,
+            backends=tuple(sorted(features.compile_backends)),
+        ),
+        recipe=_recipe(runner.options),
+        torch=features.torch,
+        ranks_backend=features.group_backend,
+        ignored=ignored,
+        warnings=tuple(each.text for each in everything if isinstance(each, Caution)),
+        checks={name: _check_result(own) for name, own in results.items()},
+        looked_at=_looked_at(first),
+    )
+    if problems:
+        mismatch = _with_problems(verdict, problems)
+        return replace(
+            mismatch, notes=(*mismatch.notes, *bugs_behind_mismatch(mismatch, first.features, problems[0][1]))
+        )
+    missing = [
+        (name, each) for name, own in results.items() for each in own if isinstance(each, NotChecked) and each.is_needed
+    ]
+    for _, each in missing:
+        # The reference is a script of the user's too.
+        if each.failure and each.failure.had_started and each.failure.run == "against":
+            return replace(_with_failure(verdict, each.failure), stage="reference")
+    if reason := _too_little(runner, everything):
+        return replace(verdict, verdict="incomplete", message=reason)
+    if missing:
+        name, each = missing[0]
+        detail = each.failure.detail if each.failure else ""
+        return replace(verdict, verdict="incomplete", message=f"{name} was not checked: {each.reason}", detail=detail)
+    return verdict
+
+
+def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
+    """For a first run that raised, died or hung."""
+    checks = dict.fromkeys(CheckName, CheckResult(Outcome.NOT_CHECKED, "the script failed"))
+    verdict = AuditVerdict("pass", recipe=_recipe(options), torch=failure.torch, checks=checks)
+    verdict = _with_failure(verdict, failure)
+    return replace(verdict, notes=tuple(bugs_behind_error(verdict)))
+
+
+def with_launches(
+    verdict: AuditVerdict, runs: Iterable[Launch], files: Iterable[str], conflicts: Iterable[str]
+) -> AuditVerdict:
+    return replace(verdict, runs=tuple(runs), files=tuple(files), notes=(*verdict.notes, *conflicts))
+
+
+def _recipe(options: Options) -> dict[str, str | None]:
+    commands = {"command": options.command, "against": options.against, "resume_with": options.resume_with}
+    return {name: shlex.join(command) if command else None for name, command in commands.items()}
+
+
+def _with_failure(verdict: AuditVerdict, failure: ScriptFailed) -> AuditVerdict:
+    frames = re.findall(r'File ".*/torch/([^"]+)", line \d+, in (\S+)', failure.detail)
+    return replace(
+        verdict,
+        verdict=failure.kind,
+        stage="parallel",
+        where=f'the run "{failure.run}"',
+        message=failure.message,
+        detail=failure.detail,
+        ranks=failure.ranks,
+        first_rank=next(iter(failure.ranks), None),
+        frames=tuple(dict.fromkeys(f"{file}:{function}" for file, function in frames)),
+    )
+
+
+def _with_problems(verdict: AuditVerdict, problems: Sequence[tuple[CheckName, Problem]]) -> AuditVerdict:
+    """The first check's problem leads, since it may cause the others."""
+    name, leading = problems[0]
+    place = next((problem.place for _, problem in problems if problem.place), None)
+    return replace(
+        verdict,
+        verdict="mismatch",
+        stage="compiled" if name is CheckName.COMPILE else "parallel",
+        where=f"step {leading.step}" if leading.step else "",
+        step=leading.step,
+        ranks=leading.blamed_ranks,
+        message="\n".join(map(str, (leading.what, *leading.hints))),
+        findings=tuple(dict.fromkeys(finding for _, problem in problems for finding in problem.findings)),
+        patterns=tuple(pattern for _, problem in problems for pattern in problem.patterns),
+        place=place.module if place else None,
+        user_line=place.source if place else None,
+    )
+
+
+def _check_result(results: Sequence[Result]) -> CheckResult:
+    if problems := [each for each in results if isinstance(each, Problem)]:
+        first, *others = problems
+        details = (*_details(first), *(str(each.what) for each in others))
+        hints = tuple(hint.cause.name.lower() for hint in first.hints)
+        at = f" (step {first.step})" if first.step and first.step > 1 else ""
+        return CheckResult(Outcome.MISMATCH, f"{first.what}{at}", first.cause.name.lower(), hints, details)
+    if unchecked := [each for each in results if isinstance(each, NotChecked)]:
+        return CheckResult(Outcome.NOT_CHECKED, unchecked[0].reason)
+    return CheckResult(Outcome.PASS, "; ".join(each.reason for each in results if isinstance(each, Passed)))
+
+
+def _details(problem: Problem) -> Iterator[str]:
+    yield from (pattern.text for pattern in problem.patterns)
+    yield from map(str, problem.hints)
+    yield from map(str, problem.findings[:_SHOWN_FINDINGS])
+    if len(problem.findings) > _SHOWN_FINDINGS:
+        yield f"and {len(problem.findings) - _SHOWN_FINDINGS} more"
+
+
+def _too_little(runner: Runner, results: Sequence[Result]) -> str | None:
+    first = runner.first
+    taken = sum(not first.overflowed(step) for step in first.steps)
+    if first.ended_by_itself and taken < min(runner.options.steps or MIN_STEPS, MIN_STEPS):
+        return f"the script ended after {count(taken, 'step')}, too few for a pass; if so meant, give --steps {taken}"
+    return None if any(isinstance(each, Passed) for each in results) else "no check was made"
+
+
+def _looked_at(trace: Trace) -> str:
+    wrappers = " and ".join(sorted(trace.features.wrappers)) or "no wrapper"
+    starts = rows.epoch_starts(trace)
+    steps = count(trace.last_step, "step")
+    if is_cut(trace):
+        steps += f" in {count(len(starts) + 1, 'shortened epoch')}"
+    elif starts:
+        steps += f" in {len(starts) + 1} epochs"
+    if trace.ended_by_itself:
+        steps += ", to the script's end"
+    elif trace.stopped_for_time:
+        steps += ", since steps take long"
+    if not starts and not trace.ended_by_itself:
+        steps += "; no epoch's end was seen"
+    return f"{wrappers} on {count(len({*trace.ranks, *trace.idle_ranks}), 'rank')}, {steps}"
+
+
+def _notes(first: Trace, results: Results) -> Iterator[str]:
+    features = first.features
+    if features.tf32_switched_off:
+        yield "TF32 was switched off in all runs, since its noise would hide small faults"
+    if "inductor" in features.compile_backends:
+        yield "Inductor's fallback_random was set, so that compiled dropout draws eager's numbers"
+    if (features.low_precision or features.low_precision_reduction) and _has_compared(results):
+        yield "the script computes in half precision, so the rule's wider limits apply"
+
+
+def _has_compared(results: Results) -> bool:
+    comparing = (CheckName.COMPILE, CheckName.RECOMPUTE, CheckName.REFERENCE)
+    return any(isinstance(each, Passed) for name in comparing for each in results[name])

@@ -1,0 +1,100 @@
+"""`resume` and `resume-data`."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rankwise.audit.trace.events import State
+from rankwise.audit.trace.files import FileUse
+from rankwise.audit.trace.spec import Focus
+from rankwise.records.findings import TensorKind
+from traces import NAMES, Training, audit, forward, noise, recorded
+
+SAVED_AT = 4
+
+
+class Resuming(Training):
+    """It saves after step 4. A resumed run's step 1 is the first run's step 5."""
+
+    lost = ""
+    written = (FileUse("/run/last.pt", SAVED_AT * 10 + 5, 10_000),)
+    read = (FileUse("/run/last.pt", 1000, 10_000, SAVED_AT * 10 + 5),)
+
+    @property
+    def is_resumed(self):
+        return self.spec.focus is Focus.RESUME
+
+    def at(self, step, part):
+        return step + SAVED_AT * (self.is_resumed and part != self.lost)
+
+    @property
+    def trace_options(self):
+        return {"written": self.written, "read": self.read}
+
+    def rate(self, step, rank):
+        return 0.9 ** self.at(step, "schedule")
+
+    def weight(self, step, rank, name):
+        return noise(name, self.at(step, "counter" if step else "weights"))
+
+    def activity(self, step, rank):
+        state = bytes([self.at(step, "random state"), rank])
+        batch = noise("rows", self.at(step, "position"), rank)
+        return replace(super().activity(step, rank), forwards=[forward(batch, random_state=(state,))])
+
+    def began(self, step, rank):
+        return replace(super().began(step, rank), at_ns=step * 10 + 2000 * self.is_resumed)
+
+    def last_events(self, rank):
+        step = 0 if self.is_resumed else (self.spec.steps or 1) - 1
+        moments = noise(self.at(step, "moments")) if self.at(step, "moments") else torch.zeros(8, 6)
+        state = State(
+            [recorded(TensorKind.WEIGHT, name, self.weight(step, rank, name)) for name in NAMES],
+            [recorded(TensorKind.OPTIMIZER_STATE, "exp_avg of up.weight", moments)],
+            [recorded(TensorKind.WEIGHT, "<Average>.up", noise(self.at(step, "average")))],
+        )
+        return [state, *super().last_events(rank)]
+
+
+def outcomes(options=None, **changes):
+    verdict = audit(type("Changed", (Resuming,), changes), ["finite", "resume", "resume-data"], **options or {})
+    results = (verdict.checks[name] for name in ("resume", "resume-data"))
+    return *(each.cause or each.result for each in results), verdict.status, len(verdict.warnings)
+
+
+@pytest.mark.parametrize(
+    ("lost", "expected"),
+    [
+        ("", ("pass", "pass", 0, 0)),
+        ("weights", ("resume_weights", "pass", 1, 0)),
+        ("moments", ("resume_state_zero", "pass", 1, 0)),
+        ("schedule", ("resume_rate", "pass", 1, 0)),
+        ("average", ("resume_module", "pass", 1, 0)),
+        ("counter", ("resume_step", "pass", 1, 0)),
+        ("position", ("pass", "rows_again", 1, 0)),
+        ("random state", ("pass", "pass", 0, 1)),
+    ],
+)
+def test_what_a_resume_loses_is_named(lost, expected):
+    assert outcomes(lost=lost) == expected
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"written": ()},
+        {"read": ()},
+        {"written": (FileUse("/run/status.json", 45, 20),)},
+        {"read": (FileUse("/run/pretrained.pt", 1000, 10_000, 1),)},
+        {"read": (FileUse("/run/last.pt", 9000, 10_000, 45),)},
+    ],
+    ids=["no save", "not read", "too small", "older than training", "read after its first step"],
+)
+@pytest.mark.parametrize(("options", "status"), [({}, 0), ({"resume_with": ("again",)}, 2)])
+def test_without_a_save_that_is_read_both_are_not_checked(changes, options, status):
+    assert outcomes(options, **changes) == ("not checked", "not checked", status, 0)
+
+
+def test_a_save_in_the_background_is_placed_by_its_weights():
+    assert outcomes(written=(FileUse("/run/last.pt", 65, 10_000),)) == ("pass", "pass", 0, 0)
