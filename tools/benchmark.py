@@ -3,13 +3,9 @@
 python tools/benchmark.py [NAME...], where a name is one of the functions at the end of this file, such as many-ranks
 """
 
-import contextlib
-import itertools
 import json
-import os
 import resource
 import runpy
-import shlex
 import statistics
 import subprocess
 import sys
@@ -18,7 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
+import benchmark_audit
+from measure import run
 
 from rankwise.revisions.overlay import make_overlay
 
@@ -113,38 +110,6 @@ build = Net
 inputs = lambda: [torch.randn(rows, WIDTH) for rows in (48, 64, 80)]
 TP_PLAN = {"blocks.*.0": ColwiseParallel(), "blocks.*.2": RowwiseParallel()}
 """
-
-
-def own_memory(process: psutil.Process) -> int:
-    """Its share of the pages that no file backs. The kernel can drop the others at any time."""
-    fields = dict(line.split()[:2] for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
-    return 1024 * (int(fields.get("Pss_Anon:", 0)) + int(fields.get("Pss_Shmem:", 0)))
-
-
-def run(
-    command: str, files: dict[str, str] | None = None, status: int = 0, memory: bool = False
-) -> tuple[float, float, str]:
-    """Run `python -m command` with cold caches: its seconds, the peak MiB (PSS) of its processes, and its output."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in (files or {}).items():
-            Path(folder, name).write_text(text)
-        variables = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        with Path(folder, "log").open("w+") as log:
-            start, peak = time.perf_counter(), 0
-            arguments = [sys.executable, "-m", *shlex.split(command)]
-            process = subprocess.Popen(arguments, cwd=folder, env=os.environ | variables, stdout=log, stderr=log)
-            while memory and process.poll() is None:
-                with contextlib.suppress(psutil.Error, OSError):
-                    top = psutil.Process(process.pid)
-                    peak = max(peak, sum(own_memory(each) for each in (top, *top.children(recursive=True))))
-                time.sleep(0.5)
-            process.wait()
-            seconds = time.perf_counter() - start
-            log.seek(0)
-            output = log.read()
-    if process.returncode != status:
-        sys.exit(f"{command} ended with status {process.returncode}:\n{output[-2000:]}")
-    return seconds, peak / 2**20, output
 
 
 def harness() -> None:
@@ -255,39 +220,6 @@ def real_model() -> None:
     print(f"all of SmolLM2-135M: {seconds:.0f} s, {peak:.0f} MiB (PSS)")
 
 
-def audit() -> None:
-    """Its runs end with the third step, so the script is asked for three. Both sides include the launcher."""
-    script = f"{CASES.parent}/scripts/layouts.py --width 1024 --blocks 12 --rows 1024 --layout fsdp2 --ranks 2"
-    training = f"{sys.executable} {script} --checkpoint --steps 3"
-    own_seconds, own_peak, _ = run(f"timeit -n1 -r1 {shlex.quote(f'import os; os.system({training!r})')}", memory=True)
-    with tempfile.TemporaryDirectory() as folder:
-        seconds, peak, _ = run(f"rankwise audit --json {folder}/verdict.json -- {training}", memory=True)
-        runs = json.loads(Path(folder, "verdict.json").read_text())["runs"]
-    print(f"101M parameters: the script takes {own_seconds:.1f} s and {own_peak:.0f} MiB")
-    print(*(f"  {each['name']}: {each['seconds'] / own_seconds:.2f}× its time" for each in runs), sep="\n")
-    print(f"  whole audit: {seconds:.1f} s, {peak / own_peak:.2f}× its memory")
-
-
-def audit_files() -> None:
-    """The same audit beside a checkpoint of 10 GB and beside an empty folder, in turns."""
-    script = (
-        "import torch\nmodel = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "for step in range(9):\n    model(torch.ones(8)).sum().backward()\n    optimizer.step()\n"
-        "    torch.save(model.state_dict(), CHECKPOINT)\n"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "large.pt").open("wb") as file:
-            file.writelines(itertools.repeat(os.urandom(10**7), 1000))
-            os.fsync(file.fileno())
-        seconds: dict[str, list[float]] = {"none.pt": [], "large.pt": []}
-        for name in list(seconds) * 5:
-            files = {"train.py": script.replace("CHECKPOINT", repr(f"{folder}/{name}"))}
-            seconds[name].append(run(f"rankwise audit -- {sys.executable} train.py", files)[0])
-        assert Path(folder, "large.pt").stat().st_size == 10**10
-    alone, beside = map(statistics.median, seconds.values())
-    print(f"audit: {alone:.2f} s, and {beside:.2f} s beside 10 GB that the script overwrites ({beside / alone:.2f}×)")
-
-
 def explain() -> None:
     seconds, _, output = run(f"rankwise explain {CASES}/wrong_decomposition.py --ac none --dynamic off", status=1)
     print(f"explain wrong_decomposition.py: {seconds:.1f} s, {output.count('... trial')} trials")
@@ -341,8 +273,7 @@ if __name__ == "__main__":
         check_cost,
         scaling,
         real_model,
-        audit,
-        audit_files,
+        *benchmark_audit.PARTS,
         explain,
         programs,
         report,
