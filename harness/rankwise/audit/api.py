@@ -37,11 +37,8 @@ def run_checks(runner: Runner) -> AuditVerdict:
         first = _first_run(runner)
         ignored = _begin(runner, first)
         results = _results(runner)
-        if first.spec.cut and any(getattr(each, "may_be_the_cut", False) for own in results.values() for each in own):
-            runner.keep_only()
-            runner.release(first)
-            _begin(runner, runner.run(_as_given(runner.options)))
-            results = _results(runner)
+        if first.spec.cut:
+            results = _without_doubts_about_the_cut(runner, results)
     except NoSteps as ending:
         line, _, output = str(ending).partition("\n")
         raise UsageError(f"{line}, so there is nothing to judge\n{output}".strip()) from None
@@ -51,6 +48,23 @@ def run_checks(runner: Runner) -> AuditVerdict:
             raise UsageError(f"{failure.detail}\n{command} failed before it trained: {failure.message}") from None
         return failure_verdict(runner.options, failure)
     return verdict_of(runner, results, ignored)
+
+
+def _without_doubts_about_the_cut(runner: Runner, results: Results) -> Results:
+    """If shorter epochs could be the cause of all that is wrong, the audit is made again with whole ones."""
+    everything = [each for own in results.values() for each in own if isinstance(each, Problem | NotChecked)]
+    if not any(each.may_be_the_cut for each in everything):
+        return results
+    if any(isinstance(each, Problem) and not each.may_be_the_cut for each in everything):
+        unsure = NotChecked("it differs in a way that shorter epochs could cause; give --steps")
+        return {
+            name: [unsure if isinstance(each, Problem) and each.may_be_the_cut else each for each in own]
+            for name, own in results.items()
+        }
+    runner.keep_only()
+    runner.release(runner.first)
+    _begin(runner, runner.run(_as_given(runner.options)))
+    return _results(runner)
 
 
 def _as_given(options: Options) -> RunSpec:

@@ -66,7 +66,7 @@ class Recordings:
         finally:
             if spec.focus is not Focus.SAVE:
                 self.launcher.restore()
-        trace = _read_trace(run, len(self.launches), outcome, uses)
+        trace = read_trace(run, len(self.launches), outcome, uses)
         if not trace.ranks:
             raise NoSteps(f"{launch.command} {_why_no_steps(run, outcome)}\n{output_of(run)}".strip())
         launch.ranks = len(trace.ranks)
@@ -87,7 +87,7 @@ class Recordings:
             self.show(f"{title}: step {step}")
 
 
-def _read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Trace:
+def read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Trace:
     most_steps = max((progress.steps for progress in outcome.progress.values()), default=0)
     most_backwards = max((progress.backwards for progress in outcome.progress.values()), default=0)
     ranks = {}
@@ -95,7 +95,7 @@ def _read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Tr
     idle = []
     for pid, progress in sorted(outcome.progress.items(), key=lambda pair: pair[1].rank):
         is_behind = progress.steps <= most_steps - _BEHIND and progress.backwards >= most_backwards - 1
-        if progress.backwards and not outcome.stopped_at and (is_behind or not progress.steps):
+        if progress.backwards and (not progress.steps or (is_behind and not outcome.stopped_at)):
             idle.append(progress.rank)
         if progress.steps:
             ranks[progress.rank] = Rank(read_events(run.folder / str(pid)))

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rankwise.audit import rows
+from rankwise.audit.epochs import is_cut
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.launch.report import shown
 from rankwise.audit.pair import shard_stats
@@ -37,6 +39,10 @@ class Resumption:
     # The run that was stopped there, with its state before the next step.
     stopped: Trace
     resumed: Trace
+
+    def follows_a_cut_epoch(self, first: Trace) -> bool:
+        """If so, a script that works out its epoch from the data set's length resumes in the wrong one."""
+        return is_cut(first) and any(start <= self.step for start in rows.epoch_starts(first))
 
     def steps(self, first: Trace) -> list[tuple[int, int]]:
         """Each resumed step and the first run's that it stands for, until a scaler skips one."""

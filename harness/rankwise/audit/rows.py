@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rankwise.audit.replay import training_passes
-from rankwise.audit.trace.events import Forward
+from rankwise.audit.trace.events import Forward, Shuffle
 from rankwise.audit.trace.trace import Step, Trace
 
 _INT64 = 1 << 64
@@ -64,6 +64,14 @@ def epoch_starts(trace: Trace) -> list[int]:
     """The steps after which a pass over the training data began, other than the first."""
     starts = {info.after_step for rank in trace.ranks.values() for info in training_passes(rank)}
     return sorted(step for step in starts if 0 < step < trace.last_step)
+
+
+def order_is_random(trace: Trace) -> bool:
+    """Whether a random state may decide which rows come, and not the epoch's number."""
+    passes = [info for rank in trace.ranks.values() for info in training_passes(rank)]
+    if passes:
+        return any(info.shuffle is Shuffle.RANDOM or info.dataset_length is None for info in passes)
+    return any(own.activity.draws or own.activity.other_draws for _, _, own in trace.every_step())
 
 
 def is_end_of_epoch(trace: Trace, step: int) -> bool:

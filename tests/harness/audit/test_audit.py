@@ -49,7 +49,7 @@ for step in range(0 if mode == "no step" else 100):
         open("asleep", "w").close()
         time.sleep(600)
     if step == 5 and mode == "exit":
-        sys.exit(3)
+        exit(3)
     if step == 5 and mode == "kill":
         os.kill(os.getpid(), 9)
     time.sleep(8 * (mode == "slow" and step < 3))

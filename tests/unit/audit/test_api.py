@@ -141,6 +141,15 @@ def test_cutting_causes_no_alarm(training):
     assert (verdict.status, source.specs[-1].cut, verdict.checks["reference"].result) == (0, None, "pass")
 
 
+def test_a_fault_that_the_cut_cannot_cause_stands_beside_one_that_it_can():
+    class SameRowsToo(ScheduleFromTheDataSet):
+        def batch(self, step, rank):
+            return noise(step)
+
+    checks = audit(SameRowsToo, against=("alone",)).checks
+    assert (checks["data"].result, checks["reference"].result) == ("mismatch", "not checked")
+
+
 def test_given_steps_are_not_cut():
     source = Source(LongEpochs)
     audit(LongEpochs, source=source, steps=5)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +22,10 @@ from rankwise.audit.trace.spec import Focus
 from rankwise.audit.trace.store import Store, Stored
 from rankwise.internals.patching import wrap
 
-# A pass that has fed only evaluation is not replayed, so its samples are not kept beyond so many batches.
+# Only training is replayed. A pass's samples are no longer kept after so many batches of evaluation, or after so many
+# bytes with no backward.
 _KEPT_BATCHES_OF_EVALUATION = 2
+_MAX_BYTES_WITHOUT_BACKWARD = 1 << 30
 
 
 class _Fetched(NamedTuple):
@@ -43,14 +46,15 @@ class _Collate:
     function: Callable[[Any], Any]
     store: Store
     is_list_of_rows: bool
-    keeps: bool
+    # While this file exists, samples are only summarised. The workers see it too. None if they never are kept.
+    stop_file: Path | None
     # Whether to leave collating to the iterator, which may put other samples in.
     defers: bool
     indices: tuple[int, ...] = ()
 
     def __call__(self, samples: Any) -> _Fetched:
         with torch._C.DisableTorchFunction():
-            stored = store_samples(self.store, samples, self.keeps)
+            stored = store_samples(self.store, samples, self.stop_file is not None and not self.stop_file.exists())
         rows = count_rows(samples, self.is_list_of_rows)
         if self.defers:
             return _Fetched(samples, False, rows, self.indices, stored, False)
@@ -69,6 +73,9 @@ class _Iteration:
     current: LoaderPass | None = None
     cursor: Cursor | None = None
     batches: int = 0
+    # The bytes that were fetched since the backward of that number.
+    unused_bytes: int = 0
+    backwards: int = 0
 
 
 class Loaders:
@@ -108,7 +115,8 @@ class Loaders:
         spec = self.context.spec
         is_lead = spec.follows is None and spec.focus is Focus.TRAINING
         defers = spec.follows is not None and not loader.num_workers
-        collate = _Collate(iterator._collate_fn, self.context.store, loader._auto_collation, is_lead, defers)
+        stop_file = self.context.run.own_folder() / f"unkept-{next(self._numbers)}" if is_lead else None
+        collate = _Collate(iterator._collate_fn, self.context.store, loader._auto_collation, stop_file, defers)
         iterator._collate_fn = collate
         iterator._rankwise = _Iteration(loader, collate)
 
@@ -116,6 +124,8 @@ class Loaders:
         """With persistent workers, one iterator serves every pass."""
         if iteration := getattr(iterator, "_rankwise", None):
             iteration.current = None
+            if iteration.collate.stop_file:
+                iteration.collate.stop_file.unlink(missing_ok=True)
         original(iterator, *args, **kwargs)
 
     def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
@@ -152,13 +162,29 @@ class Loaders:
             iteration.cursor = self.context.replay.cursor_for(iteration.current) if self.context.replay else None
             iteration.batches = 0
 
+    def _stop_keeping_if_unused(self, iteration: _Iteration, fetched: _Fetched) -> None:
+        assert iteration.current
+        backwards = self.context.process.progress.backwards
+        if backwards != iteration.backwards:
+            iteration.backwards = backwards
+            iteration.unused_bytes = 0
+        iteration.batches += 1
+        iteration.unused_bytes += fetched.samples.nbytes if fetched.samples else 0
+        trains = self.context.pass_trains.get(iteration.current.number, iteration.current.with_gradients)
+        is_evaluation = not trains and iteration.batches > _KEPT_BATCHES_OF_EVALUATION
+        stop_file = iteration.collate.stop_file
+        if (
+            (is_evaluation or iteration.unused_bytes > _MAX_BYTES_WITHOUT_BACKWARD)
+            and stop_file
+            and not stop_file.exists()
+        ):
+            stop_file.touch()
+
     def _hand_over(self, iteration: _Iteration, fetched: _Fetched) -> Any:
         context = self.context
         assert iteration.current
         number = iteration.current.number
-        iteration.batches += 1
-        if context.pass_trains.get(number) is False and iteration.batches > _KEPT_BATCHES_OF_EVALUATION:
-            iteration.collate.keeps = False
+        self._stop_keeping_if_unused(iteration, fetched)
         context.fresh_passes.append(number)
         context.latest_indices = fetched.indices
         context.process.tick()

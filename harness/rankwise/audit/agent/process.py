@@ -1,6 +1,7 @@
 """One of the script's processes, as the launcher sees it: its progress, its trouble and its end."""
 
 import atexit
+import builtins
 import contextlib
 import faulthandler
 import os
@@ -115,6 +116,7 @@ class Process:
 
         sys.excepthook = on_error
         sys.exit = on_exit
+        vars(builtins).update(exit=on_exit, quit=on_exit)
         os._exit = on_exit_at_once
         atexit.register(self._end)
 

@@ -368,7 +368,7 @@ class Recorder:
                     self._finish(scouted_for=self._limit)
             # A step that a scaler skips does not count, except where the followed run has counted already.
             skipped = 0 if self.spec.follows is not None else min(len(self._skipped_steps), _MAX_SKIPPED_STEPS)
-            context.process.update(steps=context.step, limit=self._limit + skipped)
+            context.process.update(steps=context.step, skipped=skipped, limit=self._limit + skipped)
             if self.taps:
                 self.taps.is_on = context.step + 1 >= self._limit
             if context.step >= self._limit + skipped:

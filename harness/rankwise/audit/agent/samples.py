@@ -28,13 +28,13 @@ def _tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...], devi
 
 
 def store_samples(store: Store, samples: Any, keep: bool) -> Stored | None:
-    """None if they cannot be pickled."""
+    """None if they cannot be pickled, or the disk is full."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, protocol=5).dump(samples)
+        return store.put(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), keep)
     except Exception:  # An object's own `__reduce__` may raise anything.
         return None
-    return store.put(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), keep)
 
 
 def load_samples(stored: Stored) -> Any:

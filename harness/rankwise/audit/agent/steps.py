@@ -32,6 +32,7 @@ class StepHooks:
         # The ids of the optimizers whose `zero_grad` was called since the last backward.
         self.zeroed: set[int] = set()
         self._outermost: Optimizer | None = None
+        self._backwards_at_last_step: dict[int, int] = {}
         self._is_ignoring = False
         self._overflowed = False
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
@@ -61,8 +62,10 @@ class StepHooks:
         if self.context.is_tracing():
             self.context.process.refuse("the optimizer's step is captured in a CUDA graph, where audit cannot see it")
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        # `get_state_dict` makes a fresh optimizer take such a step, to give it its state.
-        if not (closure or self.context.process.progress.backwards or any(rates_of(optimizer).values())):
+        backwards = self.context.process.progress.backwards
+        has_new_gradients = backwards > self._backwards_at_last_step.get(id(optimizer), 0)
+        # `get_state_dict` makes an optimizer without state take such a step, to give it one.
+        if not (closure or has_new_gradients or any(rates_of(optimizer).values())):
             return None
         self._outermost = optimizer
         if not callable(closure):
@@ -84,6 +87,7 @@ class StepHooks:
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if optimizer is self._outermost:
             self._outermost = None
+            self._backwards_at_last_step[id(optimizer)] = self.context.process.progress.backwards
             self.listener.end_call()
 
     @contextlib.contextmanager

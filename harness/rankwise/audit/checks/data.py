@@ -110,11 +110,20 @@ def _fingerprints(forwards: Iterable[Forward]) -> torch.Tensor:
 def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | None:
     """Of several models, all must show it: ranks may share a generator's noise and still have data of their own."""
     for ranks in stages:
-        modules = {forward.module for forward in trace.ranks[ranks[0]].at(1).training_forwards if forward.rows}
-        problems = [_shared_rows_of(trace, ranks, module) for module in sorted(modules)]
+        problems = [_shared_rows_of(trace, ranks, module) for module in _modules_with_rows(trace.ranks[ranks[0]])]
         if problems and all(problems):
             return problems[0]
     return None
+
+
+def _modules_with_rows(rank: Rank) -> list[str]:
+    """Without those that get few different rows, as a loss does that gets only labels, or an embedding of positions."""
+    forwards: dict[str, list[Forward]] = {}
+    for forward in rank.activity.forwards:
+        if forward.with_gradients and forward.rows:
+            forwards.setdefault(forward.module, []).append(forward)
+    distinct = {module: len(_fingerprints(own).unique()) for module, own in forwards.items()}
+    return [module for module in distinct if 2 * distinct[module] >= max(distinct.values())]
 
 
 def _shared_rows_of(trace: Trace, ranks: Sequence[int], module: str) -> Problem | None:

@@ -112,11 +112,16 @@ def _changed(runner: Runner, resume: Resumption, part: Part, all_ranks: bool) ->
 
 
 def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
+    def indices(trace: Trace, step: int) -> set[int]:
+        return {index for own in trace.at(step).values() for each in own.training_forwards for index in each.indices}
+
+    is_elsewhere = indices(resume.resumed, 1) != indices(first, resume.step + 1) and not rows.order_is_random(first)
     for own, theirs in resume.steps(first):
         expected = first.rates(theirs)
         for name, rate in resume.resumed.rates(own).items():
             if not math.isclose(rate, expected.get(name, rate), rel_tol=_RATE_TOLERANCE):
-                yield Problem(say(Cause.RESUME_RATE, file=resume.file, rate=rate, expected=expected[name]), theirs)
+                what = say(Cause.RESUME_RATE, file=resume.file, rate=rate, expected=expected[name])
+                yield Problem(what, theirs, may_be_the_cut=is_elsewhere and resume.follows_a_cut_epoch(first))
                 return
 
 

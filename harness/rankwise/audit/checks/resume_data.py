@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rankwise.audit import rows
 from rankwise.audit.causes import Cause, say
-from rankwise.audit.replay import training_passes
 from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
 from rankwise.audit.resumption import resumption
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.events import Forward, Shuffle
+from rankwise.audit.trace.events import Forward
 from rankwise.audit.trace.trace import Trace
 
 # Rows come again if there are twice as many as without the resume, and so many more.
@@ -37,8 +36,7 @@ def check(runner: Runner) -> Iterator[Result]:
     starts = rows.epoch_starts(first)
     epoch_start = max((start for start in starts if start <= resume.step), default=0)
     epoch_end = min((start for start in starts if start > resume.step), default=first.last_step)
-    # A script may work out its place from the data set's length, which a shorter epoch does not change.
-    may_be_the_cut = 0 < epoch_start < resume.step
+    may_be_the_cut = resume.follows_a_cut_epoch(first)
     in_epoch = [(own, theirs) for own, theirs in steps if theirs <= epoch_end]
     for identify in (rows.row_set, _indices):
         seen = _rows(first, range(epoch_start + 1, resume.step + 1), identify)
@@ -53,9 +51,15 @@ def check(runner: Runner) -> Iterator[Result]:
         yield NotChecked(
             f"the resumed run has {own_rows} rows in a step, and not {their_rows}; none of them come again"
         )
-    elif _order_is_random(first):
+    elif rows.order_is_random(first):
         yield Caution(f"the resume from {resume.file} loses the random state, so the rows come in another order")
         yield Passed("no rows of the epoch come again after the resume")
+    elif may_be_the_cut and resume.step in starts:
+        # With whole epochs, the audit would not get to this save.
+        yield Caution(f"after the resume from {resume.file}, the next epoch has another order: is its number lost?")
+        yield NotChecked(
+            "the rows differ, as they would if the script took its epoch's number from the data set's length"
+        )
     else:
         yield Problem(say(Cause.OTHER_ROWS, file=resume.file), resume.step + 1, may_be_the_cut=may_be_the_cut)
 
@@ -67,11 +71,3 @@ def _indices(forwards: Iterable[Forward]) -> set[int]:
 def _rows(trace: Trace, steps: Iterable[int], identify: Identify) -> set[int]:
     """Over all ranks, since the resumed run may have other ones."""
     return identify(forward for step in steps for own in trace.at(step).values() for forward in rows.batches(own))
-
-
-def _order_is_random(trace: Trace) -> bool:
-    """Whether a random state may decide which rows come, and not the epoch's number."""
-    passes = [info for rank in trace.ranks.values() for info in training_passes(rank)]
-    if passes:
-        return any(info.shuffle is Shuffle.RANDOM or info.dataset_length is None for info in passes)
-    return any(own.activity.draws or own.activity.other_draws for _, _, own in trace.every_step())

@@ -39,11 +39,11 @@ class Pace:
         self.seconds = 0.0
         self._stops = list(_STOPS)
 
-    def stop_at(self, steps: int) -> int | None:
-        while len(self._stops) > 1 and steps >= self._stops[0]:
+    def stop_at(self, steps: int, skipped: int = 0) -> int | None:
+        while len(self._stops) > 1 and steps - skipped >= self._stops[0]:
             reached = self._stops.pop(0)
             if self.seconds / (steps - 1) * self._stops[0] > _TRAINING_SECONDS:
-                return reached
+                return reached + skipped
         return None
 
 
@@ -71,7 +71,8 @@ class Watch:
                 if failure := Postmortem(self.run).failure(status):
                     raise failure
                 return Outcome(self.progress)
-            if self.run.spec.steps is None and (stop := self._pace.stop_at(self.steps)):
+            skipped = max((each.skipped for each in self.progress.values()), default=0)
+            if self.run.spec.steps is None and (stop := self._pace.stop_at(self.steps, skipped)):
                 return Outcome(self.progress, stop)
             if self._quiet_seconds > timeout * (_BUSY_TIMEOUTS if self._is_busy else 1):
                 raise Postmortem(self.run).hang(timeout)

@@ -1,7 +1,7 @@
 """Long epochs with evaluation, a moving average and a resume, in one of several formats: saves.py FORMAT [WORD...]
 
 FORMAT is torch, safetensors, dcp or async. It saves every 6 steps, or with `each-epoch` at each epoch's end.
-Features: fsdp, dropout, recompute, compile, odd-validation, length-from-data-set, clock.
+Features: sgd, fsdp, dropout, recompute, compile, odd-validation, length-from-data-set, clock.
 Faults: no-optimizer, no-weights, no-random-state, no-counter.
 """
 
@@ -52,7 +52,7 @@ elif size > 1:
 torch.manual_seed(time.time_ns() if "clock" in words else 1 + rank)
 sampler = DistributedSampler(rows, size, rank)
 loader = DataLoader(rows, 8 // size, sampler=sampler)
-optimizer = torch.optim.AdamW(net.parameters(), lr=0.01)
+optimizer = (torch.optim.SGD if "sgd" in words else torch.optim.AdamW)(net.parameters(), lr=0.01)
 length = -(-len(rows) // 8) if "length-from-data-set" in words else len(loader)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 2 * length)
 progress = {"step": 0, "schedule": schedule.state_dict()}
@@ -105,7 +105,8 @@ def load():
 
 saving = dist.new_group(backend="gloo") if dist.is_initialized() else None
 random_state = load() if os.path.exists("run") else None
-first_epoch, skipped = divmod(progress["step"], len(loader))
+first_epoch, skipped = divmod(progress["step"], length)
+skipped *= "each-epoch" not in words
 pending, counter = None, 0 if "no-counter" in words else progress["step"]
 for epoch in range(first_epoch, 2):
     sampler.set_epoch(epoch)

@@ -64,6 +64,13 @@ class OneSeedWithOwnLabels(OneSeed):
         return replace(super().activity(step, rank), losses=[float(rank)])
 
 
+class NoSamplerAndALossModule(NoSampler):
+    def activity(self, step, rank):
+        activity = super().activity(step, rank)
+        activity.forwards.append(replace(forward(torch.ones(4, 1)), module="criterion"))
+        return activity
+
+
 class Exchanging(OneSeed):
     def last_events(self, rank):
         return [DataFlow(groups=frozenset({(0, 1)})), *super().last_events(rank)]
@@ -97,6 +104,7 @@ def tensor_parallel(base, **layout):
         (Exchanging, "pass"),
         (OneSeed, "same_rows"),
         (NoSampler, "overlapping_rows"),
+        (NoSamplerAndALossModule, "overlapping_rows"),
         (OrderRepeats, "order_repeats"),
         (tensor_parallel(OneSeed, is_replicated=True), "pass"),
         (tensor_parallel(Epochs, is_replicated=True), "group_gets_other_rows"),

@@ -11,3 +11,9 @@ def test_long_steps_are_fewer(seconds, steps):
         if pace.stop_at(step):
             break
     assert step == steps
+
+
+def test_skipped_steps_do_not_count():
+    pace = Pace()
+    pace.seconds = 3600
+    assert [pace.stop_at(step, skipped=min(step, 4)) for step in range(2, 8)] == [None] * 5 + [7]
