@@ -73,6 +73,7 @@ def test_what_cannot_become_a_dtensor_is_refused(mesh, rank):
         "different device mesh": lambda: distribute_tensor(placed, other_mesh, [Shard(0)]),
         "placements is needed": lambda: placed.redistribute(mesh),
         "mixed torch.Tensor and DTensor": lambda: placed + x,
+        "Sharding propagation failed": lambda: placed @ placed,
         "as_strided not supported": lambda: placed.as_strided((2, 2), (1, 2)),
     }
     for words, attempt in refusals.items():
@@ -86,6 +87,32 @@ def test_to_local_shares_the_shards_memory(mesh):
     with torch.no_grad():
         x.to_local().zero_()
     assert not x.full_tensor().any()
+
+
+def test_no_gradient_passes_through_to_local_and_from_local(mesh):
+    class GivesNoGradient(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: None)
+
+    local = values(mesh).requires_grad_()
+    GivesNoGradient.apply(DTensor.from_local(local, mesh, [Shard(0)]).to_local()).sum().backward()
+    assert local.grad is None or not local.grad.any()
+
+
+def test_a_subclass_of_dtensor_computes_as_one(mesh):
+    class Tagged(DTensor):
+        pass
+
+    x = place(values(mesh), mesh, [Shard(0)])
+    tagged = Tagged(x.to_local(), x._spec, requires_grad=False)
+    assert torch.equal(torch.add(tagged, tagged, alpha=2).full_tensor(), torch.add(values(mesh), values(mesh), alpha=2))
+
+
+def test_a_composite_operator_in_inference_mode(mesh):
+    """Autograd does not take it apart there, so DTensor must."""
+    with torch.inference_mode():
+        x = place(values(mesh), mesh, [Shard(0)])
+        torch.testing.assert_close(torch.matmul(x, x.t()).full_tensor(), values(mesh) @ values(mesh).t())
 
 
 def test_distribute_module(mesh, device, rank):
@@ -106,6 +133,14 @@ def test_distribute_module(mesh, device, rank):
         assert all(isinstance(each, DTensor) for each in (*model.parameters(), *model.buffers()))
         assert model[0].weight.placements == (Shard(0) if partition else Replicate(),)
         torch.testing.assert_close(model(x), seeded(build, device)(x))
+    with pytest.warns(FutureWarning, match="two arguments"):
+        model = distribute_module(
+            seeded(build, device),
+            mesh,
+            input_fn=lambda inputs, mesh: from_local(None, inputs, mesh),
+            output_fn=lambda output, mesh: output.full_tensor(),
+        )
+    torch.testing.assert_close(model(x), seeded(build, device)(x))
     with pytest.raises(ValueError, match="input_fn should take"):
         distribute_module(build().to(device), mesh, input_fn=lambda inputs: inputs)
 

@@ -110,14 +110,23 @@ def test_every_way_to_name_a_group(mesh, device, rank):
     group = mesh["tp"].get_group()
     members = dist.get_process_group_ranks(group)
     x = torch.tensor([float(rank)], device=device)
-    forms = [group, mesh["tp"], (mesh, 1)]
+    forms = [group, mesh["tp"], (mesh, 1), members]
     for function in in_eager_and_compiled(lambda: [funcol.all_gather_tensor(x, 0, form) for form in forms]):
         assert [result.tolist() for result in function()] == [members] * len(forms)
-    for form in (group.group_name, members):
-        assert funcol.all_gather_tensor(x, 0, form).tolist() == members
-    for form in (*forms, members):
+    assert funcol.all_gather_tensor(x, 0, group.group_name).tolist() == members
+    for form in forms:
+        assert funcol._resolve_group_name(form) == group.group_name
         assert funcol._expand_group(form)[1:] == (members, 2)
     assert funcol._expand_group([[0, 1], [2, 3]])[1:] == ([0, 1, 2, 3], 2)
+
+
+class AsModule(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
 
 
 def test_c10d_calls_are_traced(mesh, rank):
@@ -134,7 +143,8 @@ def test_c10d_calls_are_traced(mesh, rank):
 
     a, b = both = inputs_of_both(mesh)
     expected = [a + b, a.maximum(b), torch.cat(both), a.minimum(b).chunk(2)[rank], swapped_halves(a, b, rank)]
-    for function in in_eager_and_compiled(in_place):
+    exported = torch.export.export(AsModule(in_place), (a,), strict=False).module()
+    for function in (*in_eager_and_compiled(in_place), exported):
         torch.testing.assert_close(function(both[rank]), [*expected, a, b])
 
 
@@ -176,7 +186,22 @@ def test_messages_between_two_ranks_are_traced(mesh, rank):
             request.wait()
         return received
 
+    def in_functional_forms(x):
+        """What Dynamo puts in their place."""
+        received = [torch.empty_like(x) for _ in range(3)]
+        peer = 1 - rank
+        pending = [funcol.isend_inplace(x, peer), funcol.irecv_inplace(received[0], peer)]
+        pending += [
+            funcol.isend_inplace(x, None, group_dst=peer),
+            funcol.irecv_inplace(received[1], None, group_src=peer),
+        ]
+        pending += funcol.batch_p2p_ops_inplace(["isend", "irecv"], [peer] * 2, [0, 0], [x, received[2]], "")
+        for request in pending:
+            request.wait()
+        return received
+
     both = inputs_of_both(mesh)
+    torch.testing.assert_close(in_functional_forms(both[rank]), [both[1 - rank]] * 3)
     with torch._dynamo.config.patch(enable_p2p_compilation=True):
         for function in (one_by_one, in_a_batch):
             torch.testing.assert_close(compiled(function, backend="eager")(both[rank]), both[1 - rank])
@@ -206,6 +231,29 @@ def test_a_pending_result_can_be_read_from_python(mesh, device, rank):
     assert pending().tolist() == pending().wait().tolist() == [3]
     assert repr(pending()).startswith("AsyncCollectiveTensor(tensor([3]")
     assert device.type != "cpu" or pending().numpy().tolist() == [3]
+
+
+def test_the_shapes_of_the_forms_that_inductor_rewrites_collectives_to(mesh):
+    operators, name = torch.ops._c10d_functional, mesh.get_group().group_name
+    x = torch.empty(4, 6, device="meta")
+    assert operators.all_reduce_(x, "sum", name) is x
+    assert operators.broadcast_(x, 0, name) is x
+    assert [each.shape for each in operators.all_reduce_coalesced_([x], "sum", name)] == [(4, 6)]
+    assert operators.all_gather_into_tensor_out(x, 2, name, out=x.new_empty(8, 6)).shape == (8, 6)
+    assert operators.reduce_scatter_tensor_out(x, "sum", 2, name, out=x.new_empty(2, 6)).shape == (2, 6)
+
+
+def test_a_graph_can_wait_for_a_c10d_call_that_is_in_flight(mesh, rank):
+    a, b = both = inputs_of_both(mesh)
+    in_flight = torch._C._distributed_c10d._get_work_registry_size
+    total = both[rank].clone()
+    with funcol.allow_inflight_collective_as_graph_input_ctx():
+        dist.all_reduce(total, async_op=True)
+        assert in_flight() == 1
+        torch.testing.assert_close(compiled(lambda x: funcol.wait_tensor(x) * 2)(total), 2 * (a + b))
+    request = dist.all_reduce(total, async_op=True)
+    assert in_flight() == 0
+    request.wait()
 
 
 def test_what_a_collective_cannot_do_is_refused(mesh):

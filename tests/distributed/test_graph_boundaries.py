@@ -63,6 +63,17 @@ def test_outputs_of_every_kind_are_as_in_eager(mesh, dynamic):
     assert graphs_compiled() == 1
 
 
+def test_a_dtensor_whose_shard_is_a_subclass_too(mesh):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    a, b = values(mesh), values(mesh, seed=1)
+    local = TwoTensor(a.clone(), b.clone()).requires_grad_()
+    result = compiled(torch.sin)(DTensor.from_local(local, mesh, [Shard(0)])).to_local()
+    result.backward(TwoTensor(b, a).t().contiguous().t())
+    torch.testing.assert_close((result.a, result.b), (a.sin(), b.sin()))
+    torch.testing.assert_close((local.grad.a, local.grad.b), (a.cos() * b, b.cos() * a))
+
+
 @pytest.mark.parametrize("with_gradient", [False, pytest.param(True, marks=known_bug("changed-input-with-gradient"))])
 def test_inputs_that_are_changed_in_place(mesh, with_gradient):
     def update(before, x, after):

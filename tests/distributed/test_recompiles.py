@@ -101,8 +101,10 @@ def test_another_axis_of_the_same_size_gets_a_new_graph(mesh, device, rank):
 def test_a_process_group_as_an_input(mesh, device, rank):
     def mean(x, group):
         x = x.clone()
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            return x
         dist.all_reduce(x, group=group)
-        return x / dist.get_world_size(group) + dist.get_rank(group) * 100
+        return x / dist.get_world_size(group) + dist.get_rank(group=group) * 100
 
     function = compiled(mean)
     x = torch.tensor(float(rank), device=device)
