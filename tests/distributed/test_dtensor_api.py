@@ -17,6 +17,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from against_one_process import seeded
 from compiled import assert_agrees, compiled, values
+from known import known_bug
 from rankwise.operators.placing import place
 
 pytestmark = pytest.mark.ranks(tp=2)
@@ -113,6 +114,13 @@ def test_a_composite_operator_in_inference_mode(mesh):
     with torch.inference_mode():
         x = place(values(mesh), mesh, [Shard(0)])
         torch.testing.assert_close(torch.matmul(x, x.t()).full_tensor(), values(mesh) @ values(mesh).t())
+        assert torch.equal(x.chunk(2, 1)[0].full_tensor(), values(mesh)[:, :3])
+
+
+@pytest.mark.parametrize("mode", ["no_grad", pytest.param("inference_mode", marks=known_bug("item-in-inference-mode"))])
+def test_item(mesh, mode):
+    with getattr(torch, mode)():
+        assert place(torch.tensor(3.0), mesh, [Replicate()]).item() == 3
 
 
 def test_distribute_module(mesh, device, rank):
@@ -141,6 +149,8 @@ def test_distribute_module(mesh, device, rank):
             output_fn=lambda output, mesh: output.full_tensor(),
         )
     torch.testing.assert_close(model(x), seeded(build, device)(x))
+    with mesh:
+        assert distribute_module(build().to(device))[0].weight.device_mesh == mesh
     with pytest.raises(ValueError, match="input_fn should take"):
         distribute_module(build().to(device), mesh, input_fn=lambda inputs: inputs)
 
@@ -152,6 +162,25 @@ def test_plain_tensors_that_count_as_replicas(mesh, device):
         assert_agrees(lambda x: x * row, lambda x: x * row, mesh, Shard(1))
     with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
         place(values(mesh), mesh, [Shard(1)]) * row
+
+
+def test_a_plain_tensor_with_one_element_counts_as_a_replica_with_a_warning(mesh, device):
+    x, two = place(values(mesh), mesh, [Shard(0)]), torch.tensor([2.0], device=device)
+    with pytest.warns(UserWarning, match="non-scalar tensor with numel=1"):
+        assert torch.equal((x * two).full_tensor(), values(mesh) * 2)
+    # Eager takes a path in C++. This is the one that the compiler takes.
+    with pytest.warns(UserWarning, match="non-scalar tensor with numel=1"):
+        DTensor._op_dispatcher.unwrap_to_op_info(torch.ops.aten.mul.Tensor, (x, two), {})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="DebugMode shows an output's placements from torch 2.13")
+def test_debug_mode_shows_the_placements_of_what_is_changed_in_place(mesh):
+    from torch.utils._debug_mode import DebugMode
+
+    x = place(values(mesh), mesh, [Shard(0)])
+    with DebugMode(record_output=True) as mode:
+        x.mul_(2)
+    assert "output: S(0)" in mode.debug_string()
 
 
 def test_questions_that_every_rank_answers_alike(mesh, rank):
@@ -196,7 +225,8 @@ def test_a_gradient_scaler_sees_an_infinity_on_another_rank(mesh, device, rank):
 def test_operators_on_a_rank_outside_the_mesh(device, rank):
     first_only = DeviceMesh(device.type, [0])
     x = DTensor.from_local(torch.ones(4, 2, device=device), first_only, [Shard(0)])
-    results = [x * 2, x.sum(), *x.max(1)]
-    assert [each.shape for each in results] == [(4, 2), (), (4,), (4,)]
-    assert [each.to_local().numel() for each in results] == ([8, 1, 4, 4], [0, 1, 0, 0])[rank]
+    results = [x * 2, x.sum(), *x.max(1), x.softmax(0), *x.sort(0)]
+    assert [each.shape for each in results] == [(4, 2), (), (4,), (4,), (4, 2), (4, 2), (4, 2)]
+    assert [each.to_local().numel() for each in results] == ([8, 1, 4, 4, 8, 8, 8], [0, 1, 0, 0, 0, 0, 0])[rank]
+    assert torch.rand_like(x).to_local().numel() == (8, 0)[rank]
     assert torch.equal(x, x)

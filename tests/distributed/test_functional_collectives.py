@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 from against_one_process import graphs_compiled
 from compiled import compiled, values
@@ -222,6 +223,19 @@ def test_a_pending_result_is_waited_for_at_its_first_use_and_not_by_a_view(mesh,
     torch.testing.assert_close(
         [used, pending + 0, *(view + 0 for view in views)], [a + b] * 2 + [(a + b).view(-1), (a + b).t()]
     )
+
+
+def test_a_gather_along_a_later_dimension_stays_pending_where_a_view_will_do(mesh, rank):
+    both = [x[:1] for x in inputs_of_both(mesh)]
+    gathered = funcol.all_gather_tensor(both[rank], 1, mesh)
+    assert isinstance(gathered, funcol.AsyncCollectiveTensor)
+    assert torch.equal(gathered, torch.cat(both, 1))
+
+
+def test_nothing_is_pending_under_fake_tensors(mesh):
+    with FakeTensorMode():
+        assert funcol._are_we_tracing()
+        assert type(funcol.all_reduce(torch.ones(2), "sum", mesh)) is FakeTensor
 
 
 def test_a_pending_result_can_be_read_from_python(mesh, device, rank):

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, ShardOrderEntry
 from torch.distributed.tensor.parallel import parallelize_module
@@ -61,6 +63,21 @@ def test_outputs_of_every_kind_are_as_in_eager(mesh, dynamic):
                 assert description(result) == description(expected)
             torch.testing.assert_close(whole(result), whole(expected))
     assert graphs_compiled() == 1
+
+
+def test_the_compiler_knows_which_flattened_inputs_are_parameters(mesh):
+    """CUDA graphs take those for inputs that never move."""
+    weight = nn.Parameter(place(values(mesh), mesh, [Shard(0)]))
+    shapes = []
+
+    def note_static_inputs(graph, inputs):
+        indices = torch._guards.TracingContext.get().fw_metadata.static_input_indices
+        shapes.extend(inputs[index].shape for index in indices if isinstance(inputs[index], torch.Tensor))
+        return make_boxed_func(graph.forward)
+
+    function = compiled(lambda a, b, weight: (a + b, weight * 2), backend=aot_autograd(fw_compiler=note_static_inputs))
+    function(values(mesh, (3,)), values(mesh, (1,)), weight)
+    assert shapes == [(2, 6)]
 
 
 def test_a_dtensor_whose_shard_is_a_subclass_too(mesh):

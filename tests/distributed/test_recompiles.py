@@ -114,6 +114,15 @@ def test_a_process_group_as_an_input(mesh, device, rank):
     assert graphs_compiled() == 3
 
 
+def test_the_default_group_inside_a_graph(device):
+    def total(x):
+        groups = {dist.GroupMember: dist.GroupMember.WORLD}
+        dist.all_reduce(x, group=groups[dist.GroupMember])
+        return x
+
+    assert compiled(total)(torch.ones(1, device=device)) == 2
+
+
 def test_a_mesh_as_an_input(mesh, device, rank):
     function = compiled(lambda local, mesh: DTensor.from_local(local, mesh, [Shard(0)]) * 2)
     renamed = DeviceMesh(mesh.device_type, [0, 1], mesh_dim_names=("other",))
