@@ -268,6 +268,7 @@ def test_a_compiled_selective_checkpoint_recomputes_what_the_policy_says(device,
 
 @pytest.mark.ranks(dp=2, tp=2)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.periodic
 def test_reentrant_checkpoints_under_fsdp_and_tp(mesh, device, backend):
     sharded, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
     parallelize_module(sharded, mesh["tp"], mlp.TP_PLAN)

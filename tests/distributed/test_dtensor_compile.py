@@ -30,7 +30,6 @@ DEFAULT_CELLS = [
     "aot_eager-fsdp2-on-rows",
     "aot_eager-fsdp2-on-sequence",
     "aot_eager-fsdp2-on-sequence_with_known_fix",
-    "aot_eager-fsdp2-on-compiled_autograd",
     "aot_eager-fsdp2-on-compiled_autograd_with_known_fix",
     "inductor-fsdp2-on-rows",
 ]

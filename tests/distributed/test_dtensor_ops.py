@@ -43,7 +43,23 @@ def check(mesh, placement, distributed, plain, dtensor_in=False):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(("source", "target"), list(itertools.product(PLACEMENTS, repeat=2)))
+# One pair for each collective, and one that needs none.
+DEFAULT_PAIRS = [
+    ("partial", "shard0"),
+    ("partial", "replicate"),
+    ("shard0", "shard1"),
+    ("shard1", "replicate"),
+    ("replicate", "shard0"),
+]
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        pytest.param(*pair, marks=[] if pair in DEFAULT_PAIRS else [pytest.mark.periodic])
+        for pair in itertools.product(PLACEMENTS, repeat=2)
+    ],
+)
 def test_redistribute(mesh, source, target):
     before, after = PLACEMENTS[source], PLACEMENTS[target]
 

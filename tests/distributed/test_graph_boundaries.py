@@ -135,9 +135,9 @@ def test_a_local_tensor_crosses_a_graph_break(mesh):
 
 
 VIEWS = {
-    "transpose": lambda x: x.t().sin(),
-    "unsqueeze": lambda x: x.unsqueeze(0).sin(),
-    "unflatten": lambda x: x.view(x.shape[0], 2, 3).sin(),
+    "transpose": lambda x: x.t(),
+    "unsqueeze": lambda x: x.unsqueeze(0),
+    "unflatten": lambda x: x.view(x.shape[0], 2, 3),
 }
 
 
@@ -145,14 +145,14 @@ VIEWS = {
 def test_a_view_of_a_size_that_comes_from_data(mesh, device, name):
     def on_kept_rows(local, keep):
         kept = local[keep]
-        return VIEWS[name](DTensor.from_local(kept, mesh, [Shard(0)])).to_local()
+        return VIEWS[name](DTensor.from_local(kept, mesh, [Shard(0)])).full_tensor().sin()
 
     function = compiled(on_kept_rows)
     local = values(mesh)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for keep in ([True, True, False, True], [False, True, False, False]):
             mask = torch.tensor(keep, device=device)
-            torch.testing.assert_close(function(local, mask), VIEWS[name](local[mask]))
+            torch.testing.assert_close(function(local, mask), VIEWS[name](torch.cat([local[mask]] * 2)).sin())
     assert graphs_compiled() == 1
 
 

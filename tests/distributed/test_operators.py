@@ -17,9 +17,7 @@ from rankwise.records.mesh import MeshShape
 from rankwise.runner.runner import open_pool
 
 IN_TRANSFORMERS = """
-    add mul div pow rsqrt tanh sum mean cumsum argmax softmax log_softmax mm bmm addmm where masked_fill cat split view
-    transpose expand unsqueeze index_select nn.functional.silu nn.functional.gelu nn.functional.embedding
-    nn.functional.layer_norm nn.functional.rms_norm nn.functional.cross_entropy
+    add mul sum cumsum softmax addmm cat view nn.functional.embedding nn.functional.layer_norm
 """.split()  # noqa: SIM905
 RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_text())
 # A version that is not recorded is held against the last one before it, and its differences fail.

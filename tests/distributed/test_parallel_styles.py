@@ -41,7 +41,7 @@ class EmbeddingIntoBlocks(mlp.TwoMLPs):
     ("style", "between"),
     [
         pytest.param(RowwiseParallel(input_layouts=Replicate()), nn.Tanh(), id="vocabulary"),
-        pytest.param(ColwiseParallel(output_layouts=Replicate()), nn.Tanh(), id="width"),
+        pytest.param(ColwiseParallel(output_layouts=Replicate()), nn.Tanh(), id="width", marks=pytest.mark.periodic),
         pytest.param(
             RowwiseParallel(input_layouts=Replicate()),
             nn.Identity(),
@@ -71,8 +71,8 @@ class Residual(mlp.Block):
     ("dynamic", "lengths"),
     [
         pytest.param("off", [6], id="static"),
-        pytest.param("off", [7], id="uneven", marks=known_bug("uneven-sequence-view")),
-        pytest.param("auto", [6, 12, 8], id="dynamic"),
+        pytest.param("off", [7], id="uneven", marks=[known_bug("uneven-sequence-view"), pytest.mark.periodic]),
+        pytest.param("auto", [6, 12, 8], id="dynamic", marks=pytest.mark.periodic),
     ],
 )
 def test_sequence_parallel(mesh, backend, dynamic, lengths):
@@ -94,6 +94,7 @@ def test_sequence_parallel(mesh, backend, dynamic, lengths):
 
 @pytest.mark.ranks(dp=2, tp=2)
 @BACKENDS
+@pytest.mark.periodic
 def test_loss_parallel(mesh, backend):
     def next_token_loss(logits):
         assert not isinstance(logits, DTensor) or logits.placements == (Shard(2),)
@@ -116,6 +117,7 @@ def test_loss_parallel(mesh, backend):
 
 @pytest.mark.ranks(dp=3)
 @pytest.mark.parametrize("fsdp", ["fsdp1", "fsdp2"])
+@pytest.mark.periodic
 def test_uneven_data_parallel_shards(mesh, fsdp):
     assert_parity(lambda: mlp.TwoMLPs(7), mlp.inputs, mesh=mesh, data_parallel=fsdp, dynamic="on", backend="aot_eager")
 
@@ -130,6 +132,7 @@ def test_uneven_tensor_parallel_shards(mesh, backend):
 
 @pytest.mark.ranks(dp=2, tp=2)
 @BACKENDS
+@pytest.mark.periodic
 def test_mark_dynamic_compiles_once(mesh, backend):
     def marked():
         # FSDP2 hands a block new tensors, without the mark, in place of inputs that need a gradient.
@@ -165,6 +168,7 @@ def test_recomputation_repeats_the_dropout_mask(mesh, scope, backend):
 
 @pytest.mark.ranks(dp=2, tp=2)
 @BACKENDS
+@pytest.mark.periodic
 def test_dynamic_dimensions_that_are_equal_at_first(mesh, backend):
     """Dynamo gives equal sizes one symbol, and must compile again when they part."""
 

@@ -63,7 +63,7 @@ def test_every_pair_of_placements(mesh, device, axes, shape):
 @pytest.mark.parametrize(
     ("way", "shape"),
     [
-        ("cheapest", "uneven"),
+        pytest.param("cheapest", "uneven", marks=pytest.mark.periodic),
         ("flattened", "even"),
         pytest.param("flattened", "uneven", marks=known_bug("flattened-mesh-uneven-gather")),
     ],
@@ -129,7 +129,8 @@ def test_a_second_derivative_through_a_redistribution(mesh, device):
 
 
 @pytest.mark.ranks(tp=3)
-@pytest.mark.parametrize("shape", [pytest.param("uneven", marks=pytest.mark.periodic), "empty"])
+@pytest.mark.periodic
+@pytest.mark.parametrize("shape", ["uneven", "empty"])
 def test_every_pair_compiled(mesh, device, shape):
     for source, target in pairs(1):
         torch.compiler.reset()

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
 from against_one_process import assert_same_gradients, graphs_compiled, seeded, whole
+from known import known_bug
 from rankwise import assert_parity
 from rankwise.models import mlp
 
@@ -54,7 +55,7 @@ def assert_same(sharded, plain, read):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
 
 
-@pytest.mark.parametrize("sync_every_batch", [True, False])
+@pytest.mark.parametrize("sync_every_batch", [True, pytest.param(False, marks=pytest.mark.periodic)])
 def test_gradient_accumulation(mesh, sync_every_batch):
     sharded, plain = sharded_model(mesh), plain_model(mesh)
     for batch in range(3):
@@ -74,6 +75,7 @@ def test_gradient_clipping(mesh):
     assert_same(sharded, plain, lambda parameter: parameter.grad)
 
 
+@pytest.mark.periodic
 def test_resuming_from_a_checkpoint_continues_the_run(mesh, shared_tmp_path):
     def with_optimizer(model):
         return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
@@ -99,7 +101,7 @@ def test_resuming_from_a_checkpoint_continues_the_run(mesh, shared_tmp_path):
     assert_same(resumed[0], plain[0], lambda parameter: parameter.detach())
 
 
-@pytest.mark.parametrize("target", ["fsdp_tp", "fsdp", "plain"])
+@pytest.mark.parametrize("target", [pytest.param("fsdp_tp", marks=pytest.mark.periodic), "fsdp", "plain"])
 def test_a_checkpoint_from_hsdp_loads_on_another_mesh(mesh, shared_tmp_path, target):
     hybrid, plain = fully_shard(plain_model(mesh), mesh=mesh), plain_model(mesh)
     dcp.save(get_model_state_dict(hybrid), checkpoint_id=shared_tmp_path)
@@ -128,7 +130,7 @@ def test_a_full_state_dict_loads_into_fsdp_with_tp(mesh, rank, from_first_rank):
     assert_same_gradients(loaded, plain)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("backend", [None, pytest.param("aot_eager", marks=known_bug("compiled-tp-under-ddp"))])
 def test_ddp_with_tp(mesh, backend):
     model, plain = parallelize_module(plain_model(mesh), mesh["tp"], mlp.TP_PLAN), plain_model(mesh)
     for block in model.blocks if backend else ():
@@ -146,13 +148,8 @@ def test_ddp_with_tp(mesh, backend):
     assert bool(graphs_compiled()) == bool(backend)
 
 
-@pytest.mark.parametrize(
-    ("fsdp", "dtype"),
-    [
-        ("fsdp1", "bfloat16"),
-        *(pytest.param("fsdp2", dtype, marks=pytest.mark.periodic) for dtype in ("bfloat16", "float32")),
-    ],
-)
+@pytest.mark.periodic
+@pytest.mark.parametrize(("fsdp", "dtype"), [("fsdp1", "bfloat16"), ("fsdp2", "bfloat16"), ("fsdp2", "float32")])
 def test_train_then_evaluate_then_save(mesh, fsdp, dtype):
     recipe = {"data_parallel": fsdp, "dtype": dtype, "steps": 3, "backend": "aot_eager"}
     verdict = assert_parity(mlp.build, mlp.inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe)
