@@ -144,15 +144,17 @@ VIEWS = {
 @pytest.mark.parametrize("name", VIEWS)
 def test_a_view_of_a_size_that_comes_from_data(mesh, device, name):
     def on_kept_rows(local, keep):
-        kept = local[keep]
-        return VIEWS[name](DTensor.from_local(kept, mesh, [Shard(0)])).full_tensor().sin()
+        viewed = VIEWS[name](DTensor.from_local(local[keep], mesh, [Shard(0)]))
+        return viewed.to_local().sin(), viewed.placements[0].is_replicate()
 
     function = compiled(on_kept_rows)
     local = values(mesh)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for keep in ([True, True, False, True], [False, True, False, False]):
             mask = torch.tensor(keep, device=device)
-            torch.testing.assert_close(function(local, mask), VIEWS[name](torch.cat([local[mask]] * 2)).sin())
+            result, is_gathered = function(local, mask)  # torch 2.16 gathers for the transpose.
+            held = torch.cat([local[mask]] * 2) if is_gathered else local[mask]
+            torch.testing.assert_close(result, VIEWS[name](held).sin())
     assert graphs_compiled() == 1
 
 
