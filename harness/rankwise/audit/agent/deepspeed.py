@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,9 @@ from rankwise.internals.patching import wrap
 
 # DeepSpeed's own guard against dividing by a norm of zero.
 _CLIP_EPSILON = 1e-6
+# Attributes of each parameter, for the step that is being taken.
 _FACTOR = "_rankwise_gradient_factor"
+_LOSS_SCALE = "_rankwise_loss_scale"
 
 
 def is_partitioned(parameter: torch.Tensor) -> bool:
@@ -61,7 +63,7 @@ def gradient(parameter: torch.Tensor) -> torch.Tensor | None:
 
 def set_gradient(parameter: Any, values: torch.Tensor) -> None:
     """`values` are clipped already, so they are only scaled."""
-    scaled = values * getattr(parameter, "_rankwise_loss_scale", 1.0)
+    scaled = values * getattr(parameter, _LOSS_SCALE, 1.0)
     is_flat = hasattr(parameter, "ds_id") and parameter.grad is None
     _utils().safe_set_full_grad(parameter, _padded(parameter, scaled) if is_flat else scaled)
 
@@ -98,7 +100,7 @@ class Engine:
         clipping = min(1.0, limit / (norm + _CLIP_EPSILON)) if limit and math.isfinite(norm) else 1.0
         for parameter in parameters:
             setattr(parameter, _FACTOR, clipping / scale)
-            parameter._rankwise_loss_scale = scale
+            setattr(parameter, _LOSS_SCALE, scale)
         return math.isfinite(norm) or not self._engine.fp16_enabled()
 
     def full_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -116,11 +118,6 @@ def watch_engines(
     """`setting_up` is entered while an engine is made. The others are called only for one that partitions."""
     engines: dict[int, Engine] = {}
 
-    @contextlib.contextmanager
-    def stepping(engine: Any) -> Iterator[None]:
-        with around_step(engines[id(engine)]) if id(engine) in engines else contextlib.nullcontext():
-            yield
-
     def make(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         with setting_up():
             original(engine, *args, **kwargs)
@@ -129,7 +126,7 @@ def watch_engines(
             see_engine(engines[id(engine)])
 
     def step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        with stepping(engine):
+        with around_step(engines[id(engine)]) if id(engine) in engines else contextlib.nullcontext():
             original(engine, *args, **kwargs)
 
     def install(module: Any) -> None:

@@ -2,17 +2,65 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
-from rankwise.audit.trace.events import Activity
-from rankwise.audit.trace.spec import DEFAULT_STEPS, MIN_STEPS, RunSpec
+from rankwise.audit.agent.context import Context
+from rankwise.audit.trace.events import Activity, Stepped
+from rankwise.audit.trace.spec import DEFAULT_STEPS, MIN_STEPS, Focus, RunSpec
 from rankwise.records.errors import UsageError
 
 DISK_BUDGET = 4 << 30
 # For each step, the first run keeps its weights and gradients, and at most four other runs keep their gradients.
 _COPIES_IN_FIRST_RUN = 2
 _COPIES_AT_MOST = _COPIES_IN_FIRST_RUN + 4
+# A scaler halves its scale with each. After so many, no scale is going to do.
+_MAX_SKIPPED_STEPS = 150
+# By its end, a loader that fetches ahead has settled to one step's batches for each step.
+_FIRST_STEADY_STEP = 2
+
+
+class StepLimit:
+    """It decides after each step whether the run goes on, and tells the launcher."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.spec = context.spec
+        # 0 until training starts.
+        self.steps = 0
+        # Set if the run stops early, since its epoch is too long: the steps that it would have taken.
+        self.scouted_for = 0
+        self._trained_bytes = 0
+        self._skipped: set[int] = set()
+        self._steady_step: list[Activity] = []
+
+    def start(self, trained_bytes: int, other_bytes: int) -> None:
+        self._trained_bytes = trained_bytes
+        self.steps = self.spec.steps or steps_within_budget(trained_bytes)
+        if self.spec.follows is None and self.spec.focus is Focus.TRAINING:
+            require_disk(self.context.run.folder, self.spec, self.steps, trained_bytes, other_bytes)
+        self.context.process.update(limit=self.steps)
+
+    def see(self, call: Stepped) -> None:
+        if call.skipped:
+            self._skipped.add(call.step)
+        if call.step == _FIRST_STEADY_STEP:
+            self._steady_step.append(call.activity)
+
+    def end_step(self) -> bool:
+        """Whether the step that has just ended is the last."""
+        step = self.context.step
+        process = self.context.process
+        if self.spec.steps is None and step == _FIRST_STEADY_STEP:
+            activity = Activity.joined(self._steady_step)
+            self.steps = steps_within_budget(self._trained_bytes, _row_bytes(activity) * process.progress.world_size)
+            if self.spec.scouts and _has_long_epoch(activity, self.steps):
+                self.scouted_for = self.steps
+                process.update(steps=step, limit=step)
+                return True
+        # A step that a scaler skips does not count, except where the followed run has counted already.
+        skipped = 0 if self.spec.follows is not None else min(len(self._skipped), _MAX_SKIPPED_STEPS)
+        process.update(steps=step, skipped=skipped, limit=self.steps + skipped)
+        return step >= self.steps + skipped
 
 
 def steps_within_budget(trained_bytes: int, row_bytes: int = 0) -> int:
@@ -33,12 +81,12 @@ def require_disk(folder: Path, spec: RunSpec, steps: int, trained_bytes: int, ot
         )
 
 
-def row_bytes(activity: Activity) -> int:
-    stored: Iterable[object] = [*(fetch.samples for fetch in activity.fetches), *(d.values for d in activity.draws)]
-    return sum(getattr(each, "nbytes", 0) for each in stored)
+def _row_bytes(activity: Activity) -> int:
+    samples = sum(fetch.samples.nbytes for fetch in activity.fetches if fetch.samples)
+    return samples + sum(draw.values.nbytes for draw in activity.draws)
 
 
-def has_long_epoch(activity: Activity, steps: int) -> bool:
+def _has_long_epoch(activity: Activity, steps: int) -> bool:
     """From what one step fetched: whether a loader that can be cut would not end within so many steps."""
     batches = Counter(fetch.loader_pass for fetch in activity.fetches if fetch.rows)
     fed = {number for forward in activity.forwards if forward.with_gradients for number in forward.passes}

@@ -201,9 +201,8 @@ def _batch_to_use(iteration: _Iteration, fetched: _Fetched) -> tuple[bool, Any]:
     """Whether the batch has the followed run's samples, and the collated batch."""
     collate = iteration.collate
     taken = iteration.cursor.take(fetched.rows) if iteration.cursor else None
-    is_the_same = bool(taken and fetched.samples) and [
-        (portion.content.checksum, portion.rows) for portion, _ in taken or ()
-    ] == [(fetched.samples and fetched.samples.checksum, fetched.rows)]
+    offered = [(portion.content.checksum, portion.rows) for portion, _ in taken or ()]
+    is_the_same = fetched.samples is not None and offered == [(fetched.samples.checksum, fetched.rows)]
     if taken and not is_the_same:
         # The samples may be of a class that this script lacks, or of a form that its collate function does not take.
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[], enabled=fetched.is_collated):

@@ -1,11 +1,9 @@
 """The recorder: it turns what a training process does into events, step by step."""
 
 import contextlib
-import functools
 import gc
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import CodeType
@@ -18,29 +16,25 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from rankwise.audit.agent.context import Context
-from rankwise.audit.agent.limit import has_long_epoch, require_disk, row_bytes, steps_within_budget
+from rankwise.audit.agent.limit import StepLimit
 from rankwise.audit.agent.optimizers import AnyOptimizer, Optimizers, rates_of, state_of, tensors_of
+from rankwise.audit.agent.overrides.random_state import RandomStates
 from rankwise.audit.agent.parameters import Parameter, Parameters, local_of
 from rankwise.audit.agent.probes.features import FeatureProbe
 from rankwise.audit.agent.probes.fingerprints import sample_checksum
 from rankwise.audit.agent.probes.flow import FlowProbe
 from rankwise.audit.agent.probes.forwards import Forwards
-from rankwise.audit.agent.probes.randomness import random_state, set_random_state
+from rankwise.audit.agent.probes.randomness import random_state
 from rankwise.audit.agent.probes.taps import TapProbe
 from rankwise.audit.agent.saving import wait_for_background_work
 from rankwise.audit.agent.steps import StepHooks
 from rankwise.audit.agent.weights import Weights
-from rankwise.audit.trace.events import TORCH, Activity, Finished, RandomState, StepBegan, Stepped
+from rankwise.audit.trace.events import Finished, StepBegan, Stepped
 from rankwise.audit.trace.spec import Feature, Focus
 from rankwise.internals.distributed import keywords_of_module_call
 from rankwise.internals.modes import NoRandomness
 from rankwise.internals.patching import wrap
 from rankwise.records.clues import Clue
-
-# A scaler halves its scale with each. After so many, no scale is going to do.
-_MAX_SKIPPED_STEPS = 150
-# By its end, a loader that fetches ahead has settled to one step's batches for each step.
-_FIRST_STEADY_STEP = 2
 
 
 @dataclass
@@ -65,19 +59,15 @@ class Recorder:
         is_tapped = self.spec.focus in (Focus.MODULES, Focus.COMPILED_MODULES)
         self.taps = TapProbe(context, self.spec.focus is Focus.COMPILED_MODULES) if is_tapped else None
         self.flow: FlowProbe | None = None
+        self.random_states = RandomStates(context)
+        self.limit = StepLimit(context)
 
         self._alarm: RemovableHandle | None = None
-        self._limit = 0
-        self._trained_bytes = 0
-        self._skipped_steps: set[int] = set()
         # The ids of the tensors that this step has not stepped yet, and of those that it has.
         self._waiting: set[int] = set()
         self._stepped: set[int] = set()
         self._known_strays: set[int] = set()
         self._call: _Call | None = None
-        self._calls = 0
-        self._forward_counts: Counter[str] = Counter()
-        self._step_activities: list[Activity] = []
         self._in_eval_mode: frozenset[str] | None = None
         self._older_threads: set[threading.Thread] = set()
         self._hooks = StepHooks(self)
@@ -132,15 +122,15 @@ class Recorder:
                 gc.collect()  # An optimizer that was replaced may linger in a cycle.
             self.parameters.discover(context.modules(), self.optimizers.tensors())
             context.roots = [model.root for model in self.parameters.trained_models]
-            if not self._limit and (context.roots or is_late):
-                self._set_limit()
+            if not self.limit.steps and (context.roots or is_late):
+                self._first_start()
             self.features.switches.keep_tf32_off()
             self.weights.start(self._trained(), is_late)
             for model in self.parameters.trained_models:
                 self.forwards.watch(model, first_called)
                 if self.taps:
                     self.taps.attach(model)
-                    self.taps.is_on = context.step + 1 >= self._limit
+                    self.taps.is_on = context.step + 1 >= self.limit.steps
             context.process.update(has_started=True)
         if self.spec.focus is Focus.DATA_FLOW and not self.flow:
             self.flow = FlowProbe(self.parameters.all)
@@ -150,16 +140,11 @@ class Recorder:
         held = filter(None, (self.parameters.by_id.get(id(tensor)) for tensor in self.optimizers.tensors()))
         return {parameter for parameter in held if parameter.is_trainable}
 
-    def _set_limit(self) -> None:
-        context = self.context
+    def _first_start(self) -> None:
         trained = self._trained()
-        self._trained_bytes = sum(parameter.whole_bytes for parameter in trained)
-        self._limit = self.spec.steps or steps_within_budget(self._trained_bytes)
-        if self.spec.follows is None and self.spec.focus is Focus.TRAINING:
-            other_bytes = sum(each.whole_bytes for each in self.parameters.all if each not in trained)
-            require_disk(context.run.folder, self.spec, self._limit, self._trained_bytes, other_bytes)
-        context.other_draws.find_generators()
-        context.process.update(limit=self._limit)
+        others = [parameter for parameter in self.parameters.all if parameter not in trained]
+        self.limit.start(sum(each.whole_bytes for each in trained), sum(each.whole_bytes for each in others))
+        self.context.other_draws.find_generators()
         self._older_threads = set(threading.enumerate())
 
     # Forward and backward.
@@ -169,30 +154,13 @@ class Recorder:
         if torch.is_grad_enabled():
             if self._in_eval_mode is None:
                 self._in_eval_mode = self._modules_in_eval_mode()
-            self._take_random_state(name)
+            self.random_states.before_forward(name)
         with contextlib.ExitStack() as stack:
             if self.flow:
                 stack.enter_context(self.flow.around_forward(inputs))
             if Feature.RANDOMNESS in self.spec.disable:  # Only in here, since the script may draw its data too.
                 stack.enter_context(NoRandomness())
             yield
-
-    def _take_random_state(self, name: str) -> None:
-        """A script that seeds by the clock would draw other dropout masks in each run."""
-        if lead_call := self._lead_call():
-            forwards = [each for each in lead_call.activity.forwards if each.with_gradients and each.module == name]
-            for forward in forwards[self._forward_counts[name] :][:1]:
-                set_random_state(forward.random_state or ())
-        self._forward_counts[name] += 1
-
-    def _lead_call(self) -> Stepped | None:
-        """In a rerun of the same command, the first run's counterpart of the next call of an optimizer."""
-        return self._lead_calls[self._calls] if self._calls < len(self._lead_calls) else None
-
-    @functools.cached_property
-    def _lead_calls(self) -> list[Stepped]:
-        lead = None if self.spec.is_reference else self.context.lead
-        return [call for rank in lead.trace.ranks.values() for call in rank.all(Stepped)] if lead else []
 
     def _modules_in_eval_mode(self) -> frozenset[str]:
         modules = (pair for model in self.parameters.models for pair in model.modules().items())
@@ -285,28 +253,18 @@ class Recorder:
             return
         with context.own_work():
             event = replace(call.event, at_ns=time.time_ns())
-            if event.skipped:
-                self._skipped_steps.add(context.step)
-            else:
+            if not event.skipped:
                 weights, updates = self.weights.after_step(call.stepped)
                 event = replace(event, weights=weights, updates=updates, state=self._state_checksums(call))
+            self.random_states.after_optimizer()
             # With an optimizer in backward, the state is not the script's own at this point.
             if event.activity.losses and not context.in_backward:
-                event = replace(event, random_state=self._pass_on_random_state())
+                event = replace(event, random_state=random_state())
             context.write(event)
-            self._step_activities.append(event.activity)
-            self._calls += 1
-            self._forward_counts.clear()
+            self.limit.see(event)
             context.process.tick()
         if not self._waiting:
             self._end_step()
-
-    def _pass_on_random_state(self) -> RandomState:
-        """The random state after this call, which in a rerun becomes the first run's."""
-        if lead_call := self._lead_call():
-            with self.context.other_draws.accounted_for((TORCH,)):
-                set_random_state(lead_call.random_state)
-        return random_state()
 
     def _state_checksums(self, call: _Call) -> dict[tuple[str, str], str]:
         if self.context.process.progress.world_size == 1 or self.spec.follows is not None:
@@ -327,7 +285,6 @@ class Recorder:
         tensors = self.optimizers.tensors()
         self._waiting = set(map(id, tensors))
         self._stepped = set()
-        self._step_activities = []
         trained = self._trained()
         with_gradients = [each for each in self.parameters.all if each.has_gradient]
         # A master that gets no gradient does not stand for its parameter.
@@ -348,7 +305,7 @@ class Recorder:
         )
         self._in_eval_mode = None
         self.features.switches.keep_tf32_off()
-        is_saved = self.spec.focus is Focus.SAVE and context.step == self._limit
+        is_saved = self.spec.focus is Focus.SAVE and context.step == self.limit.steps
         if is_saved or (self.spec.focus is Focus.RESUME and context.step == 1):
             context.write(self.weights.state(trained, self.optimizers))
         if is_saved:
@@ -356,26 +313,16 @@ class Recorder:
             self._finish()
 
     def _end_step(self) -> None:
-        context = self.context
         self._waiting = set()
-        with context.own_work():
-            if self.spec.steps is None and context.step == _FIRST_STEADY_STEP:
-                activity = Activity.joined(self._step_activities)
-                rows = row_bytes(activity) * context.process.progress.world_size
-                self._limit = steps_within_budget(self._trained_bytes, rows)
-                if self.spec.scouts and has_long_epoch(activity, self._limit):
-                    context.process.update(steps=context.step, limit=context.step)
-                    self._finish(scouted_for=self._limit)
-            # A step that a scaler skips does not count, except where the followed run has counted already.
-            skipped = 0 if self.spec.follows is not None else min(len(self._skipped_steps), _MAX_SKIPPED_STEPS)
-            context.process.update(steps=context.step, skipped=skipped, limit=self._limit + skipped)
+        with self.context.own_work():
+            is_last = self.limit.end_step()
             if self.taps:
-                self.taps.is_on = context.step + 1 >= self._limit
-            if context.step >= self._limit + skipped:
+                self.taps.is_on = self.context.step + 1 >= self.limit.steps
+            if is_last:
                 self._finish()
 
-    def _finish(self, scouted_for: int = 0) -> None:
-        self._write_last_events(Finished(self.features.read(), scouted_for=scouted_for))
+    def _finish(self) -> None:
+        self._write_last_events(Finished(self.features.read(), scouted_for=self.limit.scouted_for))
         self.context.process.done()
 
     def _at_end(self) -> None:

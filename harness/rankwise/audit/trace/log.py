@@ -1,4 +1,4 @@
-"""A process's file of events."""
+"""Write and read a process's file of events."""
 
 import contextlib
 import pickle
