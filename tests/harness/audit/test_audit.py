@@ -21,13 +21,15 @@ from rankwise.audit.runner import Runner
 from rankwise.audit.trace.spec import RunSpec
 
 SMALL = """
-import os, sys, time, torch
+import ctypes, os, sys, time, torch
 from torch import nn
 
 mode = sys.argv[1] if sys.argv[1:] else ""
 model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 2))
 assert mode != "customised" or customised
 if mode == "missing import":
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc.sleep, 3, None)  # The process outlives its Python, as it does on a busy machine.
     import no_such_module
 if mode == "renamed":
     model = nn.Sequential(nn.Identity(), *model)

@@ -14,10 +14,11 @@ from rankwise.audit.trace.spec import VARIABLE, Run
 _SITE_VARIABLE = "RANKWISE_AUDIT_SITE"
 # The script's Python need not have rankwise installed. The user's own sitecustomize is further along the path.
 _SITECUSTOMIZE = """\
-import importlib, importlib.util, mmap, os, sys
+import ctypes, importlib, importlib.util, mmap, os, sys
 
 with open(__file__, "rb") as file:
-    sys._rankwise_mark = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    mark = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(mark))  # Never freed: torch stays mapped after Python has shut down.
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 own = sys.modules.pop("sitecustomize")
 spec = importlib.util.spec_from_file_location("rankwise", {package!r})
