@@ -37,7 +37,8 @@ REPLICAS_DIFFER: differs between its replicas
 RANKS_DIFFER: differs between the ranks
 NONFINITE: has NaN or Inf
 NO_OPTIMIZER: is in no optimizer
-NOT_MOVED: has not moved""",
+NOT_MOVED: has not moved
+UNLIKE_START: starts with another mean or spread""",
     )
 
 
