@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from rankwise.audit.agent.probes.randomness import OtherDraws
 from rankwise.audit.agent.process import Process, rank_and_world_size
 from rankwise.audit.trace.events import Activity, Event
 from rankwise.audit.trace.lead import Lead, read_lead
-from rankwise.audit.trace.log import write_event
+from rankwise.audit.trace.log import EventLog
 from rankwise.audit.trace.store import Store
 
 
@@ -52,6 +53,7 @@ class Context:
         self.roots: list[nn.Module] = []
         self._modules = weakref.WeakValueDictionary[int, nn.Module]()
         self._module_numbers = itertools.count()
+        self._logs: dict[int, EventLog] = {}
         self._leads: dict[int, Lead | None] = {}
         self._replays: dict[int, Replay] = {}
 
@@ -82,7 +84,10 @@ class Context:
         return not torch.is_grad_enabled() or not any(part.training for part in parts)
 
     def write(self, event: Event) -> None:
-        write_event(self.run.own_folder(), event)
+        pid = os.getpid()
+        if pid not in self._logs:  # A forked rank needs its own.
+            self._logs[pid] = EventLog(self.run.own_folder())
+        self._logs[pid].write(event)
 
     def take_activity(self) -> Activity:
         activity = self.activity

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import weakref
 from pathlib import Path
 
 from rankwise.audit.trace.events import Event
@@ -9,9 +10,16 @@ from rankwise.audit.trace.events import Event
 _NAME = "events"
 
 
-def write_event(folder: Path, event: Event) -> None:
-    with (folder / _NAME).open("ab") as file:
-        pickle.dump(event, file)
+class EventLog:
+    """One process's events. The file stays open, since each opening waits for the keeper."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = (folder / _NAME).open("ab")
+        weakref.finalize(self, self._file.close).atexit = False  # The last event is written at exit.
+
+    def write(self, event: Event) -> None:
+        self._file.write(pickle.dumps(event))
+        self._file.flush()
 
 
 def read_events(folder: Path) -> list[Event]:
