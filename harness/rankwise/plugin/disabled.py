@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from rankwise.ci.disabled import UNMATCHED, Entry, platforms_here, read_list, reenabled_issues
+from rankwise.plugin.in_rank import failed_as_expected
 from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.results import DISABLED_REASON, deselect
 from rankwise.records.errors import UsageError
@@ -80,9 +81,7 @@ class Disabler:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         seen = self.phase_outcomes.setdefault(report.nodeid, set())
-        is_pass_or_skip = report.outcome in ("passed", "skipped") and not (
-            report.skipped and hasattr(report, "wasxfail")
-        )
+        is_pass_or_skip = report.outcome in ("passed", "skipped") and not failed_as_expected(report)
         seen.add(report.outcome if is_pass_or_skip else "failed")
         if report.when not in ("setup", "call"):
             outcome = next(name for name in ("failed", "skipped", "passed") if name in seen)

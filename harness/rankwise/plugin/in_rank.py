@@ -123,7 +123,7 @@ class _Relay:
         self.context.send(reported)
         if is_subtest(report):
             return
-        is_xfail = report.skipped and hasattr(report, "wasxfail")
+        is_xfail = failed_as_expected(report)
         if is_xfail or (report.failed and not passed_unexpectedly(report)):
             crash = getattr(report.longrepr, "reprcrash", None)
             summary = crash.message if crash else report.longreprtext or str(getattr(report, "wasxfail", ""))
@@ -155,6 +155,10 @@ class _Relay:
 
 def is_subtest(report: pytest.TestReport) -> bool:
     return type(report) is not pytest.TestReport
+
+
+def failed_as_expected(report: pytest.TestReport) -> bool:
+    return report.skipped and hasattr(report, "wasxfail")
 
 
 def passed_unexpectedly(report: pytest.TestReport) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from rankwise.plugin.controller import rerun_command
-from rankwise.plugin.in_rank import SIGNATURE
+from rankwise.plugin.in_rank import SIGNATURE, failed_as_expected
 from rankwise.plugin.workers import is_distributing
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.records.errors import UsageError
@@ -206,7 +206,7 @@ class Recorder:
         outcome: str = "failed" if failure else main_report.outcome
         if failure and main_report.when in ("setup", "teardown"):
             outcome = "error"
-        elif main_report.skipped and hasattr(main_report, "wasxfail"):
+        elif failed_as_expected(main_report):
             outcome = "xfailed"
         message = _message(main_report)
         cause = getattr(main_report, SIGNATURE, None) or signature(message)

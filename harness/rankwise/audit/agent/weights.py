@@ -155,12 +155,14 @@ class Weights:
             for tensor in tensors_of(optimizer):
                 if not (parameter := self.parameters.by_id.get(id(tensor))):
                     continue
-                is_engine = isinstance(optimizer, deepspeed.Engine)
-                state = optimizer.full_state(tensor).items() if is_engine else state_of(optimizer, tensor)  # type: ignore[union-attr]
+                if isinstance(optimizer, deepspeed.Engine):
+                    state = optimizer.full_state(tensor)
+                else:
+                    state = dict(state_of(optimizer, tensor))
                 # FSDP1's state is as flat as its parameters, so it can be held only against the same rank's.
                 progress = self.context.process.progress
                 where = f" on rank {progress.rank} of {progress.world_size}" if parameter.model.has_fsdp1 else ""
-                for name, values in state:
+                for name, values in state.items():
                     yield from _shards(
                         Key(TensorKind.OPTIMIZER_STATE, f"{name} of {parameter.names[0]}{where}"), values
                     )
