@@ -128,6 +128,8 @@ def strict_compiler(caches: Path) -> Iterator[list[str]]:
             torch._dynamo.config.patch(suppress_errors=False),
             torch._inductor.config.patch(fallback_random=True),
             graph_caches_in(caches),
+            # Only for a metric, Dynamo flushes the CPU's caches and times each new guard: a tenth of a small compile.
+            mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0),
         ):
             yield hits
     finally:
