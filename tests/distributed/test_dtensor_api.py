@@ -113,8 +113,9 @@ def test_a_composite_operator_in_inference_mode(mesh):
     """Autograd does not take it apart there, so DTensor must."""
     with torch.inference_mode():
         x = place(values(mesh), mesh, [Shard(0)])
-        torch.testing.assert_close(torch.matmul(x, x.t()).full_tensor(), values(mesh) @ values(mesh).t())
-        assert torch.equal(x.chunk(2, 1)[0].full_tensor(), values(mesh)[:, :3])
+        product = torch.einsum("ab,cb->ac", x, x)
+        torch.testing.assert_close(product.full_tensor(), values(mesh) @ values(mesh).t())
+        assert torch.equal(torch.hstack([x, x]).full_tensor(), values(mesh).repeat(1, 2))
 
 
 @pytest.mark.parametrize("mode", ["no_grad", pytest.param("inference_mode", marks=known_bug("item-in-inference-mode"))])
