@@ -18,3 +18,12 @@ def test_an_exception_of_a_wrongly_reused_backward_is_known_by_its_circumstances
     bug = bug_of_program(f"{signature}, a change of placement", "", [], "aot_eager", "2.13.0")
     assert bug.name == "compiled-autograd-other-gradient"
     assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
+
+
+def test_shapes_that_clash_after_a_graph_break_are_a_stale_size_only_if_sizes_changed():
+    signature = (
+        "error in the compiled stage: TorchRuntimeError: RuntimeError when making fake tensor call at "
+        "_refs/__init__.py:_broadcast_shapes, from add_, graph-break with uneven sizes"
+    )
+    assert bug_of_program(f"{signature}, a change of size", "", [], "aot_eager", "2.13.0").name == "stale-global-size"
+    assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
