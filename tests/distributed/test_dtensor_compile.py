@@ -63,8 +63,6 @@ def headline_cells():
 
 def train_with_compiled_autograd(mesh, backend, fsdp, dynamic):
     """Two steps against one process. `assert_parity` would also trace the uncompiled backward, which takes minutes."""
-    if torch.__version__ < "2.13":
-        pytest.skip("before torch 2.13, compiled autograd refuses FSDP if there is a graph break")
     device = torch.device(mesh.device_type)
     model, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
     parallelize_module(model, mesh["tp"], mlp.TP_PLAN)
