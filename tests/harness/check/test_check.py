@@ -244,6 +244,7 @@ def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
     assert first.stdout.count("pass on torch") == 1
 
 
+@pytest.mark.periodic
 def test_a_hugging_face_model_is_reported_as_it_is(tmp_path, tiny_llama):
     _, verdict = with_json(tmp_path, "check", tiny_llama, "--layers", 1, "--mesh", "tp=2", "--backend", "eager")
     assert (verdict["verdict"], verdict["stage"]) == ("mismatch", "parallel")

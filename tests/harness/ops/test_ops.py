@@ -26,25 +26,20 @@ def fails(script):
     return subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "",
-        pytest.param("--mesh=dp=2,tp=2", marks=periodic),
-        pytest.param("--backend=aot_eager --dynamic=on --samples=6", marks=periodic),
-    ],
-)
+@periodic
+@pytest.mark.parametrize("flags", ["", "--mesh=dp=2,tp=2", "--backend=aot_eager --dynamic=on --samples=6"])
 def test_a_right_rule_passes(tmp_path, monkeypatch, flags):
     done, found = own_operator(tmp_path, monkeypatch, "right", *flags.split())
     assert (done.returncode, found["outcomes"], found["notes"]) == (0, {"pass": found["trials"]}, []), done.stdout
     assert found["trials"] >= 6
 
 
+@periodic
 @pytest.mark.parametrize(
     ("rule", "signed"),
     [
         ("shards its dim", "wrong output from own.running_total with even shards"),
-        pytest.param("key lacks dim", "after another call", marks=pytest.mark.periodic),
+        ("key lacks dim", "after another call"),
     ],
 )
 def test_a_wrong_rule_gets_a_script_that_fails_until_it_is_mended(tmp_path, monkeypatch, rule, signed):

@@ -57,6 +57,7 @@ def test_mistakes_are_reported_and_disable_nothing(pytester):
     assert json.loads((pytester.path / "disabled.json").read_text())["test_kept (__main__.A)"] == [URL, []]
 
 
+@pytest.mark.periodic
 def test_rerunning_sorts_the_disabled_tests(pytester):
     pytester.makepyfile("""
         import pytest

@@ -44,7 +44,8 @@ def test_exitfirst_last_failed_and_live_output(pytester):
     again.stdout.re_match_lines_random([r".*\[rank 0\] case 1$", r".*\[rank 1\] case 1$"])
 
 
-@pytest.mark.parametrize("workers", ["-n0", pytest.param("-n1", marks=pytest.mark.periodic)])
+@pytest.mark.periodic
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_coverage_counts_lines_that_only_one_rank_runs(pytester, workers):
     pytester.makepyfile(
         product="def pick(rank):\n    if rank:\n        return 1\n    return 0\n\ndef unused():\n    return 2",

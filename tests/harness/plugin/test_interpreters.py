@@ -179,6 +179,7 @@ def test_the_rerun_command_brings_the_hash_seeds_back(pytester, run):
     assert hashes(first)[0] not in hashes(first)[1:3]
 
 
+@pytest.mark.periodic
 def test_a_variable_that_a_library_reads_at_import(pytester, run, monkeypatch):
     """The module's setting gets new parents, and a rank's own gets new interpreters."""
     pytester.makepyfile(

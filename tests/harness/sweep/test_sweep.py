@@ -90,6 +90,7 @@ def timed_cell(folder, when_timed):
     return result
 
 
+@pytest.mark.periodic
 def test_timing_compiles_from_cold_and_keeps_each_sides_memory_apart(tmp_path):
     result = timed_cell(tmp_path, "torch.ones(2**27)")
     assert result.outcome == "passed", result.message
