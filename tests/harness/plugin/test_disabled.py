@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from commands import rankwise_in_process
 
 URL = "https://github.com/pytorch/pytorch/issues/113781"
