@@ -80,6 +80,8 @@ def _patch_gpu_skip(harness: Any) -> None:
 
 def _size_fsdp_tests(helpers: Any) -> None:
     helpers.DEVICE_COUNT = _DEVICES
+    # On the CPU, torch 2.16 gives it one rank whatever that count is, and then nothing is sharded.
+    helpers.FSDPTest.world_size = _DEVICES
     if hasattr(helpers, "FSDPTestContinuous"):  # Older versions of torch lack it.
         helpers.FSDPTestContinuous.world_size = _DEVICES
 
