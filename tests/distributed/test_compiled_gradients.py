@@ -43,9 +43,11 @@ def test_grad_placements_say_that_the_ranks_gradients_are_terms(mesh, rank, gath
     def scaled(x):
         return getattr(x, gather)(grad_placements=[Partial()]) * (rank + 1)
 
-    for wrap in EAGER_AND_COMPILED:
+    # On torch 2.11, this argument of full_tensor breaks the graph.
+    fullgraph = gather == "to_local" or torch.__version__ >= "2.12"
+    for function in (scaled, compiled(scaled, fullgraph=fullgraph)):
         x = place(values(mesh).requires_grad_(), mesh, [Replicate() if gather == "to_local" else Shard(0)])
-        wrap(scaled)(x).sum().backward()
+        function(x).sum().backward()
         assert x.grad.full_tensor().unique().tolist() == [3]
 
 

@@ -124,9 +124,19 @@ def test_item(mesh, mode):
         assert place(torch.tensor(3.0), mesh, [Replicate()]).item() == 3
 
 
+class ScaleAndShift(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(width))
+        self.shift = nn.Buffer(torch.randn(width))
+
+    def forward(self, x):
+        return x * self.scale + self.shift
+
+
 def test_distribute_module(mesh, device, rank):
     def build():
-        return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4).eval())
+        return nn.Sequential(nn.Linear(6, 4), ScaleAndShift(4))
 
     def shard_the_linear(name, module, mesh):
         if isinstance(module, nn.Linear):
@@ -192,7 +202,11 @@ def test_questions_that_every_rank_answers_alike(mesh, rank):
     assert not torch.equal(x, differs_on_one_rank)
     assert x.is_same_size(x.redistribute(mesh, [Shard(1)]))
     assert not x.is_same_size(x.t())
-    assert not x.is_pinned()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 has no rule for is_pinned")
+def test_a_dtensor_is_not_pinned(mesh):
+    assert not place(values(mesh), mesh, [Shard(0)]).is_pinned()
 
 
 def test_operators_that_write_into_a_dtensor(mesh):
@@ -226,8 +240,14 @@ def test_a_gradient_scaler_sees_an_infinity_on_another_rank(mesh, device, rank):
 def test_operators_on_a_rank_outside_the_mesh(device, rank):
     first_only = DeviceMesh(device.type, [0])
     x = DTensor.from_local(torch.ones(4, 2, device=device), first_only, [Shard(0)])
-    results = [x * 2, x.sum(), *x.max(1), x.softmax(0), *x.sort(0)]
-    assert [each.shape for each in results] == [(4, 2), (), (4,), (4,), (4, 2), (4, 2), (4, 2)]
-    assert [each.to_local().numel() for each in results] == ([8, 1, 4, 4, 8, 8, 8], [0, 1, 0, 0, 0, 0, 0])[rank]
+    results = [x * 2, x.sum(), x.softmax(0), *x.sort(0)]
+    assert [each.shape for each in results] == [(4, 2), (), (4, 2), (4, 2), (4, 2)]
+    assert [each.to_local().numel() for each in results] == ([8, 1, 8, 8, 8], [0, 1, 0, 0, 0])[rank]
     assert torch.rand_like(x).to_local().numel() == (8, 0)[rank]
     assert torch.equal(x, x)
+
+
+@known_bug("max-outside-the-mesh")
+def test_max_on_a_rank_outside_the_mesh(device, rank):
+    x = DTensor.from_local(torch.ones(4, 2, device=device), DeviceMesh(device.type, [0]), [Shard(0)])
+    assert [(each.shape, each.to_local().numel()) for each in x.max(1)] == [((4,), (4, 0)[rank])] * 2

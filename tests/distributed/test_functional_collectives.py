@@ -28,10 +28,12 @@ DIFFERENTIABLE = {
     ],
     "all_gather": [
         (lambda x, group: funcol.all_gather_tensor(x, 0, group), lambda a, b, rank: torch.cat([a, b])),
-        (lambda x, group: funcol.all_gather_tensor(x, 1, group), lambda a, b, rank: torch.cat([a, b], 1)),
-        (lambda x, group: funcol.all_gather_tensor(x[None], 2, group), lambda a, b, _: torch.cat([a, b], 1)[None]),
         (lambda x, group: funcol.all_gather_tensor_autograd(x, 0, group), lambda a, b, rank: torch.cat([a, b])),
         (lambda x, group: funcol.all_gather_into_tensor_coalesced([x], group)[0], lambda a, b, _: torch.cat([a, b])),
+    ],
+    "all_gather_along_later_dimensions": [
+        (lambda x, group: funcol.all_gather_tensor(x, 1, group), lambda a, b, rank: torch.cat([a, b], 1)),
+        (lambda x, group: funcol.all_gather_tensor(x[None], 2, group), lambda a, b, _: torch.cat([a, b], 1)[None]),
     ],
     "reduce_scatter": [
         (lambda x, group: funcol.reduce_scatter_tensor(x, "sum", 0, group), lambda a, b, r: (a + b).chunk(2)[r]),
@@ -60,7 +62,7 @@ DIFFERENTIABLE = {
 }
 
 
-def in_eager_and_compiled(function):
+def in_eager_and_compiled(function, fullgraph=True):
     """The graph returns the shapes too, since a wrong shape in tracing need not change a value."""
 
     def with_shapes(*args):
@@ -68,7 +70,7 @@ def in_eager_and_compiled(function):
         return results, [tuple(result.shape) for result in results]
 
     def run_compiled(*args):
-        results, shapes = compiled(with_shapes)(*args)
+        results, shapes = compiled(with_shapes, fullgraph=fullgraph)(*args)
         assert shapes == [result.shape for result in results]
         return results
 
@@ -90,7 +92,9 @@ def test_values_and_gradients(mesh, rank, kind):
     both = [x.requires_grad_() for x in inputs_of_both(mesh)]
     expected = [[formula(*both, each) for formula in formulas] for each in range(2)]
     (loss(expected[0], 0) + loss(expected[1], 1)).backward()
-    for function in in_eager_and_compiled(lambda x: [collective(x, mesh) for collective in collectives]):
+    # On torch 2.11, a gather along a later dimension breaks the graph.
+    fullgraph = kind != "all_gather_along_later_dimensions" or torch.__version__ >= "2.12"
+    for function in in_eager_and_compiled(lambda x: [collective(x, mesh) for collective in collectives], fullgraph):
         x = inputs_of_both(mesh)[rank].requires_grad_()
         results = function(x)
         loss(results, rank).backward()
@@ -98,8 +102,11 @@ def test_values_and_gradients(mesh, rank, kind):
 
 
 def test_collectives_without_a_gradient(mesh, rank):
+    traces_wait = torch.__version__ >= "2.12"
+
     def collectives(x):
-        return [funcol.broadcast(x, 1, mesh), funcol.all_reduce(x, "max", mesh).wait()]
+        largest = funcol.all_reduce(x, "max", mesh)
+        return [funcol.broadcast(x, 1, mesh), largest.wait() if traces_wait else funcol.wait_tensor(largest)]
 
     a, b = both = inputs_of_both(mesh)
     for function in in_eager_and_compiled(collectives):
@@ -225,6 +232,7 @@ def test_a_pending_result_is_waited_for_at_its_first_use_and_not_by_a_view(mesh,
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 waits for such a gather at once")
 def test_a_gather_along_a_later_dimension_stays_pending_where_a_view_will_do(mesh, rank):
     both = [x[:1] for x in inputs_of_both(mesh)]
     gathered = funcol.all_gather_tensor(both[rank], 1, mesh)

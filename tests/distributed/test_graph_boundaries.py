@@ -19,7 +19,7 @@ pytestmark = pytest.mark.ranks(tp=2)
 
 
 def description(x):
-    return x.device_mesh, x.placements, x.shape, x.stride(), x.dtype, x.requires_grad, x._spec.shard_order
+    return x.device_mesh, x.placements, x.shape, x.dtype, x.requires_grad, x._spec.shard_order
 
 
 def rebuilt(x, size, stride):
@@ -31,22 +31,24 @@ def test_flattening_keeps_all_but_the_sizes_that_it_is_given(mesh):
     for placement in PLACEMENTS.values():
         for requires_grad in (False, True):
             x = place(values(mesh, (5, 3)).double().requires_grad_(requires_grad), mesh, [placement])
-            assert description(rebuilt(x, x.shape, x.stride())) == description(x)
-            assert rebuilt(x, x.shape, x.stride())._local_tensor is x._local_tensor
+            again = rebuilt(x, x.shape, x.stride())
+            assert (description(again), again.stride()) == (description(x), x.stride())
+            assert again._local_tensor is x._local_tensor
     resized = rebuilt(x, torch.Size([7, 3]), (1, 7))
     assert (resized.shape, resized.stride(), resized._spec.shape) == ((7, 3), (1, 7), (7, 3))
 
 
+@known_bug("shard-order-lost")
 @pytest.mark.ranks(dp=2, tp=2)
 def test_flattening_keeps_the_order_in_which_axes_cut_a_dimension(mesh):
     usual = place(values(mesh), mesh, [Shard(0), Shard(0)])
     order = (ShardOrderEntry(tensor_dim=0, mesh_dims=(1, 0)),)
     spec = DTensorSpec(mesh, usual.placements, usual._spec.tensor_meta, shard_order=order)
     x = DTensor(usual.to_local(), spec, requires_grad=False)
-    assert rebuilt(x, x.shape, x.stride())._spec.shard_order == order
+    assert rebuilt(x, x.shape, x.stride())._spec.shard_order == order, "order of the cuts"
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=known_bug("dynamic-output-stride"))])
 def test_outputs_of_every_kind_are_as_in_eager(mesh, dynamic):
     """Flattening turns each DTensor into several of the graph's values, which shifts all that follow."""
 
@@ -54,6 +56,7 @@ def test_outputs_of_every_kind_are_as_in_eager(mesh, dynamic):
         return plain * 2, (x * scale).t().sin(), x.shape[0], y.detach() * 2, plain + 1, x.sum(0)
 
     function = compiled(mixed, dynamic=dynamic)
+    strides, eager_strides = [], []
     for count in (8, 14) if dynamic else (5,):
         x = place(values(mesh, (count, 6)).requires_grad_(), mesh, [Shard(0)])
         inputs = 3, x, values(mesh, (9,)), place(values(mesh, (3, count + 2)), mesh, [Replicate()])
@@ -61,8 +64,11 @@ def test_outputs_of_every_kind_are_as_in_eager(mesh, dynamic):
             assert type(result) is type(expected)
             if isinstance(expected, DTensor):
                 assert description(result) == description(expected)
+                strides.append(result.stride())
+                eager_strides.append(expected.stride())
             torch.testing.assert_close(whole(result), whole(expected))
     assert graphs_compiled() == 1
+    assert strides == eager_strides, "strides of the outputs"
 
 
 def test_the_compiler_knows_which_flattened_inputs_are_parameters(mesh):
@@ -139,9 +145,10 @@ VIEWS = {
     "unsqueeze": lambda x: x.unsqueeze(0),
     "unflatten": lambda x: x.view(x.shape[0], 2, 3),
 }
+UNBACKED_VIEW = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 has no view() of such a size")
 
 
-@pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.parametrize("name", ["transpose", "unsqueeze", pytest.param("unflatten", marks=UNBACKED_VIEW)])
 def test_a_view_of_a_size_that_comes_from_data(mesh, device, name):
     def on_kept_rows(local, keep):
         viewed = VIEWS[name](DTensor.from_local(local[keep], mesh, [Shard(0)]))

@@ -114,6 +114,7 @@ def test_a_process_group_as_an_input(mesh, device, rank):
     assert graphs_compiled() == 3
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 does not trace GroupMember as a key")
 def test_the_default_group_inside_a_graph(device):
     def total(x):
         groups = {dist.GroupMember: dist.GroupMember.WORLD}
@@ -148,6 +149,7 @@ def test_the_graph_caches_key_on_the_placements(mesh):
     assert hits_after(Partial()) == (1, 1)
 
 
+@pytest.mark.skipif(not hasattr(DTensor, "_stable_hash_for_caching"), reason="this torch has no such key")
 def test_the_key_of_a_dtensor_holds_its_spec_and_not_its_values(mesh):
     def key(placement, size=(4, 6), seed=0, change=lambda x: x):
         return change(place(values(mesh, size, seed), mesh, [placement]))._stable_hash_for_caching()
