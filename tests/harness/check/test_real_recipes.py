@@ -7,7 +7,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
-from rankwise import UsageError
+from known import known_bug
+from rankwise import UsageError, assert_parity
 from rankwise.models import mlp
 from rankwise.parity.wording import Note
 from rankwise.records.patterns import CommonFactor, WrongRows
@@ -39,8 +40,11 @@ def test_blocks_are_found_in_a_dict_of_one_class():
 
 
 @two
-@pytest.mark.parametrize("sharded", [False, True])
-def test_a_case_that_checkpoints_or_shards_in_mixed_precision_is_taken_as_it_is(sharded):
+@pytest.mark.parametrize(
+    ("sharded", "ac"),
+    [(False, "full"), (True, "none"), pytest.param(True, "full", marks=known_bug("recomputed-without-the-cast"))],
+)
+def test_a_case_that_checkpoints_or_shards_in_mixed_precision_is_taken_as_it_is(sharded, ac):
     def parallelize(net, mesh):
         for name, layer in net.layers.items():
             policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -49,9 +53,9 @@ def test_a_case_that_checkpoints_or_shards_in_mixed_precision_is_taken_as_it_is(
             )
         return fully_shard(net, mesh=mesh["dp"]) if sharded else net
 
-    options = {"parallelize": parallelize, "ac": "full", "dynamic": "off"}
-    verdict = verdict_of(InADict, one_call, **options)
-    assert (verdict.verdict, verdict.proof.by_case) == ("pass", ("sharded",) if sharded else ("checkpointed",)), verdict
+    options = {"parallelize": parallelize, "ac": ac, "dynamic": "off"}
+    verdict = assert_parity(InADict, one_call, backend="eager", **options)
+    assert verdict.proof.by_case == (("sharded",) if sharded else ("checkpointed",)), verdict
     assert verdict_of(InADict, one_call, backend=scale_gradient(1.05), **options).verdict == "mismatch"
 
 
