@@ -58,9 +58,12 @@ class Crash:
     last_alive: int
     has_restarted: bool
 
+    def could_have_left(self, status: os.stat_result) -> bool:
+        return status.st_mtime_ns <= self.last_alive + _CRASH_NANOSECONDS
+
     def explains(self, status: os.stat_result, versions: set[Version]) -> bool:
         """Whether the script made this version too. Without a restart, only a file that kept growing is in doubt."""
-        if status.st_mtime_ns > self.last_alive + _CRASH_NANOSECONDS:
+        if not self.could_have_left(status):
             return False
         _, size, modified = max(versions, key=lambda version: version[2])
         was_growing = len(versions) > 3 and modified > self.last_alive - _GROWING_NANOSECONDS and status.st_size >= size
@@ -76,8 +79,9 @@ def undo(journal: Journal, crash: Crash | None = None) -> Restored:
         elif isinstance(record, OtherWrote):
             versions.pop(record.inode, None)
     done = {record.line for record in records if isinstance(record, Undone)}
+    shared = {record.inode for record in records if isinstance(record, OtherWrote)}
     stores = [Path(record.path) for record in records if isinstance(record, StoreMade)]
-    undoer, failures = _Undoer(versions, crash), []
+    undoer, failures = _Undoer(versions, shared, crash), []
     for line, record in reversed(list(enumerate(records))):
         if isinstance(record, Step) and line not in done:
             try:
@@ -100,8 +104,10 @@ def undo(journal: Journal, crash: Crash | None = None) -> Restored:
 class _Undoer:
     """Each step may be undone twice, or may never have been carried out."""
 
-    def __init__(self, versions: dict[int, set[Version]], crash: Crash | None) -> None:
-        self.versions, self.crash = versions, crash
+    def __init__(self, versions: dict[int, set[Version]], shared: set[int], crash: Crash | None) -> None:
+        # By inode: the versions that the script made, and the files that another program wrote too.
+        self.versions, self.shared = versions, shared
+        self.crash = crash
         self.restored = Restored()
 
     def undo(self, step: Step) -> None:
@@ -151,7 +157,12 @@ class _Undoer:
             return status.st_ino == step.inode
         if step.kind == stat.S_IFLNK:
             return os.readlink(step.path) == step.target
-        return step.kind != stat.S_IFREG or self._is_scripts(status)
+        return step.kind != stat.S_IFREG or self._is_scripts(status) or self._was_just_made(status)
+
+    def _was_just_made(self, status: os.stat_result) -> bool:
+        """Whether it is an empty file from the moment of a crash, which came before the journal had its version."""
+        is_blank = not status.st_size and status.st_ino not in self.shared
+        return is_blank and self.crash is not None and self.crash.could_have_left(status)
 
     def _bring_back(self, step: SetAside, status: os.stat_result | None) -> None:
         kept = status_of(step.kept)

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import signal
+import time
 
 import psutil
 import pytest
@@ -59,6 +60,24 @@ def test_after_a_crash_in_the_middle_of_a_save(project):
     crash(project.pause("(while :; do echo x; done > last.pt &); sleep 1"))
     project.run("true")
     assert project.state() == before
+
+
+def test_after_a_crash_while_a_file_was_being_made(project):
+    before = project.state()
+    crash(project.pause("true"))
+    (journal,) = project.root.glob("home/.rankwise-audit-*/journal")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(line for line in lines if "ScriptWrote" not in line))
+    assert "another program" not in project.run("true")["errors"]
+    assert project.state() == before
+
+
+def test_after_a_crash_an_empty_file_that_was_made_later_stays(project):
+    crash(project.pause("true"))
+    later = time.time() + 60
+    os.utime(project.folder / "ready", (later, later))
+    assert "another program changed ready too" in project.run("true")["errors"]
+    assert project.read("ready") == ""
 
 
 def test_after_a_crash_nothing_is_put_over_a_file_that_has_changed(project):
