@@ -1,10 +1,13 @@
 """Which collectives the compiled graphs hold, and that every rank issues the same ones in the same order."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dispatch.python import no_python_dispatcher
+from torch._functorch import partitioners
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -132,7 +135,22 @@ def test_a_small_memory_budget_still_saves_a_collectives_result(mesh, workaround
 
 
 @pytest.mark.ranks(tp=2)
-def test_ranks_can_agree_on_what_backward_gets(mesh):
+def test_ranks_can_agree_on_what_backward_gets(mesh, monkeypatch):
+    agree = partitioners._sync_decision_cross_ranks
+    can_deadlock = known_bugs()["gloo-under-python-dispatcher"].affects(torch.__version__)
+    agreed = []
+
+    def agree_without_deadlock(*args):
+        with no_python_dispatcher() if can_deadlock else contextlib.nullcontext():
+            saved = agree(*args)
+        agreed.append([node.name for node in saved])
+        return saved
+
+    monkeypatch.setattr(partitioners, "_sync_decision_cross_ranks", agree_without_deadlock)
     function = compiled(lambda local: DTensor.from_local(local.sin(), mesh, [Shard(0)]).full_tensor().cos())
     with torch._functorch.config.patch(_sync_decision_cross_ranks=True):
         assert_agrees(lambda x: function(x.to_local()), lambda x: x.sin().cos(), mesh, Shard(0))
+    everyone = [None, None]
+    dist.all_gather_object(everyone, agreed)
+    assert len(agreed) == 1
+    assert everyone == [agreed, agreed]

@@ -166,6 +166,16 @@ def test_distribute_module(mesh, device, rank):
         distribute_module(build().to(device), mesh, input_fn=lambda inputs: inputs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 has no rule for native_batch_norm")
+def test_a_distributed_batch_norm_in_eval_mode(mesh, device, rank):
+    def build():
+        return nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4).eval())
+
+    model = distribute_module(seeded(build, device, seed=rank), mesh)
+    output = model(place(values(mesh), mesh, [Replicate()]))
+    torch.testing.assert_close(output.full_tensor(), seeded(build, device)(values(mesh)))
+
+
 def test_plain_tensors_that_count_as_replicas(mesh, device):
     half, row = torch.tensor(0.5, device=device), values(mesh, (6,), seed=2)
     assert_agrees(compiled(lambda x: x * half), lambda x: x * half, mesh, Shard(0))

@@ -145,10 +145,11 @@ VIEWS = {
     "unsqueeze": lambda x: x.unsqueeze(0),
     "unflatten": lambda x: x.view(x.shape[0], 2, 3),
 }
-UNBACKED_VIEW = pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 has no view() of such a size")
 
 
-@pytest.mark.parametrize("name", ["transpose", "unsqueeze", pytest.param("unflatten", marks=UNBACKED_VIEW)])
+@pytest.mark.parametrize(
+    "name", ["transpose", "unsqueeze", pytest.param("unflatten", marks=known_bug("view-of-unbacked-size"))]
+)
 def test_a_view_of_a_size_that_comes_from_data(mesh, device, name):
     def on_kept_rows(local, keep):
         viewed = VIEWS[name](DTensor.from_local(local[keep], mesh, [Shard(0)]))

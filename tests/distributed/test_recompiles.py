@@ -8,6 +8,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Sh
 
 from against_one_process import graphs_compiled, whole
 from compiled import assert_agrees, compiled, values
+from known import known_bug
 from rankwise.operators.placing import place
 
 pytestmark = pytest.mark.ranks(tp=2)
@@ -114,7 +115,7 @@ def test_a_process_group_as_an_input(mesh, device, rank):
     assert graphs_compiled() == 3
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch 2.11 does not trace GroupMember as a key")
+@known_bug("group-member-as-key")
 def test_the_default_group_inside_a_graph(device):
     def total(x):
         groups = {dist.GroupMember: dist.GroupMember.WORLD}
