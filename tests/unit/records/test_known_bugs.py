@@ -27,3 +27,12 @@ def test_shapes_that_clash_after_a_graph_break_are_a_stale_size_only_if_sizes_ch
     )
     assert bug_of_program(f"{signature}, a change of size", "", [], "aot_eager", "2.13.0").name == "stale-global-size"
     assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
+
+
+def test_a_flatten_that_fails_in_eager_is_known_only_with_uneven_sizes():
+    signature = (
+        "error in the parallel stage: RuntimeError: shape '[N]' is invalid for input of size N at "
+        "distributed/tensor/_dispatch.py:_dispatch_get_local_results_slow_path, from flatten with a Partial"
+    )
+    assert bug_of_program(f"{signature}, uneven sizes", "", [], "aot_eager", "2.13.0").name == "flatten-cut-twice"
+    assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
