@@ -9,10 +9,10 @@ compiled stage, which are for docs/torch-bugs.md alone.
 
 import argparse
 import json
-import multiprocessing
 import os
 import re
-import runpy
+import signal
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -20,10 +20,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-import torch._dynamo
-import torch.distributed.tensor
 from packaging.version import Version
 
 from rankwise.operators.options import SAMPLES
@@ -34,31 +31,24 @@ HEADER = "# What `rankwise ops` finds on each torch. tools/operator_faults.py wr
 SCRIPT_SECONDS = 90
 
 
-def run_script(script: Path, log: Path) -> None:
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
-    runpy.run_path(str(script), run_name="__main__")
-
-
 def script_shows(fault: dict[str, Any]) -> bool:
-    """In a fork, which has torch loaded already."""
     with tempfile.TemporaryDirectory() as folder:
-        script, log = Path(folder, "script.py"), Path(folder, "log")
+        script = Path(folder, "script.py")
         script.write_text(fault["script"])
-        process = multiprocessing.get_context("fork").Process(target=run_script, args=(script, log))
-        process.start()
-        process.join(SCRIPT_SECONDS)
-        if process.is_alive():
-            script_process = psutil.Process(process.pid)
-            for each in (*script_process.children(recursive=True), script_process):
-                each.kill()
-            process.join()
+        process = subprocess.Popen(
+            [sys.executable, script], stderr=subprocess.PIPE, errors="replace", start_new_session=True
+        )
+        try:
+            _, output = process.communicate(timeout=SCRIPT_SECONDS)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
             return bool(fault["verdict"] == "hang")
-        output = log.read_text(errors="replace")
     if fault["verdict"] == "mismatch":
         return "AssertionError" in output.strip().rpartition('script.py", line')[2]
     # Ranks may raise different errors in one call, and the script shows only the first.
     kind = fault["message"].partition(":")[0].rpartition(".")[2]
-    return process.exitcode != 0 and (fault["verdict"] != "error" or kind in output or "in <lambda>" in output)
+    return process.returncode != 0 and (fault["verdict"] != "error" or kind in output or "in <lambda>" in output)
 
 
 def samples_of(details: dict[str, Any]) -> int:

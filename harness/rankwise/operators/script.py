@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from rankwise.operators.outcome import Outcome
 from rankwise.operators.sample import Sample, source_text
 from rankwise.operators.trials import PARTIAL, Trial
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
+from rankwise.ranks.seeds import DEFAULT_SEED, hash_seed
 from rankwise.records.files import template
 from rankwise.records.findings import Reason, TensorKind
 
@@ -52,7 +54,14 @@ def script_for(trials: Sequence[Trial], outcome: Outcome, options: Options, titl
         tolerance=(HALF if is_half else FULL).floor,
         tensors=functools.partial(_tensors, device=device),
         placements=lambda trial: ", ".join(f"[{', '.join(placed)}]" for placed in trial.placements),
+        start_ranks=source_of_start(options),
     )
+
+
+def source_of_start(options: Options) -> str:
+    """A script's end, which calls its `run(rank, folder)` on ranks with the hash seeds that those of `ops` have."""
+    hash_seeds = [hash_seed(DEFAULT_SEED, rank, os.environ) for rank in range(options.mesh.world_size)]
+    return template(__package__, "start_ranks.py.jinja").render(hash_seeds=hash_seeds).rstrip()
 
 
 def _without_types(source: str) -> str:

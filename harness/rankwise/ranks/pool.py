@@ -13,7 +13,7 @@ from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.ranks.protocol import Backend, ImportState, Job, RankConfig, Startup
-from rankwise.ranks.seeds import fixed_hash_seed, hash_seed
+from rankwise.ranks.seeds import DEFAULT_SEED, fixed_hash_seed, hash_seed
 from rankwise.ranks.supervisor import OnMessage, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Leader, TorchrunLaunch, follow
 from rankwise.records.errors import UsageError
@@ -108,7 +108,7 @@ class Pool:
         warm: Sequence[str] = (),
         on_output: OnOutput | None = None,
         on_message: OnMessage | None = None,
-        seed: int = 0,
+        seed: int = DEFAULT_SEED,
         spawn: bool = False,
         disposable: bool = False,
         imports: ImportState | None = None,

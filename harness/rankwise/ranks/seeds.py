@@ -8,6 +8,8 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 
+# Of a command's jobs, so that a command gives the same answer each time.
+DEFAULT_SEED = 0
 _RUN_DIGITS = 10**5
 _MIN_PARENTS = 2
 _MAX_PARENTS = 8

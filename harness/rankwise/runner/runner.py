@@ -13,6 +13,7 @@ from rankwise.ranks.host import this_startup
 from rankwise.ranks.job_result import JobResult, RankFailure
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
+from rankwise.ranks.seeds import DEFAULT_SEED
 from rankwise.ranks.torchrun import TorchrunLaunch
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.recipe import Recipe
@@ -158,7 +159,7 @@ def _verdict_of(failures: list[RankFailure], job_result: JobResult, recipe: Reci
 def open_pool(policy: BackendPolicy, launch: TorchrunLaunch | None) -> Iterator[Pool]:
     """A pool for a command, whose first parents start at once."""
     pool = Pool(policy, this_startup(), launch)
-    pool.start_parents(0, [launch.rank] if launch else range(2))
+    pool.start_parents(DEFAULT_SEED, [launch.rank] if launch else range(2))
     try:
         yield pool
     finally:

@@ -124,6 +124,30 @@ def assert_fails_only_with(wrong, script):
         assert (done.returncode, "Tensor-likes are not close" in done.stderr) == (is_wrong, is_wrong), done.stderr
 
 
+NOTES_ITS_HASH = """
+    def forward(self, x, dim):
+        if torch.distributed.is_initialized():
+            Path(os.environ["HASHES"], str(torch.distributed.get_rank())).write_text(str(hash("sum")))
+        return total(x, dim)
+    from pathlib import Path
+    Model.forward = forward
+"""
+
+
+@periodic
+def test_a_scripts_ranks_have_the_hash_seeds_that_met_the_fault(tmp_path, hash_seeds_by_rank):
+    def hashes_of(command, name):
+        (tmp_path / name).mkdir()
+        environment = os.environ | {"MISTAKE": "wrong", "HASHES": str(tmp_path / name)}
+        assert subprocess.run([sys.executable, *command], env=environment, timeout=300).returncode == 1
+        return [(tmp_path / name / rank).read_text() for rank in "01"]
+
+    options = ["--samples=1", "--ranks-backend=gloo", "--scripts", tmp_path / "scripts"]
+    in_ops = hashes_of(["-m", "rankwise", "ops", variant(tmp_path, NOTES_ITS_HASH), *options], "in-ops")
+    assert in_ops[0] != in_ops[1]
+    assert hashes_of([next((tmp_path / "scripts").iterdir())], "in-script") == in_ops
+
+
 @periodic
 def test_the_script_for_a_wrong_backward_rule_fails_until_that_is_mended(command, tmp_path):
     command("wrong-backward", "ops", RULE, "--scripts", tmp_path)

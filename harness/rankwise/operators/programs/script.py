@@ -3,9 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable
-from importlib.resources import files
-
-import jinja2
 
 from rankwise.internals import lockstep
 from rankwise.judge.rule import FULL, NOISE_MULTIPLE
@@ -15,16 +12,16 @@ from rankwise.operators.placing import place
 from rankwise.operators.programs import runtime
 from rankwise.operators.programs.program import Program
 from rankwise.operators.programs.runner import NOISE
+from rankwise.operators.script import source_of_start
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
+from rankwise.records.files import template
 
 
 def script_for(program: Program, outcome: Outcome, options: Options, ranks_backend: Backend, title: str) -> str:
-    template = files(__package__).joinpath("script.py.jinja").read_text(encoding="utf-8")
-    page: jinja2.Template = jinja2.Template(template, trim_blocks=True, keep_trailing_newline=True)
     helpers: list[Callable[..., object]] = [place, runtime.values, runtime.run_call]
     if program.modules:
         helpers.append(runtime.build_module)
-    return page.render(
+    return template(__package__, "script.py.jinja").render(
         title=title.replace("\\", "/").replace('"', "'"),
         imports=runtime.IMPORTS,
         helpers=[re.sub(r"  # type: .*", "", inspect.getsource(helper)) for helper in helpers],
@@ -38,4 +35,5 @@ def script_for(program: Program, outcome: Outcome, options: Options, ranks_backe
         backend_config=BACKEND_CONFIGS[ranks_backend],
         tolerance=FULL.floor,
         noise=NOISE_MULTIPLE * NOISE,
+        start_ranks=source_of_start(options),
     )
