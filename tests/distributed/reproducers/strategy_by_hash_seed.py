@@ -1,0 +1,36 @@
+import os
+import tempfile
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Partial, Shard
+
+from against_plain import place
+from two_ranks import run_rank
+
+# Under torchrun each rank has a hash seed of its own. A Partial's hash, and so its place in a set, depends on it.
+HASH_SEEDS = "2469594617", "1556325973"
+
+
+def show(mesh):
+    x = place(torch.randn(1, 3, requires_grad=True), mesh, Partial())
+    weight, bias = (place(torch.randn(3, requires_grad=True), mesh, Shard(0)) for _ in range(2))
+    loss = torch.nn.functional.group_norm(x, 1, weight, bias).full_tensor().square().sum()
+    chosen = [None, None]
+    dist.all_gather_object(chosen, [each.placements for each in torch.autograd.grad(loss, (x, weight, bias))])
+    if chosen[0] != chosen[1]:
+        raise RuntimeError(f"the ranks have chosen different placements: {chosen}")
+
+
+def run_spawned(_, rank, folder):
+    run_rank(rank, 2, folder, show)
+
+
+def spawn(rank, folder):
+    os.environ["PYTHONHASHSEED"] = HASH_SEEDS[rank]
+    torch.multiprocessing.spawn(run_spawned, (rank, folder))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.start_processes(spawn, (folder,), 2, start_method="fork")
