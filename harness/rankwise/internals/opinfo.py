@@ -15,8 +15,8 @@ _DTYPES = (torch.float64, torch.float32, torch.int64, torch.complex128)
 _MAX_SAMPLES = 400
 # These show a tensor's memory, or what a Partial holds on one rank (pytorch/pytorch#166638 calls that intended).
 _UNDEFINED_VALUES = ("as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "item")
-# These trust their caller to give sorted values, valid pivots or fitting sizes, and may read any memory otherwise.
-_UNCHECKED_ARGUMENTS = r"(^|\.)_[a-z]|native_|_backward|unpool|lu_|ldl_|bucketize|searchsorted|histogram"
+# These trust their caller to give sorted values, valid pivots and modes, or fitting sizes. Else they read any memory.
+_UNCHECKED_ARGUMENTS = r"(^|\.)_[a-z]|native_|_backward|unpool|lu_|ldl_|bucketize|searchsorted|histogram|grid_sampler"
 
 
 @dataclass(frozen=True)
