@@ -13,13 +13,11 @@ HASH_SEEDS = "2469594617", "1556325973"
 
 
 def show(mesh):
-    x = place(torch.randn(3, 1, requires_grad=True), mesh, Partial())
-    weight, bias = (place(torch.randn(1, requires_grad=True), mesh, Shard(0)) for _ in range(2))
-    mean, variance = (place(torch.ones(1), mesh, Shard(0)) for _ in range(2))
-    output, *_ = torch.ops.aten._batch_norm_with_update(x, weight, bias, mean, variance, 0.0, 1e-5)
-    loss = output.full_tensor().square().sum()
+    x = place(torch.rand(1, 1, requires_grad=True), mesh, Shard(0))
+    target = place(torch.rand(1, 1, requires_grad=True), mesh, Partial())
+    loss = torch.nn.functional.binary_cross_entropy(x, target, reduction="none").full_tensor().square().sum()
     chosen = [None, None]
-    dist.all_gather_object(chosen, [each.placements for each in torch.autograd.grad(loss, (x, weight, bias))])
+    dist.all_gather_object(chosen, [each.placements for each in torch.autograd.grad(loss, (x, target))])
     if chosen[0] != chosen[1]:
         raise RuntimeError(f"the ranks have chosen different placements: {chosen}")
 
