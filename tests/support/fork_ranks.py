@@ -7,6 +7,7 @@ import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import numpy as np
 import torch._dynamo
 import torch.distributed.fsdp
 
@@ -18,6 +19,7 @@ os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True", GLOO_SOCKET_IFNAME="lo")
 for rank in map(str, range(int(size))):
     if os.fork() == 0:
         listener.close()
+        np.random.seed()  # Under torchrun, each rank has a state of its own.
         os.environ.update(RANK=rank, LOCAL_RANK=rank)
         runpy.run_path(sys.argv[0], run_name="__main__")
         sys.exit()

@@ -71,7 +71,7 @@ class Cause(Enum):
     LOSS_TIMES_RANKS = "the loss itself is {ranks} times as large: is it multiplied by the number of ranks?"
     SUM_OVER_MICROBATCHES = "a step has {count} times as many micro-batches: is the loss not divided by their number?"
     DIVIDED_BY_MICROBATCHES = "divided by the {count} micro-batches once too often?"
-    SHORT_WINDOW = "this step has {count} micro-batches: is its loss still divided by the usual {usual}?"
+    SHORT_WINDOW = "this step has {count} of the usual {usual} micro-batches: is its loss still divided by {usual}?"
     CLIPPED_PER_RANK = "the reference clips the norm to {limit:.3g}; here it is {norm:.3g}: does each rank clip alone?"
     CLIPPED_OTHERWISE = "the gradients' norm is {norm:.3g}, against {expected:.3g}, and {who} was clipped to that"
     RATE_TIMES_RANKS = "is the learning rate multiplied by the {ranks} ranks?"
