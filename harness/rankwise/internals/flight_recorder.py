@@ -108,11 +108,16 @@ def _members(names: set[str]) -> frozenset[int]:
     return frozenset(rank for group in groups for rank in c10d._world.pg_group_ranks.get(group, ()))
 
 
+def _is_done(entry: dict[str, Any], is_newest: bool) -> bool:
+    # While a call waits for NCCL to connect, its CUDA event is not yet recorded, and such an event reads as completed.
+    return bool(entry["retired"]) or (entry["state"] == "completed" and not is_newest)
+
+
 def read_comm_state(backend: str) -> tuple[tuple[str, ...], str | None, frozenset[int], CommLog]:
     """The collectives that are still open, the last that completed, the ranks in the open ones, and the log."""
     entries = _entries(backend)
-    done = [entry for entry in entries if entry["retired"] or entry["state"] == "completed"]
-    pending = [entry for entry in entries if not entry["retired"] and entry["state"] != "completed"]
+    done = [entry for entry in entries if _is_done(entry, is_newest=entry is entries[-1])]
+    pending = [entry for entry in entries if not _is_done(entry, is_newest=entry is entries[-1])]
     awaited = _members({entry["process_group"][0] for entry in pending})
     return tuple(map(_name, pending)), _name(done[-1]) if done else None, awaited, _comm_log(entries)
 
