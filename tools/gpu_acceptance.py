@@ -25,10 +25,12 @@ sys.path.insert(0, str(ROOT / "harness"))
 
 from rankwise.ranks.machine import Machine  # noqa: E402
 from rankwise.records.result_log import ResultLog  # noqa: E402
-from rankwise.records.results import Result, read_results  # noqa: E402
+from rankwise.records.results import PLACEHOLDER, Result, read_results  # noqa: E402
 from rankwise.records.signature import signature  # noqa: E402
 
 BUDGET_SECONDS, RANKS = 570, 4
+# Each step gets this besides its own limit. Where torch has no bytecode, ranks need 20 s to join.
+START_SECONDS = 30
 # The limits suit a GPU machine. A rehearsal may share two cores with other work.
 REHEARSAL_SLACK = 10
 ACCEPTANCE = "tests/gpu/test_acceptance.py::"
@@ -122,7 +124,7 @@ class Acceptance:
 
     def command(self, arguments: list[str], way: Way, seconds: float) -> str | None:
         """Run a module with its output in the log. Returns what went wrong, if anything."""
-        seconds = min(seconds * self.slack, self.deadline - time.monotonic())
+        seconds = min((START_SECONDS + seconds) * self.slack, self.deadline - time.monotonic())
         if seconds < 1:
             return f"not run: the {BUDGET_SECONDS * self.slack} s were used up"
         print(f"\n$ python -m {shlex.join(arguments)}", file=self.log, flush=True)
@@ -148,7 +150,7 @@ class Acceptance:
         trouble = self.command(
             ["pytest", *step.arguments, *options, *way.flags, f"--ranks-results={file}"], way, step.seconds
         )
-        results = read_results(file) if file.exists() else []
+        results = [result for result in read_results(file) if result.test != PLACEHOLDER] if file.exists() else []
         if any(result.outcome == "skipped" or result.backend not in (None, way.backend) for result in results):
             trouble = f"a test was skipped, or did not use {way.name}"
         if not results or (trouble and not any(result.failed and not result.remaining for result in results)):

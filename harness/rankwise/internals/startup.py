@@ -9,6 +9,8 @@ from datetime import timedelta
 
 from rankwise.internals.caches import compile_on_one_thread
 
+# Inductor's search for the CPU's vector instructions. It starts a Python for each set, which can take half a minute.
+CPU_KERNELS = "CPU kernels"
 # What torch imports lazily during a first compile. Modules come and go between releases, and between the
 # commits of one release, so each is looked up first.
 _LAZY_MODULES = {
@@ -49,15 +51,17 @@ def warm_up_torch() -> None:
 
 
 def warm_up(part: str) -> None:
-    """Import one part of torch's compile stack (`compile`, `dtensor` or `inductor`), or any module by its name.
+    """Load one part of torch's compile stack, or import any module by its name.
 
-    It compiles nothing, since that would leave threads behind.
+    The parts are `compile`, `dtensor`, `inductor` and `CPU_KERNELS`. It compiles no graph, which would leave threads.
     """
     compile_on_one_thread()
     logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if part in _LAZY_MODULES:
+        if part == CPU_KERNELS:
+            _probe_toolchain()
+        elif part in _LAZY_MODULES:
             _warm_up_compile_stack(part)
         else:
             # The user's library. A rank imports it again, and there the error reaches the user with its traceback.
@@ -71,7 +75,7 @@ def _warm_up_compile_stack(part: str) -> None:
     if part == "compile":
         _fill_dynamo_tables()
     elif part == "inductor":
-        _probe_toolchain()
+        _hash_torchs_source()
 
 
 def _module_exists(name: str) -> bool:
@@ -89,12 +93,16 @@ def _fill_dynamo_tables() -> None:
     trace_rules.get_tensor_method()
 
 
-def _probe_toolchain() -> None:
+def _hash_torchs_source() -> None:
     from torch._inductor.codecache import torch_key
+
+    torch_key()
+
+
+def _probe_toolchain() -> None:
     from torch._inductor.cpu_vec_isa import pick_vec_isa
     from torch._inductor.exc import InvalidCxxCompiler
 
-    torch_key()
     with contextlib.suppress(InvalidCxxCompiler):  # Only a test that builds a kernel needs a compiler.
         pick_vec_isa()
 

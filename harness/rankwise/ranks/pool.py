@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rankwise.internals.startup import CPU_KERNELS
 from rankwise.ranks.host import Host, LocalHost
 from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.leases import lease
@@ -126,6 +127,8 @@ class Pool:
         needs_lease = not (adopted and self.uses_gpus)
         with self._assign_ranks(world_size, str(folder), timeout, needs_lease) as configs:
             seeded = tuple(replace(config, hash_seed=hash_seed(seed, config.rank, environment)) for config in configs)
+            if "inductor" in warm and configs[0].gpu is None:
+                warm = (*warm, CPU_KERNELS)
             job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, adopted)
             yield Supervisor(self._host, job, on_output, on_message)
 
