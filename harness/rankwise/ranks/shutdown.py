@@ -51,11 +51,11 @@ def join_threads_and_run_handlers() -> None:
 
 def _release_projects_objects() -> None:
     """Free the globals of the user's modules, so that their finalizers run."""
-    for name, module in reversed(list(sys.modules.items())):
-        if not is_library(name, module):
-            # Last made, first gone: a finalizer still finds the modules that were imported above its object.
-            for key in reversed([key for key in vars(module) if not key.startswith("__")]):
-                vars(module).pop(key, None)
+    namespaces = [vars(module) for name, module in list(sys.modules.items()) if not is_library(name, module)]
+    for namespace in reversed(namespaces):
+        # Last made, first gone: a finalizer still finds the modules that were imported above its object.
+        for key in reversed([key for key in namespace if not key.startswith("__")]):
+            namespace.pop(key, None)
     gc.collect()
 
 
@@ -70,7 +70,9 @@ def _flush_files() -> None:
 
 
 def finalize_and_exit() -> NoReturn:
+    # Looking these up calls the user's audit hooks, which need their globals.
+    flush_streams, exit_process = _libc.fflush, _libc.exit
     _release_projects_objects()
-    _libc.fflush(None)
-    _libc.exit(0)
+    flush_streams(None)
+    exit_process(0)
     raise AssertionError("exit returned")
