@@ -15,6 +15,7 @@ INTRODUCTION = """\
 
 {count} bugs, {silent} of them silent: a wrong result, and no error. `tools/bugs_page.py` generates this page.
 Each name leads to a script that needs only torch, and fails for as long as the bug is there. All ran on the CPU.
+A bug that says "On GPUs" was met by the suite on a GPU, where its script has not yet run.
 What `ops` found was tried on torch 2.11.0, 2.13.0 and 2.16.0, and not on the releases between them.
 "Upstream" is a report that a search of PyTorch's issues found.
 """

@@ -228,10 +228,11 @@ def test_operators_that_write_into_a_dtensor(mesh):
     assert torch.equal(out.as_strided(out.shape, out.stride()).full_tensor(), whole * 2 * whole)
 
 
-def test_a_random_operator_fills_each_shard(mesh):
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=known_bug("compiled-random-operator"))])
+def test_a_random_operator_fills_each_shard(mesh, compiles):
     x = place(values(mesh, (50, 6)), mesh, [Shard(0)])
     torch.manual_seed(0)
-    drawn = compiled(torch.rand_like)(x)
+    drawn = (compiled(torch.rand_like) if compiles else torch.rand_like)(x)
     assert (drawn.placements, drawn.to_local().shape) == ((Shard(0),), (25, 6))
     assert 0.4 < drawn.full_tensor().mean() < 0.6
     assert x.uniform_(2, 3).full_tensor().min() >= 2
@@ -247,7 +248,9 @@ def test_a_gradient_scaler_sees_an_infinity_on_another_rank(mesh, device, rank):
         assert (found.item(), gradient.to_local()[-1].item()) == (infinite, 0.5)
 
 
-def test_operators_on_a_rank_outside_the_mesh(device, rank):
+def test_operators_on_a_rank_outside_the_mesh(mesh, device, rank):
+    # On GPUs, the first random operator broadcasts the generator's state, and so needs every rank of the world.
+    dtensor.rand(2, device_mesh=mesh).uniform_()
     first_only = DeviceMesh(device.type, [0])
     x = DTensor.from_local(torch.ones(4, 2, device=device), first_only, [Shard(0)])
     results = [x * 2, x.sum(), x.softmax(0), *x.sort(0)]

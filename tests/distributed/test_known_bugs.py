@@ -33,4 +33,5 @@ def test_reproducer(command):
     frames = [f"{path}:{function}" for path, function in re.findall(r'/torch/(\S+)", line \d+, in (\S+)', run.stderr)]
     # A silent bug's script asserts with the bug's name.
     shows_bug = bug.is_error(run.stderr, frames) if bug.error else f"AssertionError: {name}" in run.stderr
-    assert (shows_bug and run.returncode != 0) == bug.affects(torch.__version__), run.stderr[-3000:]
+    device = "cuda" if "cpu" in bug.spares and torch.cuda.is_available() else "cpu"
+    assert (shows_bug and run.returncode != 0) == bug.affects(torch.__version__, device), run.stderr[-3000:]

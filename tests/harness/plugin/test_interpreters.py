@@ -66,6 +66,10 @@ def test_a_native_handler_aborts(rank):
 def test_a_global_aborts_as_it_is_freed(rank):
     globals()["kept"] = rank and Aborting()
 
+def test_an_audit_hook_needs_its_globals():
+    globals()["events"] = []
+    sys.addaudithook(lambda event, arguments: events.append(event))
+
 @pytest.mark.ranks(2, timeout=5)
 def test_a_native_handler_hangs():
     libc = ctypes.CDLL(None)
@@ -102,6 +106,7 @@ def test_marked_tests(pytester, run, descendants):
         "no_other_module_is_seen": "passed",
         "a_native_handler_aborts": "rank 1 died of SIGABRT",
         "a_global_aborts_as_it_is_freed": "rank 1 died of SIGABRT",
+        "an_audit_hook_needs_its_globals": "passed",
         "a_native_handler_hangs": "timed out after 5 s",
         "with_an_id_of_its_own": "the test's id must be the same in every process",
     }
