@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Its kernels are registered for as long as it lives.
 _library = torch.library.Library("c10d", "IMPL")
+_in_messages = []
 
 
 def _host_view(tensor):
@@ -25,7 +26,9 @@ def _through_gloo(name, *args, **kwargs):
     operator = getattr(torch.ops.c10d, name).default
     result = operator(*tree_map_only(torch.Tensor, lambda tensor: views[id(tensor)], args), **kwargs)
     # A view does not keep the memory alive. But to wait for a send or a receive could deadlock.
-    if not name.startswith(("send", "recv")):
+    if name.startswith(("send", "recv")):
+        _in_messages.extend(tensor.untyped_storage() for tensor in tensors.values())
+    else:
         for work in (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.ScriptObject)):
             torch.distributed.Work.unbox(work).wait()
     originals = {id(view): tensors[key] for key, view in views.items()}
