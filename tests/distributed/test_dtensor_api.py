@@ -250,7 +250,7 @@ def test_a_gradient_scaler_sees_an_infinity_on_another_rank(mesh, device, rank):
 
 def test_operators_on_a_rank_outside_the_mesh(mesh, device, rank):
     # On GPUs, the first random operator broadcasts the generator's state, and so needs every rank of the world.
-    dtensor.rand(2, device_mesh=mesh).uniform_()
+    torch.rand_like(place(values(mesh), mesh, [Shard(0)]))
     first_only = DeviceMesh(device.type, [0])
     x = DTensor.from_local(torch.ones(4, 2, device=device), first_only, [Shard(0)])
     results = [x * 2, x.sum(), x.softmax(0), *x.sort(0)]
