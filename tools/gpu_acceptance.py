@@ -25,7 +25,7 @@ sys.path.insert(0, str(ROOT / "harness"))
 
 from rankwise.ranks.machine import Machine  # noqa: E402
 from rankwise.records.result_log import ResultLog  # noqa: E402
-from rankwise.records.results import PLACEHOLDER, Result, read_results  # noqa: E402
+from rankwise.records.results import Result, read_results  # noqa: E402
 from rankwise.records.signature import signature  # noqa: E402
 
 BUDGET_SECONDS, RANKS = 570, 4
@@ -150,7 +150,7 @@ class Acceptance:
         trouble = self.command(
             ["pytest", *step.arguments, *options, *way.flags, f"--ranks-results={file}"], way, step.seconds
         )
-        results = [result for result in read_results(file) if result.test != PLACEHOLDER] if file.exists() else []
+        results = [result for result in read_results(file) if not result.is_placeholder] if file.exists() else []
         if any(result.outcome == "skipped" or result.backend not in (None, way.backend) for result in results):
             trouble = f"a test was skipped, or did not use {way.name}"
         if not results or (trouble and not any(result.failed and not result.remaining for result in results)):
