@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from measure import run
+
+from rankwise.sandbox.client import open_sandbox
 
 TESTS = Path(__file__).parents[1] / "tests"
 SCRIPTS = TESTS / "harness" / "audit" / "scripts"
@@ -36,6 +39,42 @@ for images, labels in torch.utils.data.DataLoader(Images(), 64):
     nn.functional.cross_entropy(model(images), labels).backward()
     optimizer.step()
     optimizer.zero_grad()
+"""
+SHORTCUTS = "from rankwise.sandbox.shortcuts import take_shortcuts\ntake_shortcuts()"
+# Each of these has a file in private from its first line on, which makes the sandbox look at every path.
+SMALL_LAUNCH = """
+log = open("train.log", "a")
+import os, torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(50):
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+dist.barrier()
+os._exit(0)  # Gloo may abort as Python shuts down.
+"""
+SMALL_FILES = """
+log = open("train.log", "a")
+import glob, torch
+
+class Files(torch.utils.data.Dataset):
+    names = glob.glob("data/*")
+    def __len__(self): return len(self.names)
+    def __getitem__(self, index):
+        return torch.frombuffer(bytearray(open(self.names[index], "rb").read()), dtype=torch.uint8)
+
+model = torch.nn.Linear(1024, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-9)
+for rows in torch.utils.data.DataLoader(Files(), 100):
+    model(rows.float()).sum().backward()
+    optimizer.step()
+"""
+LARGE_SAVE = """
+import torch
+
+torch.save([torch.ones(25_000_000) for _ in range(100)], "last.pt")
 """
 
 
@@ -146,24 +185,44 @@ def audit_resume() -> None:
     print(f"with --against and a resume: {len(result.runs)} runs, {result.seconds / seconds:.1f}× one launch")
 
 
-def audit_files() -> None:
-    """The same audit beside a checkpoint of 10 GB and beside an empty folder, in turns."""
-    script = (
-        "import torch\nmodel = torch.nn.Linear(8, 8)\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\n"
-        "for step in range(9):\n    model(torch.ones(8)).sum().backward()\n    optimizer.step()\n"
-        "    torch.save(model.state_dict(), CHECKPOINT)\n"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        with Path(folder, "large.pt").open("wb") as file:
+def _in_and_out_of_the_sandbox(what: str, command: str, script: str, rounds: int = 9) -> None:
+    """Medians, of launches in turns. Those in the sandbox include its start, and the removal of what they wrote."""
+    Path("script.py").write_text(script)
+    words, environment = [*shlex.split(command), "script.py"], os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    outside, inside = [], []
+    for _ in range(rounds):
+        started = time.perf_counter()
+        subprocess.run(words, env=environment, check=True, capture_output=True)
+        outside.append(time.perf_counter() - started)
+        os.sync()
+        started = time.perf_counter()
+        with open_sandbox() as box:
+            # As an audit's agent does.
+            (box.records / "sitecustomize.py").write_text(SHORTCUTS)
+            box.start(words, environment | {"PYTHONPATH": str(box.records)}, box.records / "log")
+            while (status := box.poll()) is None:
+                time.sleep(0.01)
+            assert status == 0, (box.records / "log").read_text()
+            box.end()
+        inside.append(time.perf_counter() - started)
+        os.sync()
+    plain, boxed = statistics.median(outside), statistics.median(inside)
+    print(f"{what}: {plain:.2f} s, and {boxed / plain:.2f}× that in the sandbox", flush=True)
+
+
+def sandbox() -> None:
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("data").mkdir()
+        for number in range(10_000):
+            Path("data", f"{number}.bin").write_bytes(os.urandom(1024))
+        Path("train.log").write_text("an earlier run\n")
+        _in_and_out_of_the_sandbox("a small launch on two ranks", ON_TWO_RANKS, SMALL_LAUNCH)
+        _in_and_out_of_the_sandbox("training on 10,000 small files", PYTHON, SMALL_FILES)
+        reads = "import glob\nopen('train.log', 'a')\nfor name in glob.glob('data/*'):\n    open(name, 'rb').read()"
+        _in_and_out_of_the_sandbox("reading them and nothing else, without torch", PYTHON, reads)
+        with open("last.pt", "wb") as file:
             file.writelines(itertools.repeat(os.urandom(10**7), 1000))
-            os.fsync(file.fileno())
-        seconds: dict[str, list[float]] = {"none.pt": [], "large.pt": []}
-        for name in list(seconds) * 5:
-            files = {"train.py": script.replace("CHECKPOINT", repr(f"{folder}/{name}"))}
-            seconds[name].append(run(f"rankwise audit --skip resume --skip resume-data -- {PYTHON} train.py", files)[0])
-        assert Path(folder, "large.pt").stat().st_size == 10**10
-    without, beside = map(statistics.median, seconds.values())
-    print(f"audit: {without:.2f} s, and {beside / without:.2f}× that beside 10 GB that the script overwrites")
+        _in_and_out_of_the_sandbox("overwriting a checkpoint of 10 GB", PYTHON, LARGE_SAVE, rounds=3)
 
 
 PARTS: list[Callable[[], None]] = [
@@ -173,5 +232,5 @@ PARTS: list[Callable[[], None]] = [
     audit_overheads,
     audit_rows,
     audit_resume,
-    audit_files,
+    sandbox,
 ]

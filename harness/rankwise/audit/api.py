@@ -28,8 +28,8 @@ def audit(options: Options, launcher: Launcher, show: Callable[[str], None]) -> 
     try:
         verdict = run_checks(Runner(options, recordings))
     finally:
-        launcher.restore()
-    return with_launches(verdict, recordings.launches, sorted(launcher.files), launcher.conflicts)
+        launcher.discard()
+    return with_launches(verdict, recordings.launches, sorted(launcher.files), launcher.notes)
 
 
 def run_checks(runner: Runner) -> AuditVerdict:

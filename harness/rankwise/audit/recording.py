@@ -9,13 +9,13 @@ from pathlib import Path
 
 from rankwise.audit.launch.failure import output_of
 from rankwise.audit.launch.launcher import Launcher
-from rankwise.audit.launch.uses import FileUses
 from rankwise.audit.launch.watch import Outcome
 from rankwise.audit.trace.lead import Lead, write_leads
 from rankwise.audit.trace.log import read_events
 from rankwise.audit.trace.messages import Imported, messages
 from rankwise.audit.trace.spec import Focus, Run, RunId, RunSpec
 from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.sandbox.protocol import Activity
 
 # A rank that is so many steps behind the others at the end has not been stepping with them.
 _BEHIND = 2
@@ -49,7 +49,7 @@ class Recordings:
     def record(self, spec: RunSpec, leads: Mapping[int | None, Lead]) -> Trace:
         """It raises `ScriptFailed` or `NoSteps`."""
         if spec.focus is not Focus.RESUME:
-            self.launcher.restore()
+            self.launcher.discard()
         launch = Launch(spec.name, shlex.join(spec.command))
         self.launches.append(launch)
         run = Run(spec, self._folder(len(self.launches)))
@@ -59,14 +59,14 @@ class Recordings:
         self.show(f"{title}: starting")
         started = time.monotonic()
         try:
-            outcome, uses = self.launcher.run(run, self.timeout, lambda step: self._show_step(title, step))
+            outcome, activity = self.launcher.run(run, self.timeout, lambda step: self._show_step(title, step))
         except Exception:
             self.release(len(self.launches))
             raise
         finally:
             if spec.focus is not Focus.SAVE:
-                self.launcher.restore()
-        trace = read_trace(run, len(self.launches), outcome, uses)
+                self.launcher.discard()
+        trace = read_trace(run, len(self.launches), outcome, activity)
         if not trace.ranks:
             raise NoSteps(f"{launch.command} {_why_no_steps(run, outcome)}\n{output_of(run)}".strip())
         launch.ranks = len(trace.ranks)
@@ -87,7 +87,7 @@ class Recordings:
             self.show(f"{title}: step {step}")
 
 
-def read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Trace:
+def read_trace(run: Run, number: RunId, outcome: Outcome, activity: Activity) -> Trace:
     most_steps = max((progress.steps for progress in outcome.progress.values()), default=0)
     most_backwards = max((progress.backwards for progress in outcome.progress.values()), default=0)
     ranks = {}
@@ -107,8 +107,8 @@ def read_trace(run: Run, number: RunId, outcome: Outcome, uses: FileUses) -> Tra
         number,
         idle_ranks=tuple(idle),
         stopped_for_time=outcome.stopped_at is not None,
-        written=uses.written,
-        read=uses.read,
+        written=activity.written,
+        read=activity.read,
     )
 
 

@@ -76,7 +76,7 @@ class AuditVerdict(Verdict):
 
     def failure_lines(self) -> list[str]:
         if self.verdict not in ("pass", "incomplete", "mismatch"):
-            return [*super().failure_lines(), *_labelled("put back", self._files())]
+            return [*super().failure_lines(), *_labelled("not kept", self._files())]
         checks = self.checks.items()
         mismatches = [
             line
@@ -95,7 +95,7 @@ class AuditVerdict(Verdict):
             *_labelled("passed", [", ".join(passed)] if passed else []),
             *_labelled("not checked", [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]),
             *_labelled("warning", self.warnings),
-            *_labelled("put back", self._files()),
+            *_labelled("not kept", self._files()),
         ]
 
     def _files(self) -> list[str]:
@@ -162,9 +162,9 @@ def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
 
 
 def with_launches(
-    verdict: AuditVerdict, runs: Iterable[Launch], files: Iterable[str], conflicts: Iterable[str]
+    verdict: AuditVerdict, runs: Iterable[Launch], files: Iterable[str], notes: Iterable[str]
 ) -> AuditVerdict:
-    return replace(verdict, runs=tuple(runs), files=tuple(files), notes=(*verdict.notes, *conflicts))
+    return replace(verdict, runs=tuple(runs), files=tuple(files), notes=(*verdict.notes, *notes))
 
 
 def _recipe(options: Options) -> dict[str, str | None]:

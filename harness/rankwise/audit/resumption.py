@@ -9,17 +9,17 @@ from pathlib import Path
 from rankwise.audit import rows
 from rankwise.audit.epochs import is_cut
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.launch.report import shown
+from rankwise.audit.launch.launcher import shown
 from rankwise.audit.pair import shard_stats
 from rankwise.audit.recording import NoSteps
 from rankwise.audit.results import CannotCheck
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import State
-from rankwise.audit.trace.files import FileUse
 from rankwise.audit.trace.spec import Focus
 from rankwise.audit.trace.store import Tensors
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.rule import FULL
+from rankwise.sandbox.uses import FileUse
 
 # The resumed run takes up to so many steps.
 _STEPS = 12
@@ -136,7 +136,7 @@ def _name(uses: list[FileUse]) -> str:
     largest = max(uses, key=lambda use: use.size)
     folder = os.path.dirname(largest.path)
     is_folder = sum(os.path.dirname(use.path) == folder for use in uses) > 1 and Path(folder) != Path.cwd()
-    return shown(folder if is_folder else largest.path, Path.cwd())
+    return shown(folder if is_folder else largest.path)
 
 
 def _began_ns(trace: Trace, latest: bool = False) -> int:

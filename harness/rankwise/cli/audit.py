@@ -1,5 +1,6 @@
 """`rankwise audit`."""
 
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rankwise.audit.launch.refusals import refuse_remote_start, refuse_several_nodes
 from rankwise.audit.options import CheckName, Options
 from rankwise.audit.trace.spec import DEFAULT_STEPS
 from rankwise.cli import options
@@ -16,8 +16,10 @@ from rankwise.cli.session import check_writable, progress_line, write_json
 from rankwise.ranks.pool import checked_timeout
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import MAX_STEPS
+from rankwise.sandbox.remote import refuse_remote_start
 
 _STEPS_HELP = f"Take N optimizer steps, in whole epochs. By default up to {DEFAULT_STEPS}, with long epochs cut short."
+_NETWORK_HELP = "Let the script reach any service. Its uploads and deletions are then real, once for each run."
 
 
 def audit(
@@ -29,6 +31,7 @@ def audit(
     ignore: Annotated[list[str] | None, Option(metavar="PATTERN", help="Leave out such tensors. Repeatable.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="So long without progress is a hang.")] = 600,
     keep: Annotated[Path | None, Option(metavar="DIR", help="Keep the runs' records and logs in a new folder.")] = None,
+    allow_network: Annotated[bool, Option("--allow-network", help=_NETWORK_HELP)] = False,
     json: options.Json = None,
 ) -> None:
     """Check a training script as it is, by running its first steps several times."""
@@ -48,7 +51,10 @@ def audit(
     _check_new_folder(keep)
     from rankwise.audit.launch.launcher import open_launcher
 
-    with open_launcher(lambda text: typer.echo(f"rankwise: {text}", err=True)) as launcher, progress_line() as progress:
+    with (
+        open_launcher(lambda text: typer.echo(f"rankwise: {text}", err=True), allow_network) as launcher,
+        progress_line() as progress,
+    ):
         from rankwise.audit import api
 
         try:
@@ -67,7 +73,8 @@ def audit(
 
 def _allowed(command: list[str]) -> tuple[str, ...]:
     refuse_remote_start(command[0])
-    refuse_several_nodes(command)
+    if match := re.search(r"(?:^| )--(?:nnodes|num[-_]machines)[ =](?:\d+:)?(?!1\b)(\d+)", " ".join(command)):
+        raise UsageError(f"audit works on one node, and this launch is for {match[1]}")
     return tuple(command)
 
 
@@ -101,7 +108,7 @@ def _check_new_folder(folder: Path | None) -> None:
 def _keep_records(records: Path, folder: Path) -> None:
     try:
         folder.mkdir(exist_ok=True)
-        for run in records.iterdir():
+        for run in records.glob("*"):
             shutil.move(run, folder)
     except OSError as error:
         raise UsageError(f"cannot keep the records in {folder}: {error.strerror or error}") from None

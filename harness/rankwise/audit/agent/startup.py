@@ -9,22 +9,25 @@ from types import ModuleType
 
 from rankwise.audit.agent.process import Process, rank_and_world_size
 from rankwise.audit.trace.messages import Imported, Refusal, tell
-from rankwise.audit.trace.spec import KEEPER_PROBE, Run
+from rankwise.audit.trace.spec import Run
 from rankwise.internals.generators import seed_rank
 from rankwise.internals.imports import after_import
 from rankwise.records.errors import UsageError
+from rankwise.sandbox.protocol import PROBE
+from rankwise.sandbox.shortcuts import take_shortcuts
 
 
 def start() -> None:
     run = Run.of_this_process()
-    _exit_unless_files_are_kept(run)
+    _exit_outside_the_sandbox(run)
+    take_shortcuts()
     after_import("torch", lambda torch: _on_torch(run, torch))
 
 
-def _exit_unless_files_are_kept(run: Run) -> None:
+def _exit_outside_the_sandbox(run: Run) -> None:
     """A service that starts a task can pass on the environment, but not the filter."""
     try:
-        os.close(os.open(KEEPER_PROBE, os.O_WRONLY))
+        os.close(os.open(PROBE, os.O_WRONLY))
     except OSError:
         text = (
             "the command has another service start Python, where audit cannot keep your files safe;"

@@ -1,1 +1,1 @@
-"""Starts, watches and ends the user's command, and keeps the user's files as they were. It imports no torch."""
+"""Starts the user's command in the sandbox, watches it, and ends it. It imports no torch."""

@@ -8,8 +8,6 @@ from pathlib import Path
 
 # It names the run's folder, in every process of the command.
 VARIABLE = "RANKWISE_AUDIT"
-# No such file can exist, so opening it for writing succeeds only where the keeper answers.
-KEEPER_PROBE = "/dev/null/rankwise-keeper"
 # The range of a default audit's steps.
 MIN_STEPS, DEFAULT_STEPS = 3, 50
 

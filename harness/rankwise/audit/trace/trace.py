@@ -17,11 +17,11 @@ from rankwise.audit.trace.events import (
     StepBegan,
     Stepped,
 )
-from rankwise.audit.trace.files import FileUse
 from rankwise.audit.trace.spec import RunId, RunSpec
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Box, Key
+from rankwise.sandbox.uses import FileUse
 
 _Event = TypeVar("_Event", bound=Event)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rankwise.audit.trace.events import State
-from rankwise.audit.trace.files import FileUse
 from rankwise.audit.trace.spec import Focus
 from rankwise.records.findings import TensorKind
+from rankwise.sandbox.uses import FileUse
 from traces import NAMES, Training, audit, forward, noise, recorded
 
 SAVED_AT = 4

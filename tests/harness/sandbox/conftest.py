@@ -2,10 +2,12 @@ import ctypes
 import json
 import os
 import shlex
+import socket
 import stat
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -41,15 +43,32 @@ class Project:
         self.environment["GLOO_SOCKET_IFNAME"] = "lo"
 
     def state(self):
+        """A file's inode and ctime count, so one that was moved away and back has been touched."""
         found = {}
         for path in self.root.rglob("*"):
             name, status = str(path.relative_to(self.root)), path.lstat()
             content = path.read_bytes() if stat.S_ISREG(status.st_mode) else path.is_symlink() and path.readlink()
-            # The audit's own folders come and go in these two.
-            modified = None if name in ("home", "tmp") else status.st_mtime_ns
+            times = None if stat.S_ISDIR(status.st_mode) else (status.st_mtime_ns, status.st_ctime_ns)
             if not name.startswith("tmp/torchinductor_"):
-                found[name] = (status.st_ino, status.st_mode, modified, content)
+                found[name] = (status.st_ino, status.st_mode, times, content)
         return found
+
+    def touched(self, before):
+        after = self.state()
+        return [name for name in before if before[name] != after.get(name)]
+
+    def code(self, source):
+        """The shell command that runs Python source."""
+        imports = "import errno, fcntl, glob, os, shutil, signal, socket, sqlite3, stat, subprocess, sys, time"
+        return shlex.join([sys.executable, "-c", f"{imports}\n{textwrap.dedent(source)}"])
+
+    def in_keeper(self, source):
+        """Run Python source as the keeper starts, to stand in for another kernel or file system."""
+        site = self.root.parent / "site"
+        site.mkdir()
+        body = textwrap.indent(textwrap.dedent(source), "    ")
+        (site / "sitecustomize.py").write_text(f"import sys\nif 'rankwise.sandbox.keeper' in sys.orig_argv:{body}")
+        self.environment["PYTHONPATH"] = str(site)
 
     def popen(self, command, before=without_privileges):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "preexec_fn": before}
@@ -102,3 +121,11 @@ def project():
 @pytest.fixture
 def twin(tmp_path):
     return lambda name: Project(tmp_path / name)
+
+
+@pytest.fixture
+def server():
+    """A service of the user's. What reaches it waits to be accepted."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shlex
 import site
 import sys
@@ -12,7 +13,7 @@ import pytest
 from commands import RANKWISE, ROOT, assert_refused, rankwise
 
 TRAIN = """
-import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import os, socket, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 mode, rank = sys.argv[1], int(os.environ.get("RANK", 0))
@@ -36,6 +37,8 @@ for step, x in enumerate(rows):
     if mode == "saves" and rank == 0:
         torch.save(net.state_dict(), "last.pt")
         save_file(net.state_dict(), "best.pt")
+    if mode == "uploads":
+        socket.create_connection(("127.0.0.1", int(os.environ["STORE"]))).send(b"weights")
     if mode == "hangs":
         torch.save(net.state_dict(), "last.pt")
         os.read(os.pipe()[0], 1)
@@ -96,6 +99,23 @@ def test_a_script_that_cannot_be_followed_is_stopped_early(project, tmp_path, co
     other = shlex.quote(str(tmp_path / "without rankwise/bin/python"))
     status, output, _ = audit(project, "--", "sh", "-c", command.format(python=project.python, other=other))
     assert (status, cause in output) == (2, True), output
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_an_upload_needs_the_option(project, server, allowed):
+    project.environment["STORE"] = str(server.getsockname()[1])
+    status, output, verdict = audit(
+        project, *["--allow-network"] * allowed, "--", sys.executable, "train.py", "uploads"
+    )
+    if allowed:
+        assert (status, "uploads and deletions were real" in output) == (0, True), output
+        assert "--allow-network" in verdict["notes"][-1]
+        assert server.accept()[0].recv(9) == b"weights"
+    else:
+        advice = output.splitlines()[-1]
+        assert (status, f"127.0.0.1:{project.environment['STORE']}" in advice) == (2, True), output
+        assert advice.index("local folder") < advice.index("--allow-network")
+        assert select.select([server], [], [], 0)[0] == []
 
 
 def test_srun_is_refused_before_anything_runs():

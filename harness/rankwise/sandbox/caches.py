@@ -1,11 +1,11 @@
-"""The caches, to which an audited script may add for good. docs/audit.md lists them."""
+"""The caches, to which a script may add for good. docs/audit.md lists them."""
 
 import os
 import stat
 import tempfile
 from pathlib import Path
 
-from rankwise.audit.launch.journal import status_of
+from rankwise.sandbox.view import status_of
 
 # Not all of ~/.cache, HF_HOME or TORCH_HOME: people keep checkpoints there too.
 _IN_HOME_OF = {
@@ -24,11 +24,11 @@ _NAMED_BY = (
     "HF_XET_CACHE",
 )
 # These hold nothing of a user's, and their owners rewrite them all the time.
-_NEVER_PUT_BACK = {"__pycache__", "ComputeCache"}
+_DISPOSABLE = {"__pycache__", "ComputeCache"}
 
 
 class Caches:
-    """A cache's folder may be one that the user shares with other things, so the files that it had are still kept."""
+    """A cache's folder may be one that the user shares with other things, so the files that it had stay as they are."""
 
     def __init__(self, working_folder: Path) -> None:
         # What was not there when the script first named it, in any run.
@@ -46,7 +46,7 @@ class Caches:
         self._starts = (*(f"{folder}/" for folder in narrow), f"{os.path.realpath(temporary)}/torchinductor_")
 
     def may_change(self, path: str) -> bool:
-        if not _NEVER_PUT_BACK.isdisjoint(path.split("/")):
+        if not _DISPOSABLE.isdisjoint(path.split("/")):
             return True
         if not f"{path}/".startswith(self._starts):
             return False

@@ -1,4 +1,7 @@
-"""python random_changes.py SEED [links]: change the files here at random, and print a digest of all that it saw."""
+"""python random_changes.py SEED [all]: change the files here at random, and print a digest of all that it saw.
+
+`all` adds what a script can tell from the real thing: hard links to the user's files, and the modes of folders.
+"""
 
 import errno
 import hashlib
@@ -38,7 +41,7 @@ def view():
                 with open(path, "rb") as file:
                     yield path, os.stat(path).st_mode, file.read()
             else:
-                yield path, os.stat(path).st_mode
+                yield path, os.path.isdir(path)
 
 
 CHANGES = [
@@ -54,7 +57,7 @@ CHANGES = [
     lambda a, b: os.rename(a, b),
     lambda a, b: os.rename(a, b),
     lambda a, b: os.symlink(os.path.basename(a.rstrip("/")), b),
-    lambda a, b: os.chmod(a, chance.choice([0o700, 0o555, 0o755])),
+    lambda a, b: (os.path.isdir(a) and not sys.argv[2:]) or os.chmod(a, chance.choice([0o700, 0o555, 0o755])),
     lambda a, b: os.utime(a, (chance.randrange(99), chance.randrange(99))),
     *([lambda a, b: os.link(a, b)] if sys.argv[2:] else []),
 ]

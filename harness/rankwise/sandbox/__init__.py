@@ -1,0 +1,1 @@
+"""Run a command so that it touches nothing of the user's: no file that exists, and no service. See `client.Sandbox`."""
