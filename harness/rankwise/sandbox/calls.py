@@ -93,7 +93,10 @@ class Call:
             return None
         if flags & os.O_ACCMODE and not flags & os.O_APPEND:
             self._files.uses.will_write(real, place.path)
-        opened = self._opened(real, flags & ~os.O_CREAT if status else flags, mode)
+        if status:
+            # After a truncation, even of an empty file, ext4 hurries all that follows to the disk.
+            flags &= ~(os.O_CREAT | (0 if status.st_size else os.O_TRUNC))
+        opened = self._opened(real, flags, mode)
         if not status:
             self._files.adopt(place.path, real)
         return opened

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import resource
 import select
 import signal
 import socket
@@ -94,6 +95,7 @@ def _become_command(start: Start, channel: socket.socket, keeper: int) -> NoRetu
         end_with_parent(keeper)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
             signal.signal(number, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The kernel would write a dump past the filter.
         log = os.open(start.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

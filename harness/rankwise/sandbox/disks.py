@@ -54,7 +54,8 @@ def copy(source: str, target: str, with_content: bool, is_cancelled: Callable[[]
                 _copy_content(old.fileno(), new.fileno(), os.path.dirname(target), is_cancelled)
     with contextlib.suppress(PermissionError):  # As where owners are mapped.
         os.chmod(target, stat.S_IMODE(status.st_mode) | (0 if status.st_uid == os.geteuid() else 0o600))
-        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+        if with_content:
+            os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _copy_content(old: int, new: int, folder: str, is_cancelled: Callable[[], bool]) -> None:
