@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # One worker for each core that this process may use. If memory is short, give fewer: make test JOBS=2
 JOBS ?= $(shell $(PYTHON) -c "import os; print(len(os.sched_getaffinity(0)))")
 
-.PHONY: check quick unit test lint periodic test-device test-gpu test-xla
+.PHONY: check quick unit test lint periodic test-lowest test-device test-gpu test-xla
 check: $(VENV)/ready
 	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
@@ -28,6 +28,9 @@ lint: $(VENV)/ready
 periodic: $(VENV)/ready
 	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
 
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest --quiet tests/lowest $(ARGS)
+
 test-device: $(VENV)/ready
 	$(BIN)/python tests/device/run.py $(ARGS)
 
@@ -42,6 +45,12 @@ $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv-lowest/ready: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) tools/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/constraints.txt torch==$(TORCH) --editable .
 	touch $@
 
 .venv-xla/ready: pyproject.toml

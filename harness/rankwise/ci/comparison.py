@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from rankwise.records.results import ALL_TESTS, Result
-from rankwise.records.runs import RunGroup, group_runs
+from rankwise.records.results import ALL_TESTS, Result, RunShard
+from rankwise.records.runs import RunGroup, group_runs, missing_shards
 from rankwise.records.signature import same_cause
 
 # Each test's results on each torch version, oldest first.
@@ -41,14 +41,15 @@ class Changes:
     vanished: list[Result] = field(default_factory=list)
     # The last result of each run that was cut short.
     unfinished: list[Result] = field(default_factory=list)
+    missing_shards: list[RunShard] = field(default_factory=list)
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.unfinished)
+        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.unfinished or self.missing_shards)
 
-    def lists(self) -> dict[str, list[Result]]:
+    def lists(self) -> dict[str, list[str]]:
         """The lists by their titles, without the failures, which are shown by cause."""
-        return {
+        tests = {
             "unfinished runs, by their last test": self.unfinished,
             "vanished": self.vanished,
             "turned into skips": self.newly_skipped,
@@ -56,6 +57,8 @@ class Changes:
             "flaky": self.flaky,
             "fixed": self.fixed,
         }
+        names = {title: [result.test for result in results] for title, results in tests.items()}
+        return {"missing shards": list(map(str, self.missing_shards))} | names
 
 
 def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
@@ -84,6 +87,10 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
     for group in (group for file in files for group in file.groups):
         is_current = any(result.run in current_runs for result in group.results)
         changes.unfinished += [last for last in group.unfinished() if is_current or last.is_placeholder]
+    newest = (group for file in files for group in {each.setup: each for each in file.groups}.values())
+    changes.missing_shards = missing_shards(
+        group for group in newest if not group.latest or any(result.run in current_runs for result in group.results)
+    )
     return changes
 
 
@@ -108,7 +115,7 @@ class _File:
             previous.setdefault(group.setup, group)
             for result in present.values():
                 gone.pop((result.torch, result.test), None)
-        self.current = [r for r in results if not r.is_placeholder and (r.torch, r.test) not in gone]
+        self.current = [r for r in results if r.is_of_a_test and (r.torch, r.test) not in gone]
         self.vanished = [r for missing in lost.values() for r in missing if (r.torch, r.test) in gone and _is_test(r)]
 
 
@@ -146,7 +153,7 @@ def _classify(results: list[Result], past: Result | None, changes: Changes) -> N
     if flaky:
         changes.flaky.append(last)
     if last.failed:
-        known = past is not None and past.failed and same_cause(past.signature, last.signature)
+        known = past is not None and past.failed and same_cause(past, last)
         (changes.still_failing if known else changes.newly_failing).append(last)
     elif past is None:
         return

@@ -6,7 +6,7 @@ from typing import Any
 
 from rankwise.ci.comparison import Changes, by_cause, setup_of
 from rankwise.records.files import template
-from rankwise.records.results import OUTCOMES, Result
+from rankwise.records.results import EMPTY_SHARD, OUTCOMES, Result
 
 # A browser cannot show a table of 100,000 rows. Tests that ever failed come first, so they are the ones kept.
 MAX_ROWS = 2000
@@ -16,7 +16,7 @@ MAX_PER_LIST = 200
 
 def render_dashboard(stored: Sequence[Result], changes: Changes) -> str:
     runs: dict[str, list[Result]] = {}
-    for result in sorted(stored, key=lambda result: result.at):
+    for result in sorted((each for each in stored if each.test != EMPTY_SHARD), key=lambda result: result.at):
         runs.setdefault(result.run, []).append(result)
     columns = [_column(results) for results in list(runs.values())[-MAX_RUNS:]]
     failed_or_lost = {result.test for results in runs.values() for result in results if result.failed}

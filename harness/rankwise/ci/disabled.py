@@ -23,7 +23,8 @@ UNMATCHED = "matches no collected test"
 # Markdown turns `__main__` into `main` or `**main**`.
 _NAME = r"(?P<test>\w+(?:\[.*\])?)(?:\s*\(\s*(?P<module>[\w*.]+?)(?:\s*\.\s*(?P<cls>\w+))?\s*\))?"
 _TITLE = re.compile(rf"^[\s#*]*DISABLED\s+{_NAME}\s*(?:#\s*(?P<number>\d+))?[ \t*]*(?:·.*)?$", re.I | re.M)
-_PLATFORM_LINE = re.compile(r"^[ \t*_>-]*platforms?[ \t*_]*:(.*)$", re.I | re.M)
+_PLATFORM_LINE = re.compile(r"^[ \t*_>#-]*platforms?[ \t*_]*(?::|\r?$)(.*)$", re.I | re.M)
+_LIST_ITEM = re.compile(r"[\s>]*(?P<bullet>(?:[-*+•]|\d+[.)])\s+)?(?:\[(?P<box>[ xX])\]\s*)?(?P<names>.*)")
 _FIXES = re.compile(r"\b(?:fix(?:e[sd])?|(?:close|resolve)[sd]?):?\s+(?:#|https?://\S+?/issues/)(\d+)", re.I)
 
 
@@ -165,5 +166,21 @@ def _pasted_issue(text: str, path: Path, repository: str) -> Entry:
 
 
 def _platforms(body: str) -> list[str]:
-    line = _PLATFORM_LINE.search(body.replace("\xa0", " "))
-    return re.split(r"[,;\s]+", line[1]) if line else []
+    """The names on the line `Platforms:`, and in a list below it. A browser's copy of that has lost its bullets."""
+    heading = _PLATFORM_LINE.search(body.replace("\xa0", " "))
+    if not heading:
+        return []
+    names = _words(heading[1])
+    is_listed = not names
+    for item in filter(None, map(_LIST_ITEM.match, filter(str.strip, body[heading.end() :].splitlines()))):
+        words = _words(item["names"])
+        is_item = item["bullet"] and is_listed and (len(words) == 1 or (words[:1] and words[0] in PLATFORMS))
+        if not is_item and not set(words) <= set(PLATFORMS):
+            break
+        if item["box"] != " ":
+            names += words[:1] if is_item and "," not in item["names"] else words
+    return names
+
+
+def _words(text: str) -> list[str]:
+    return [word for each in re.split(r"[,;\s]+", text) if (word := each.strip("*_`.").lower())]

@@ -42,7 +42,7 @@ def report(
         ]
         lines += _listing(f"{title} ({len(failures)})", causes)
     for title, listed in changes.lists().items():
-        lines += _listing(f"{title} ({len(listed)})", [result.test for result in listed])
+        lines += _listing(f"{title} ({len(listed)})", listed)
     typer.echo("\n".join(map(_printable, lines)))
     if html:
         from rankwise.ci.dashboard import render_dashboard

@@ -6,6 +6,7 @@ rank, and the groups stay usable. Scripts carry this file's source, so it needs 
 
 import functools
 import json
+import warnings
 from typing import Any
 
 import torch
@@ -42,9 +43,11 @@ class Lockstep:
         self.side: Any = dist.new_group(backend="gloo")
         self._difference: str | None = None
         self._library = torch.library.Library("c10d", "IMPL")
-        for name in _COLLECTIVES:
-            # No collective has a kernel for this key, and every call passes it just before the device's kernel.
-            self._library.impl(name, functools.partial(self._issue, name), "BackendSelect", with_keyset=True)
+        with warnings.catch_warnings(action="ignore"):  # That it takes the place of a log of collectives.
+            for name in _COLLECTIVES:
+                # torch has no kernel for this key, and every call passes it just before the device's kernel.
+                kernel = functools.partial(self._issue, name)
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True, allow_override=True)
 
     @property
     def has_stopped(self) -> bool:

@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--ranks-adopt", action="store_true", help="run torch's multi-process test classes on warm ranks")
     group.addoption("--ranks-disabled", metavar="FILE", help="skip the tests in this list (or DISABLED_TESTS_FILE)")
     group.addoption("--ranks-rerun-disabled", action="store_true", help="run only the disabled tests, repeatedly")
-    group.addoption("--ranks-reruns", type=int, default=10, metavar="N", help="how often to run each of those (10)")
+    group.addoption("--ranks-reruns", type=int, metavar="N", help="run each test N times (with that option: 10)")
     group.addoption("--ranks-results", metavar="FILE", help="append one JSON line for each test as it ends")
     group.addoption("--ranks-resume", action="store_true", help="run only the tests that have no result in that file")
     group.addoption("--ranks-shard", metavar="I/N", help="run the I-th of N parts of the tests, counting from 1")
@@ -62,13 +62,13 @@ def pytest_configure(config: pytest.Config) -> None:
     # A rank runs pytest only for its one test.
     if config.pluginmanager.has_plugin(marker.RANK_SESSION):
         return
-    from rankwise.plugin import controller, disabled, results
+    from rankwise.plugin import controller, disabled, repeats, results
 
     try:
         _refuse_empty_values(config)
         _refuse_misread_paths(config)
         _refuse_parallel_rewrites(config)
-        # Later plugins are asked first, and reruns of disabled tests must come before the controller.
+        # Later plugins are asked first, and repeats must come before the controller.
         installed = controller.install(config)
         if config.getoption("ranks_adopt"):
             from rankwise.plugin.adopt import adopter
@@ -76,6 +76,7 @@ def pytest_configure(config: pytest.Config) -> None:
             adopter.install(config, installed)
         results.install(config)
         disabled.install(config)
+        repeats.install(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
 

@@ -1,15 +1,12 @@
 """`--ranks-disabled` and `--ranks-rerun-disabled`."""
 
 import os
-from collections import Counter
 from importlib.metadata import version
 from typing import Any
 
 import pytest
 
 from rankwise.ci.disabled import UNMATCHED, Entry, platforms_here, read_list, reenabled_issues
-from rankwise.plugin.in_rank import failed_as_expected
-from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.results import DISABLED_REASON, deselect
 from rankwise.records.errors import UsageError
 
@@ -19,18 +16,18 @@ _SHOWN = 20
 
 def install(config: pytest.Config) -> None:
     path = config.getoption("ranks_disabled") or os.environ.get("DISABLED_TESTS_FILE")
-    reruns = config.getoption("ranks_reruns") if config.getoption("ranks_rerun_disabled") else None
-    if reruns is not None and (not path or reruns < 1):
-        raise UsageError("--ranks-rerun-disabled needs --ranks-disabled FILE, and --ranks-reruns of at least 1")
+    reruns = config.getoption("ranks_rerun_disabled")
+    if reruns and not path:
+        raise UsageError("--ranks-rerun-disabled needs --ranks-disabled FILE")
     if path:
         entries, warnings = read_list(config.invocation_params.dir / path)
         config.pluginmanager.register(Disabler(entries, warnings, reruns), "rankwise-disabled")
 
 
 class Disabler:
-    """The plugin that skips the tests on the disabled list or, with `reruns`, runs only those, repeatedly."""
+    """The plugin that skips the tests on the disabled list or, with `reruns`, runs only those."""
 
-    def __init__(self, entries: list[Entry], warnings: list[str], reruns: int | None) -> None:
+    def __init__(self, entries: list[Entry], warnings: list[str], reruns: bool) -> None:
         self.warnings = warnings
         self.reruns = reruns
         self.by_name: dict[str, list[Entry]] = {}
@@ -41,9 +38,6 @@ class Disabler:
         self.reenabled = reenabled_issues(os.environ)
         self.reenables_all = "*" in os.environ.get("REENABLED_ISSUES", "")
         self.disabled: set[pytest.Item] = set()
-        self.repeating = False
-        self.outcome_counts: dict[str, Counter[str]] = {}
-        self.phase_outcomes: dict[str, set[str]] = {}
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         cls = getattr(getattr(item, "cls", None), "__name__", "")
@@ -67,27 +61,6 @@ class Disabler:
     def pytest_testnodedown(self, node: Any) -> None:
         self.unmatched &= set(getattr(node, "workeroutput", {}).get("rankwise_unmatched", self.unmatched))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        if not self.reruns or self.repeating or RANK_CONTEXT in item.config.stash:
-            return None
-        self.repeating = True
-        try:
-            for _ in range(self.reruns):
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
-        finally:
-            self.repeating = False
-        return True
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        seen = self.phase_outcomes.setdefault(report.nodeid, set())
-        is_pass_or_skip = report.outcome in ("passed", "skipped") and not failed_as_expected(report)
-        seen.add(report.outcome if is_pass_or_skip else "failed")
-        if report.when not in ("setup", "call"):
-            outcome = next(name for name in ("failed", "skipped", "passed") if name in seen)
-            self.outcome_counts.setdefault(report.nodeid, Counter())[outcome] += 1
-            seen.clear()
-
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.reruns and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
             session.exitstatus = pytest.ExitCode.OK
@@ -99,9 +72,3 @@ class Disabler:
             lines = [*lines[:shown], f"and {len(lines) - shown} more"]
         for line in lines:
             terminalreporter.write_line(PREFIX + line, yellow=True)
-        for test, counts in self.outcome_counts.items() if self.reruns else ():
-            if counts["failed"]:
-                state = "flaky" if counts["passed"] else "still failing"
-            else:
-                state = "skipped" if counts["skipped"] else "ready to enable"
-            terminalreporter.write_line(f"{state}: {test} ({counts['passed']} of {counts.total()} passed)")

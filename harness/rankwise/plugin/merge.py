@@ -76,7 +76,8 @@ class Merger:
         if causes:
             return self.phases[causes[0].rank, causes[0].payload]
         if failures:
-            return self._report_of(failures[0])
+            # These ranks only lost a peer. It may have left without a collective in which they waited.
+            return self._report_of_mismatch() or self._report_of(failures[0])
         if not self._all_reported(self.last_phase):
             return self._failed("call", "a rank did not run the test")
         for (rank, when), report in self.phases.items():
@@ -84,10 +85,14 @@ class Merger:
                 self.failing_rank = rank
                 return report
         # A failed teardown may have left collectives out, and is reported in its own right.
-        mismatch = None if self.job_result.failures else self.job_result.collective_mismatch()
-        if mismatch:
-            return self._failed("call", mismatch)
-        return self._passed(self.last_phase)
+        mismatch = None if self.job_result.failures else self._report_of_mismatch()
+        return mismatch or self._passed(self.last_phase)
+
+    def _report_of_mismatch(self) -> pytest.TestReport | None:
+        if not (difference := self.job_result.collective_mismatch()):
+            return None
+        self.failing_rank = difference.rank
+        return self._failed("call", difference.words)
 
     def _all_reported(self, phase: Phase) -> bool:
         return all((log.rank, phase) in self.phases for log in self.job_result.logs)

@@ -46,7 +46,7 @@ def move_temporary_folders(config: pytest.Config, folder: Path) -> None:
 def unhook(config: pytest.Config, names: Iterable[str]) -> None:
     """Remove every implementation of these hooks."""
     for name in names:
-        hook = getattr(config.hook, name)
+        hook = getattr(config.pluginmanager.hook, name)  # Before pytest 9.1, `config.hook` is a proxy.
         for implementation in hook.get_hookimpls():
             hook._remove_plugin(implementation.plugin)
 

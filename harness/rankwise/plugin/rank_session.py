@@ -6,6 +6,7 @@ There it loads the `conftest.py` files, collects one test from its module, and n
 import os
 import pdb  # noqa: F401  # pytest would import it in every rank.
 import sys
+import traceback
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,10 @@ class PytestEntry:
         status = pytest.main(list(self.arguments), plugins=[session])
         if session.context is None:
             sys.exit(status)
+        if session.internal_error:
+            summary = f"pytest or a plugin failed in this rank: {session.internal_error.strip().splitlines()[-1]}"
+            session.context.fail(summary, session.internal_error)
+            session.context.finish()
         summary = f"this rank could not collect the test (pytest's exit status: {int(status)})"
         hint = "Each rank imports the test's module for itself, so the test's id must be the same in every process."
         session.context.fail(summary, "\n".join(session.errors) or hint)
@@ -55,6 +60,7 @@ class _RankSession:
         self.context: RankContext | None = None
         self.item: pytest.Item | None = None
         self.errors: list[str] = []
+        self.internal_error: str | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
@@ -96,6 +102,10 @@ class _RankSession:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             self.errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.internal_error = "".join(traceback.format_exception(excinfo.value))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if item.stash.get(COLLECTED_AS, item.nodeid) == self.task.nodeid:

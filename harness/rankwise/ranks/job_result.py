@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rankwise.ranks.protocol import FailureReport, RankConfig
-from rankwise.records.comm_log import CommLog, CommState, first_difference
+from rankwise.records.comm_log import CommLog, CommState, Difference, first_difference
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.mesh import name_ranks
 
@@ -120,8 +120,8 @@ class JobResult:
             return tuple(log.rank for log in self.logs if not log.finished)
         return (failure.rank,)
 
-    def collective_mismatch(self, finished: bool = True) -> str | None:
-        """The first collective or message on which the ranks disagree, in words."""
+    def collective_mismatch(self, finished: bool = True) -> Difference | None:
+        """The first collective or message on which the ranks disagree."""
         return first_difference({log.rank: log.comm_log for log in self.logs}, finished)
 
     def secondary_failures(self, cause: RankFailure | None) -> list[str]:

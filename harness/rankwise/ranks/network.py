@@ -18,7 +18,7 @@ RECORDED_COLLECTIVES = 20_000
 
 def rank_variables(config: RankConfig, given: Mapping[str, str]) -> dict[str, str]:
     """The variables that torchrun would set, and rankwise's own. `given` is the environment so far."""
-    # Hangs are explained, and unmatched collectives found, from the flight recorder, so it cannot be switched off.
+    # Hangs are explained from the flight recorder, so it cannot be switched off.
     asked = given.get("TORCH_FR_BUFFER_SIZE", "")
     return {
         "RANK": str(config.rank),

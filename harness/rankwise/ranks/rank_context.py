@@ -57,6 +57,7 @@ class RankContext:
         self._sending = threading.Lock()
         self._released = threading.Event()
         self._joined = self._failed = False
+        self._comm_log: Callable[[], CommLog] = CommLog
         self._pid = os.getpid()
         set_environment(start.environment)
         self._restart_if_stale()
@@ -161,12 +162,12 @@ class RankContext:
         self._report_stacks()  # pytest has pointed it elsewhere.
         import torch
 
-        from rankwise.internals.flight_recorder import watch_groups
+        from rankwise.internals.collectives import logger
 
         torch.set_num_threads(1)
         compile_on_one_thread()
         use_graph_caches_in(self.config.scratch / f"graphs-{self.config.rank}")
-        watch_groups()
+        self._comm_log = logger().snapshot
         threading.Thread(target=self._serve_commands, name="rankwise", daemon=True).start()
 
     def _report_joined(self) -> None:
@@ -206,7 +207,7 @@ class RankContext:
             torch.cuda.synchronize()
         _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
-        self._write(Finished(self._comm_state().comm_log if self._joined else CommLog()))
+        self._write(Finished(self._comm_log()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
         self._released.wait(LINGER_SECONDS)
@@ -227,7 +228,9 @@ class RankContext:
         from rankwise.internals.flight_recorder import read_comm_state
 
         main = sys._current_frames()[threading.main_thread().ident or 0]
-        return CommState(*read_comm_state(self.config.backend), (main.f_code.co_filename, main.f_lineno))
+        return CommState(
+            *read_comm_state(self.config.backend), self._comm_log(), (main.f_code.co_filename, main.f_lineno)
+        )
 
     def _serve_commands(self) -> None:
         """Answer the parent's commands. It runs in a thread, since the main one may be stuck."""

@@ -1,47 +1,67 @@
 """What each rank sent through its process groups, and the first point at which the ranks disagree."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rankwise.records.mesh import name_ranks
 
 ANY_RANK = -1
 
 
-@dataclass
-class GroupCommLog:
-    """What one rank sent through one group."""
+class Group(NamedTuple):
+    """A process group, as all its ranks know it."""
 
+    name: str
+    # How many earlier groups had that name.
+    generation: int
     label: str
     size: int
-    # This rank's number within the group.
-    group_rank: int
-    # The collectives by backend and sequence number, each as all ranks must have issued it.
-    collectives: dict[tuple[str, int], str] = field(default_factory=dict)
-    times: dict[tuple[str, int], int] = field(default_factory=dict)
-    # How many point-to-point messages this rank sent to, and asked for from, each member.
-    sent: Counter[int] = field(default_factory=Counter)
-    received: Counter[int] = field(default_factory=Counter)
+
+
+class Collective(NamedTuple):
+    """One collective. `words` are the same on every rank that issues it rightly."""
+
+    group: Group
+    # The library that carries it. A group numbers each library's collectives by themselves.
+    backend: str
+    words: str
+    # Whether its order among other groups' collectives counts.
+    is_ordered: bool = True
+    # Of an all-to-all: what this rank sends to each member, and what it expects from each.
+    sent: tuple[str, ...] = ()
+    expected: tuple[str, ...] = ()
+
+
+class PeerMessage(NamedTuple):
+    """A send or a receive. `peer` is a number within the group."""
+
+    group: Group
+    is_send: bool
+    peer: int
+    tag: int
+    content: str
 
 
 @dataclass(frozen=True)
 class CommLog:
-    """What one rank sent through all its groups."""
+    """All that one rank has sent, in order."""
 
-    # By the group's name, and by how many earlier groups had that name.
-    groups: dict[tuple[str, int], GroupCommLog] = field(default_factory=dict)
-    # True if the flight recorder has dropped its oldest entries.
-    overflowed: bool = False
+    # This rank's number in each of its groups.
+    groups: dict[Group, int] = field(default_factory=dict)
+    collectives: list[Collective] = field(default_factory=list)
+    messages: list[PeerMessage] = field(default_factory=list)
 
     @property
     def backends(self) -> set[str]:
-        return {backend for group in self.groups.values() for backend, _ in group.collectives}
+        return {collective.backend for collective in self.collectives}
 
 
 @dataclass(frozen=True)
 class CommState:
-    """The state of a rank's communication, from its flight recorder."""
+    """The state of a rank's communication."""
 
     # The collectives that are still open, the last that completed, and the ranks in the open ones.
     pending: tuple[str, ...]
@@ -52,60 +72,124 @@ class CommState:
     location: tuple[str, int] = ("", 0)
 
 
-def first_difference(log_by_rank: Mapping[int, CommLog], finished: bool) -> str | None:
-    """The earliest collective on which the ranks disagree, or else a message with no partner, in words.
+class Difference(NamedTuple):
+    words: str
+    # The rank that most likely went wrong, if one stands out.
+    rank: int | None = None
+
+
+Logs = Mapping[int, CommLog]
+
+
+def first_difference(logs: Logs, finished: bool) -> Difference | None:
+    """The earliest collective on which the ranks disagree, or else an order that can deadlock, or else a message.
 
     Until the ranks have `finished`, a message may still find its partner.
     """
-    mismatches = []
-    messages = []
-    for key in dict.fromkeys(key for comm_log in log_by_rank.values() for key in comm_log.groups):
-        logs = {rank: comm_log.groups[key] for rank, comm_log in log_by_rank.items() if key in comm_log.groups}
-        size = next(iter(logs.values())).size
-        if len(logs) > size:  # Several worlds, each of which gave a group this name.
-            continue
-        mismatches.append(_first_mismatched_collective(logs, {rank for rank in logs if log_by_rank[rank].overflowed}))
-        if finished and len(logs) == size:
-            messages.append(_unmatched_message(logs))
-    if earliest := min(filter(None, mismatches), default=None):
+    holders: dict[Group, dict[int, int]] = defaultdict(dict)
+    for rank, log in logs.items():
+        for group, number in log.groups.items():
+            holders[group][rank] = number
+    # With more, several worlds have each given a group that name.
+    members = {group: ranks for group, ranks in holders.items() if len(ranks) <= group.size}
+    if earliest := min(_mismatched_collectives(logs, members), key=lambda found: found[0], default=None):
         return earliest[1]
-    return next(filter(None, messages), None)
+    whole = {group: ranks for group, ranks in members.items() if finished and len(ranks) == group.size}
+    messages = (found for group, ranks in whole.items() for found in _mismatched_messages(logs, group, ranks))
+    return _opposite_orders(logs, members) or next(messages, None)
 
 
-def _first_mismatched_collective(logs: dict[int, GroupCommLog], overflowed: set[int]) -> tuple[int, str] | None:
-    """When the group's first collective that differs was issued, and the difference."""
-    oldest = {rank: _oldest_numbers(log) for rank, log in logs.items()}
-    for key in sorted({key for log in logs.values() for key in log.collectives}):
-        backend, number = key
-        issuers = defaultdict(list)
-        for rank, log in logs.items():
-            if key in log.collectives or rank not in overflowed or number > oldest[rank].get(backend, number):
-                issuers[log.collectives.get(key, "none")].append(rank)
-        if len(issuers) > 1:
-            label = next(iter(logs.values())).label
-            parts = "; ".join(f"{name_ranks(ranks)} issued {issued}" for issued, ranks in issuers.items())
-            at = min((log.times[key] for log in logs.values() if key in log.times), default=0)
-            return at, f"the ranks part at collective #{number} on {label}: {parts}"
+def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) -> Iterator[tuple[int, Difference]]:
+    """Each group's first, with how many collectives a rank had issued before it."""
+    queues: dict[tuple[Group, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, log in logs.items():
+        for position, collective in enumerate(log.collectives):
+            if collective.group in members:
+                queues[collective.group, collective.backend][rank].append(position)
+    for (group, _), positions in queues.items():
+        ranks = members[group]
+        for number, row in enumerate(itertools.zip_longest(*(positions[rank] for rank in ranks)), 1):
+            issued = {rank: logs[rank].collectives[at] for rank, at in zip(ranks, row, strict=True) if at is not None}
+            if found := _unlike(issued, ranks):
+                words = f"the ranks part at collective #{number} on {group.label}: {found.words}"
+                yield min(at for at in row if at is not None), found._replace(words=words)
+                break
+
+
+def _unlike(issued: dict[int, Collective], ranks: dict[int, int]) -> Difference | None:
+    issuers = defaultdict(list)
+    for rank in ranks:
+        issuers[issued[rank].words if rank in issued else "none"].append(rank)
+    if len(issuers) > 1:
+        parts = "; ".join(f"{name_ranks(own)} issued {words}" for words, own in issuers.items())
+        return Difference(parts, (issuers.get("none") or min(issuers.values(), key=len))[0])
+    for sender, receiver in itertools.permutations([rank for rank, own in issued.items() if own.sent], 2):
+        sent, expected = issued[sender].sent[ranks[receiver]], issued[receiver].expected[ranks[sender]]
+        if sent != expected:
+            return Difference(f"in all_to_all, rank {sender} sent {sent}, and rank {receiver} expected {expected}")
     return None
 
 
-def _oldest_numbers(log: GroupCommLog) -> dict[str, int]:
-    """For each backend, the oldest sequence number that the flight recorder still has."""
-    return dict(sorted(log.collectives, reverse=True))
+def _opposite_orders(logs: Logs, members: dict[Group, dict[int, int]]) -> Difference | None:
+    """Play the collectives as if each held its rank up until the whole group had come to it, as under NCCL it may."""
+    queues: dict[int, deque[tuple[Group, str, int]]] = {rank: deque() for rank in logs}
+    takers: dict[tuple[Group, str, int], list[int]] = defaultdict(list)
+    for rank, log in logs.items():
+        counts: Counter[tuple[Group, str]] = Counter()
+        for group, backend, _, is_ordered, *_ in log.collectives:
+            counts[group, backend] += 1
+            if is_ordered and group in members:
+                queues[rank].append((group, backend, counts[group, backend]))
+                takers[queues[rank][-1]].append(rank)
+    unblocked = list(queues)
+    while unblocked:
+        queue = queues[unblocked.pop()]
+        if queue and all(queues[rank][0] == queue[0] for rank in takers[queue[0]]):
+            for rank in takers[queue[0]]:
+                queues[rank].popleft()
+                unblocked.append(rank)
+    waiting = defaultdict(list)
+    for rank, queue in queues.items():
+        if queue:
+            group, backend, number = queue[0]
+            own = [each.words for each in logs[rank].collectives if each[:2] == (group, backend)]
+            waiting[f"{own[number - 1]} (#{number} on {group.label})"].append(rank)
+    parts = "; ".join(f"{name_ranks(ranks)} first issued {words}" for words, ranks in waiting.items())
+    words = f"the ranks issue the collectives of different groups in different orders, which can deadlock NCCL: {parts}"
+    return Difference(words) if waiting else None
 
 
-def _unmatched_message(logs: dict[int, GroupCommLog]) -> str | None:
-    for receiver, receiver_log in logs.items():
-        unclaimed = {
-            sender: own.sent[receiver_log.group_rank] - receiver_log.received[own.group_rank]
-            for sender, own in logs.items()
-        }
+def _mismatched_messages(logs: Logs, group: Group, ranks: dict[int, int]) -> Iterator[Difference]:
+    """NCCL pairs messages in order, and Gloo in order within a tag."""
+    by_pair: dict[tuple[int, bool, int], list[str]] = defaultdict(list)
+    for rank in ranks:
+        for message in sorted((each for each in logs[rank].messages if each.group == group), key=lambda each: each.tag):
+            by_pair[rank, message.is_send, message.peer].append(message.content)
+    for receiver, number in ranks.items():
+        from_any = Counter(by_pair[receiver, False, ANY_RANK])
+        pairs = {sender: (by_pair[sender, True, number], by_pair[receiver, False, ranks[sender]]) for sender in ranks}
+        unclaimed = {sender: len(sent) - len(expected) for sender, (sent, expected) in pairs.items()}
         missing = [sender for sender, count in unclaimed.items() if count < 0]
-        surplus = sum(unclaimed.values()) - receiver_log.received[ANY_RANK]
+        surplus = sum(unclaimed.values()) - from_any.total()
         if missing or surplus < 0:
             source = name_ranks(missing) if missing else "any rank"
-            return f"rank {receiver} asked for a message from {source} on {receiver_log.label} that was never sent"
-        if surplus:
+            yield Difference(f"rank {receiver} asked for a message from {source} on {group.label} that was never sent")
+        elif surplus:
             senders = name_ranks(sender for sender, count in unclaimed.items() if count)
-            return f"{senders} sent a message on {receiver_log.label} that rank {receiver} never received"
-    return None
+            yield Difference(f"{senders} sent a message on {group.label} that rank {receiver} never received")
+        elif from_any:  # Which receive took which message is not known.
+            senders = name_ranks(sender for sender, (sent, _) in pairs.items() if sent)
+            all_sent = sorted(content for sent, _ in pairs.values() for content in sent)
+            asked = sorted([*from_any.elements(), *(each for _, expected in pairs.values() for each in expected)])
+            yield from _unequal(senders, all_sent, receiver, asked, group)
+        else:
+            for sender, (sent, expected) in pairs.items():
+                yield from _unequal(f"rank {sender}", sent, receiver, expected, group)
+
+
+def _unequal(senders: str, sent: list[str], receiver: int, expected: list[str], group: Group) -> Iterator[Difference]:
+    for one, other in zip(sent, expected, strict=True):
+        if one != other:
+            yield Difference(
+                f"{senders} sent a message of {one} on {group.label}, and rank {receiver} expected {other}"
+            )

@@ -94,7 +94,7 @@ def describe_hang(
     if finished:
         parts.append(f"{name_ranks(finished)} had finished")
     if difference := first_difference(comm_logs, finished=False):
-        parts.append(difference)
+        parts.append(difference.words)
     return Account(f"timed out after {seconds:g} s: {'; '.join(parts)}", _merged_stacks(stuck))
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.records.errors import UsageError
-from rankwise.records.results import ALL_TESTS, PLACEHOLDER, Result, RunShard, as_line, read_results
+from rankwise.records.results import ALL_TESTS, EMPTY_SHARD, PLACEHOLDER, Result, RunShard, as_line, read_results
 from rankwise.records.runs import group_runs
 
 
@@ -101,7 +101,9 @@ class ResultLog:
             self._remove_own_placeholder(file)
 
     def close(self) -> None:
-        """End a run that went well. A shard that got no test still leaves a file for `report`."""
+        """End a run that went well. A shard that got no test says so, for `report`."""
+        if self._placeholder and self.shard != ALL_TESTS and not any(map(self.shard.holds, self.earlier)):
+            self.append(Result(EMPTY_SHARD, "skipped", self.torch, self.run))
         with self._locked() as file:
             self._remove_own_placeholder(file)
 

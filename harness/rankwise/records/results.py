@@ -20,6 +20,8 @@ MAX_FILE_BYTES = 1 << 30
 _MAX_LINE_BYTES = 16 << 20
 # The `test` of the placeholder: the line that a run writes first, and removes with its first result.
 PLACEHOLDER = "(a run with no result)"
+# The `test` of the one line of a shard that got no test, which would otherwise look missing.
+EMPTY_SHARD = "(a shard with no test)"
 
 
 def now() -> str:
@@ -62,6 +64,10 @@ class Result:
     @property
     def is_placeholder(self) -> bool:
         return self.test == PLACEHOLDER
+
+    @property
+    def is_of_a_test(self) -> bool:
+        return self.test not in (PLACEHOLDER, EMPTY_SHARD)
 
     @property
     def run_shard(self) -> "RunShard":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankwise.records.results import Result, RunShard
+from rankwise.records.results import ALL_TESTS, Result, RunShard
 
 
 @dataclass
@@ -17,7 +17,7 @@ class RunGroup:
     @property
     def latest(self) -> dict[str, Result]:
         """Each test's newest result."""
-        return {result.test: result for result in self.results if not result.is_placeholder}
+        return {result.test: result for result in self.results if result.is_of_a_test}
 
     @property
     def setup(self) -> tuple[str, str | None]:
@@ -49,7 +49,7 @@ class RunGroup:
         for result in self.results:
             is_same_shard = _shard_key(result) == _shard_key(example)
             is_its_test = bool(example.shard) and example.run_shard.holds(result.test)
-            if result.is_placeholder or not (is_same_shard or is_its_test):
+            if not result.is_of_a_test or not (is_same_shard or is_its_test):
                 continue
             missing -= 1
             if is_same_shard and result.remaining > missing:
@@ -61,6 +61,22 @@ class RunGroup:
 def _shard_key(result: Result) -> str:
     """The result's shard. Where none was recorded, only the same run can make up for missing tests, so it is that."""
     return result.shard or result.run
+
+
+def missing_shards(groups: Iterable[RunGroup]) -> list[RunShard]:
+    """The shards that these groups lack between them, for each torch version and selection."""
+    present: dict[tuple[object, int], set[int]] = {}
+    for group in groups:
+        if ALL_TESTS not in group.shards:  # A resume without the option has run the rest.
+            for shard in filter(None, group.shards):
+                present.setdefault((group.setup, shard.count), set()).add(shard.index)
+    lacking = (
+        RunShard(index, count)
+        for (_, count), own in present.items()
+        for index in range(1, count + 1)
+        if index not in own
+    )
+    return list(dict.fromkeys(lacking))
 
 
 def group_runs(results: Iterable[Result]) -> list[RunGroup]:

@@ -4,6 +4,7 @@ import re
 
 from rankwise.records.findings import Finding, Reason, shape_or_value
 from rankwise.records.patterns import CommonFactor, WrongRows
+from rankwise.records.results import Result
 from rankwise.records.verdict import Verdict
 
 # Applied in this order.
@@ -22,6 +23,10 @@ _REPLACEMENTS = [
 _WRAPPER = re.compile(r"ParityError: error in the|BackendCompilerFailed|backend='\w+' raised:$")
 _IN_FAKE_CALL = re.compile(r"Dynamo failed to run FX node.*: got (\w+)\(['\"](.*)['\"]\)")
 _PARITY = re.compile(r"ParityError: (\w+ in the \w+ stage)")
+# A message that starts with a line break leaves this on the first line.
+_TYPE_ALONE = re.compile(r"(\[?ranks? ?[\d, -]+\]?:? ?)*[\w.]+:")
+# How torch's and NumPy's assertions go on, below a first line that is the same for any mismatch.
+_NONFINITE_DIFFERENCE = re.compile(r"absolute difference[^:\n]*: (nan|inf)\b|\b(nan|inf) location mismatch", re.I)
 _MAX_LENGTH = 200
 
 # Stored results hold these, so they must not follow a change in the wording of findings.
@@ -47,7 +52,9 @@ _STORED_REASONS = {
 def signature(text: str) -> str:
     """The signature of an error's text, made from the first line that says what happened."""
     lines = [line.strip() for line in text[:5000].splitlines() if line.strip()]
-    line = next((line for line in lines if not _WRAPPER.search(line)), lines[0] if lines else "")
+    line, *later = [line for line in lines if not _WRAPPER.search(line)] or lines or [""]
+    if later and _TYPE_ALONE.fullmatch(line):
+        line += f" {later[0]}"
     if inner := _IN_FAKE_CALL.search(text[:20000]):
         line = f"{inner[1]}: {inner[2]}"
     if parity := _PARITY.search(line):
@@ -55,7 +62,8 @@ def signature(text: str) -> str:
     for pattern, replacement in _REPLACEMENTS:
         line = re.sub(pattern, replacement, line)
     without_module = re.sub(r"^(\w+\.)+(?=\w+:)", "", line.strip())
-    return without_module[:_MAX_LENGTH]
+    nonfinite = _NONFINITE_DIFFERENCE.search("\n".join(later))
+    return without_module[:_MAX_LENGTH] + (" [NaN or Inf]" if nonfinite else "")
 
 
 def verdict_signature(verdict: Verdict) -> str:
@@ -71,10 +79,17 @@ def verdict_signature(verdict: Verdict) -> str:
     return " ".join([f"{headline}: {first.label} {_stored_reason(first)}", *patterns])
 
 
-def same_cause(earlier: str | None, later: str | None) -> bool:
-    """Whether two stored signatures stand for one cause. Results of release 0.1.0 give only a mismatch's stage."""
-    is_stage_only = re.fullmatch(r"mismatch in the \w+ stage", earlier or "") is not None
-    return earlier == later or (is_stage_only and f"{earlier}:" in (later or ""))
+def same_cause(earlier: Result, later: Result) -> bool:
+    """Whether two failures have one cause. Results of release 0.1.0 give only a mismatch's stage."""
+    first, second = _sharpened(earlier), _sharpened(later)
+    is_stage_only = re.fullmatch(r"mismatch in the \w+ stage", first) is not None
+    return first == second or (is_stage_only and f"{first}:" in second)
+
+
+def _sharpened(result: Result) -> str:
+    """Earlier releases ended a signature with the first line. The stored message has what they left out."""
+    stored, anew = result.signature or "", signature(result.message)
+    return anew if anew.startswith(f"{stored} ") else stored
 
 
 def _stored_reason(finding: Finding) -> str:

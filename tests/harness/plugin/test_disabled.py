@@ -82,3 +82,20 @@ def test_rerunning_sorts_the_disabled_tests(pytester):
     result.stdout.fnmatch_lines(
         ["still failing: *broken (0 of 3*", "ready to enable: *mended (3 of 3*", "flaky: *unsteady (2 of 3*"]
     )
+
+
+def test_reruns_alone_repeat_the_selected_tests(pytester):
+    pytester.makepyfile("""
+        import pytest
+
+        def test_steady(): assert __name__
+        def test_left_out(): raise AssertionError
+
+        @pytest.mark.ranks(1)
+        def test_unsteady():
+            with open("runs", "a") as runs:
+                assert runs.write("x") and runs.tell() != 2
+    """)
+    result = pytester.runpytest_subprocess("--ranks-reruns=3", "-k", "steady")
+    result.assert_outcomes(passed=5, failed=1, deselected=1)
+    result.stdout.fnmatch_lines(["0 of 3 failed: *test_steady", "1 of 3 failed: *test_unsteady"])

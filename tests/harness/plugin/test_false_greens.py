@@ -49,6 +49,40 @@ def test_each_wrong_test_fails_with_its_own_cause(pytester, hash_seeds_by_rank):
     assert [kind for kind, _ in outcomes.values()] == ["passed"] * 4 + ["xfailed"], outcomes
 
 
+DIFFERENCES = {
+    "reduction": "rank 0 issued all_reduce (MAX) of 4 × Float; rank 1 issued all_reduce of 4 × Float",
+    "gathered_dtype": "rank 0 issued all_gather of 8 × Float; rank 1 issued all_gather of 8 × Int",
+    "exchanged_dtype": "rank 0 sent 2 × Float, and rank 1 expected 2 × Int",
+    "exchanged_size": "rank 1 sent 2 × Float, and rank 0 expected 3 × Float",
+    "message_size": "rank 0 sent a message of 2 × Float on the default group, and rank 1 expected 8 × Float",
+    "long_ago": "#1 on the default group: rank 0 issued all_reduce of 4 × Float; rank 1 issued all_reduce of 4 × Int",
+    "opposite_orders": "in different orders, which can deadlock NCCL",
+    "left_out": "issued all_reduce of 1 × Float; rank 2 issued none",
+}
+
+
+def test_ranks_whose_collectives_differ_fail(pytester):
+    _, outcomes = run(pytester, "--ranks-results=results.jsonl", test_a="collectives_differ.py")
+    for name, words in DIFFERENCES.items():
+        kind, text = outcomes.pop(name)
+        assert (kind, words in text.splitlines()[0]) == ("failure", True), text
+    assert [kind for kind, _ in outcomes.values()] == ["passed"] * 4, outcomes
+    assert read_results(pytester.path / "results.jsonl")[-1].failing_rank == 2
+
+
+def test_a_ranks_internal_error_is_shown(pytester):
+    pytester.makeconftest("""
+        import os
+        def pytest_collection_modifyitems():
+            assert "RANK" not in os.environ, "a hook broke"
+    """)
+    pytester.makepyfile("import pytest\n@pytest.mark.ranks(1)\ndef test_a(): pass")
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*a plugin failed in this rank: *", "*a hook broke*"])
+    result.stdout.no_fnmatch_line("*the test's id*")
+
+
 DRAW = """
 import pytest, torch
 {}

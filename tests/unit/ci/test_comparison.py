@@ -1,7 +1,8 @@
 import pytest
 
 from rankwise.ci.comparison import compare_runs
-from rankwise.records.results import read_results
+from rankwise.records.result_log import ResultLog
+from rankwise.records.results import Result, RunShard, read_results
 from stored_results import write_results
 
 
@@ -60,8 +61,10 @@ def test_an_error_without_ranks_is_fixed_by_its_retry_but_not_by_another_job(com
 def test_a_collection_error_is_not_fixed_by_another_shard_or_job(compare, later):
     error = ("t.py", "error", {"backend": None, "shard": "1/2", "run": "first"})
     beside = ("u.py::a", "passed", {"shard": "1/2", "run": "first"})
+    other = ("u.py::b", "passed", {"shard": "2/2", "run": "second"})
     expected = (True, {"newly_failing"}) if later else (False, set())
-    assert compare([], [error, beside, ("t.py::a", "passed", later | {"selection": "t.py"})]) == expected
+    fails, changes = compare([], [error, beside, other, ("t.py::a", "passed", later | {"selection": "t.py"})])
+    assert (fails, changes - {"missing_shards"}) == expected
 
 
 @pytest.mark.parametrize(
@@ -77,3 +80,31 @@ def test_a_collection_error_is_not_fixed_by_another_shard_or_job(compare, later)
 def test_a_new_cause_is_a_new_failure(compare, before, after, change):
     rows = [[("t::a", "failed", {"signature": signature})] for signature in (before, after)]
     assert compare(*rows) == (change == "newly_failing", {change})
+
+
+def shards(tmp_path, *files):
+    """The missing shards of files, each of which has a run for each of its shards."""
+    results = []
+    for number, own in enumerate(files):
+        rows = [(f"t::{each[0]}", "passed", {"shard": each, "run": f"{number} {at}"}) for at, each in enumerate(own)]
+        results.append(read_results(write_results(tmp_path / str(number), rows)))
+    changes = compare_runs(results, [])
+    assert changes.needs_attention == bool(changes.missing_shards)
+    return changes.lists()["missing shards"]
+
+
+def test_a_missing_shard_needs_attention(tmp_path):
+    assert shards(tmp_path, ["1/3"], ["3/3"]) == ["2/3"]
+    assert shards(tmp_path, ["1/2"], ["2/2"]) == []
+    assert shards(tmp_path, ["1/2", "2/2"]) == []
+    assert shards(tmp_path, ["1/2", "2/2", "1/2"]) == ["2/2"]
+    assert shards(tmp_path, ["1/2", "1/2", "2/2"]) == []
+
+
+def test_a_shard_that_got_no_test_is_not_missing(tmp_path):
+    full, empty = (ResultLog(tmp_path / str(index), False, "2.13.0", RunShard(index, 2)) for index in (1, 2))
+    full.append(Result("t::a", "passed", "2.13.0", full.run))
+    empty.begin()
+    empty.close()
+    changes = compare_runs([read_results(full.path), read_results(empty.path)], [])
+    assert (changes.needs_attention, [result.test for result in changes.latest]) == (False, ["t::a"])

@@ -28,13 +28,23 @@ This test fails on the main branch.
         PASTED.replace(" ", "\xa0 ").replace("\n", "  \n  "),
         PASTED.replace("main.", "**main**.").replace("Platforms:", "**Platforms:**").replace(") #", ")\n#"),
         json.dumps([{"number": 113781, "title": f"DISABLED {KEY}", "body": "Platforms: linux, mac\r\n", "url": URL}]),
+        PASTED.replace(" linux, mac", "\n- linux\n- mac"),
+        PASTED.replace(" linux, mac", "\n\n* `Linux` (since May)\n* mac").replace("\n", "\r\n"),
+        PASTED.replace(" linux, mac", "\n\nlinux\nmac"),
+        PASTED.replace("Platforms: linux, mac", "### Platforms\n\n- [x] linux\n- [ ] win\n- [X] mac"),
+        PASTED.replace("mac\n", "mac\n- flaky\n"),
     ],
-    ids=["windows", "case", "spaces", "markdown", "gh"],
+    ids=["windows", "case", "spaces", "markdown", "gh", "list", "stars", "pasted list", "form", "other list"],
 )
 def test_an_issue_reads_the_same_however_it_was_saved(tmp_path, saved):
     (tmp_path / "clean").write_text(PASTED)
     (tmp_path / "saved").write_bytes(saved.encode())
     assert read_issues(tmp_path / "saved", "pytorch/pytorch") == read_issues(tmp_path / "clean", "pytorch/pytorch")
+
+
+def test_no_platforms_means_all(tmp_path):
+    (tmp_path / "issue").write_text(PASTED.replace(" linux, mac", ""))
+    assert read_issues(tmp_path / "issue", "pytorch/pytorch")[0][0].platforms == ()
 
 
 def test_both_of_upstreams_list_forms(tmp_path):

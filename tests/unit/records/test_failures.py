@@ -4,7 +4,7 @@ import signal
 
 from expecttest import assert_expected_inline
 
-from rankwise.records.comm_log import CommLog, CommState, GroupCommLog
+from rankwise.records.comm_log import Collective, CommLog, CommState, Group
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, main_thread_frames
 
 DUMP = """Thread 0x01 (most recent call first):
@@ -18,7 +18,8 @@ Current thread 0x02 (most recent call first):
 
 
 def state(rank, operation, is_pending):
-    log = CommLog({("0", 0): GroupCommLog("the default group", 3, rank, {("gloo", 1): operation})})
+    group = Group("0", 0, "the default group", 3)
+    log = CommLog({group: rank}, [Collective(group, "gloo", operation)])
     name = f"{operation} (#1)"
     return CommState((name,) if is_pending else (), None if is_pending else name, frozenset({0, 1, 2}), log)
 

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from rankwise.audit.trace.messages import INSPECT, Broken, Progress, Raised, Refusal, Stuck, tell
 from rankwise.audit.trace.spec import Run
-from rankwise.records.comm_log import CommState
+from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.errors import UsageError
 
 _REPORT_SECONDS = 0.2
@@ -179,4 +179,4 @@ def _comm_state() -> CommState:
 
     backend = "nccl" if dist.is_initialized() and "nccl" in str(dist.get_backend_config()) else "gloo"
     main = sys._current_frames()[threading.main_thread().ident or 0]
-    return CommState(*read_comm_state(backend), (main.f_code.co_filename, main.f_lineno))
+    return CommState(*read_comm_state(backend), CommLog(), (main.f_code.co_filename, main.f_lineno))
