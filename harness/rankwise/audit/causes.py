@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from rankwise.records.clues import SECOND_LAUNCH
+
 
 class Cause(Enum):
     """Each value is a sentence, with a slot for each fact."""
@@ -43,6 +45,7 @@ class Cause(Enum):
     )
     ORDER_REPEATS = "a shuffled epoch has the order of the one before: is set_epoch called?"
 
+    SECOND_LAUNCH_FAILS = "a second launch fails: {error}"
     GRADIENTS = "the gradients differ from those {reference}"
     LOST_GRADIENTS = "no gradient reaches {count}, such as {name}"
     BUFFERS = "buffers or frozen weights differ from those {reference}"
@@ -83,6 +86,7 @@ class Cause(Enum):
     LOSS_IS_SCALED = "first wrong: the scale of the loss; every module's forward and backward agree"
     AFTER_BACKWARD = "all modules agree, so look between backward and the step: at the reduction or the clipping"
     IN_COMPILED_FUNCTION = "first wrong: inside the compiled function {function}"
+    CACHE = SECOND_LAUNCH
     LOCATION = "{place}"
     PLACE = "{place}, on {ranks}"
 

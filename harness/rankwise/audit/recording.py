@@ -15,6 +15,7 @@ from rankwise.audit.trace.log import read_events
 from rankwise.audit.trace.messages import Imported, messages
 from rankwise.audit.trace.spec import Focus, Run, RunId, RunSpec
 from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.internals.caches import keys_collide
 from rankwise.sandbox.protocol import Activity
 
 # A rank that is so many steps behind the others at the end has not been stepping with them.
@@ -107,6 +108,7 @@ def read_trace(run: Run, number: RunId, outcome: Outcome, activity: Activity) ->
         number,
         idle_ranks=tuple(idle),
         stopped_for_time=outcome.stopped_at is not None,
+        keys_collide=keys_collide(list(run.graphs.glob("*"))),
         written=activity.written,
         read=activity.read,
     )

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,12 +31,12 @@ Command = Callable[..., None]
 
 def takes_recipe(command: Command) -> Command:
     """Replace the command's parameter `recipe` by a flag for each of a recipe's fields."""
-    return _with_flags(command, "recipe", fields(Recipe), many=False, gather=lambda values: Recipe.of(**values))
+    return _with_flags(command, "recipe", Recipe.options(), many=False, gather=lambda values: Recipe.of(**values))
 
 
 def takes_recipe_axes(command: Command) -> Command:
     """As `takes_recipe`, but each flag may be repeated, and `axes` gets their lists. `eval` is the command's own."""
-    return _with_flags(command, "axes", tuple(f for f in fields(Recipe) if f.name != "eval"), many=True, gather=dict)
+    return _with_flags(command, "axes", tuple(f for f in Recipe.options() if f.name != "eval"), many=True, gather=dict)
 
 
 def _with_flags(

@@ -11,6 +11,7 @@ from rankwise.diagnose.trials import CheckConfig, Trials, same_failure
 from rankwise.diagnose.work import Locate, summarize_case
 from rankwise.internals.compiler_parts import Part
 from rankwise.parity.layout import DATA, REPLICATE, TENSOR, Layout
+from rankwise.records.clues import Clue
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
@@ -55,9 +56,11 @@ class Explainer:
         if can_change_backend:
             self._try_backends()
         self._shrink()
-        if can_change_backend:
+        # A part that is switched off, or an observed module, changes the cache's keys, and the fault would seem gone.
+        is_the_caches = Clue.SHARED_CACHE in self.verdict.clues
+        if can_change_backend and not is_the_caches:
             self._search_compiler_parts()
-        if self.verdict.verdict == "mismatch":
+        if self.verdict.verdict == "mismatch" and not is_the_caches:
             self._locate()
         self._try_similar_recipes()
 

@@ -17,6 +17,7 @@ from rankwise.diagnose.trials import CheckConfig
 from rankwise.diagnose.work import CaseSummary
 from rankwise.parity.layout import Layout
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
+from rankwise.records.clues import Clue
 from rankwise.records.files import template
 from rankwise.records.signature import signature
 from rankwise.records.verdict import Verdict
@@ -58,7 +59,8 @@ def write_script(config: CheckConfig, verdict: Verdict, summary: CaseSummary) ->
         blocks=summary.blocks,
         calls=[number - 1 for number in config.source.calls],
         sharding=None if "sharded" in done else layout.sharding(recipe),
-        ac="none" if "checkpointed" in done else recipe.ac,
+        ac="none" if "checkpointed" in done else verdict.recipe["ac"],
+        launches=2 if Clue.SHARED_CACHE in verdict.clues else 1,
         scope="inner" if "sharded" in done and recipe.compile_scope == "block" else recipe.compile_scope,
         backend=None if "compiled" in done else repr(verdict.recipe["backend"]),
         group_backend=BACKEND_CONFIGS[cast(Backend, verdict.ranks_backend)],

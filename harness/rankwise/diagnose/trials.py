@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwise.diagnose.work import CheckWithPartsOff
 from rankwise.internals.compiler_parts import Part
+from rankwise.records.clues import Clue
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.signature import verdict_signature
@@ -41,6 +42,8 @@ class CheckConfig:
 def same_failure(original: Verdict, other: Verdict | None) -> bool:
     """Whether both have the same verdict in the same stage, with the same error or the same first wrong tensor."""
     if other is None or (other.verdict, other.stage) != (original.verdict, original.stage):
+        return False
+    if (Clue.SHARED_CACHE in original.clues) != (Clue.SHARED_CACHE in other.clues):
         return False
     if original.findings:
         return other.findings[0].label == original.findings[0].label

@@ -57,3 +57,7 @@ def forward_line_in(warning: str) -> tuple[str, int] | None:
     """The file and line in the warning with which the engine announces a node's failure."""
     match = re.search(rf"{_MARK}(.*):(\d+)$", warning, re.MULTILINE)
     return (match[1], int(match[2])) if match else None
+
+
+def writes_so_far(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -59,8 +59,8 @@ class CollectiveLogger:
 
     def __init__(self) -> None:
         self.log = CommLog()
-        # The collectives that the compiler itself has issued while it compiled.
-        self.while_compiling: list[str] = []
+        # How many collectives the compiler itself has issued.
+        self.while_compiling = 0
         self._groups: dict[str, Group] = {}
         self._asked_for_gloo: set[Group] = set()
         # A million equal entries then cost only their places in a list.
@@ -125,8 +125,7 @@ class CollectiveLogger:
             peer = given.get("dst", given.get("src", ANY_RANK))
             return group and PeerMessage(group, name == "send", peer, given["tag"], _amount(_tensors(args[:1])))
         words = _words(name, given, args)
-        if torch._guards.TracingContext.try_get():
-            self.while_compiling.append(words)
+        self.while_compiling += torch._guards.TracingContext.try_get() is not None
         if group is None:
             return None
         is_ordered = _is_in_the_foreground() and group not in self._asked_for_gloo

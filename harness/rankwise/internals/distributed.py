@@ -226,6 +226,12 @@ def reshard(model: nn.Module) -> None:
             module.reshard()  # type: ignore[operator]
 
 
+def fsdp1_gathered(model: nn.Module) -> contextlib.AbstractContextManager[object]:
+    """A block in which FSDP1's parameters are whole, if the model has any."""
+    units = _fsdp1_units(model)
+    return units[0].summon_full_params(model, writeback=False) if units else contextlib.nullcontext()
+
+
 def local_weights(model: nn.Module) -> list[torch.Tensor]:
     """This rank's part of every parameter, to be changed in place."""
     handles = [(unit, unit._handle) for unit in _fsdp1_units(model) if unit._handle]

@@ -9,6 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -99,11 +100,17 @@ class Probe(TorchDispatchMode):
     supports_higher_order_operators = True
     communicates = draws = half_precision = False
 
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+        # The ids of the parameters that operators were given.
+        self.used: set[int] = set()
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(func, torch._ops.OpOverload):
             self.communicates |= "c10d" in func.namespace
             self.draws |= draws(func, args, kwargs or {})
+        self.used.update(id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.nn.Parameter))
         self.draws |= _is_dtensors_draw(func)
         self.half_precision |= _is_low_precision(func, result)
         return result

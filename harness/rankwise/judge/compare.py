@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from rankwise.judge.baseline import ShardStats
-from rankwise.judge.rule import Level, Measure, Precision, measure
+from rankwise.judge.rule import Level, Measure, Precision, has_fill, measure
 from rankwise.judge.shard import Key, Place
 from rankwise.judge.sums import ErrorSums, Form
 from rankwise.records.findings import IN_EAGER, Details, Finding, Reason, TensorKind
@@ -69,7 +69,8 @@ def compare(
     totals = {key: [_total(replica) for replica in found] for key, found in replicas.items()}
     kind_sizes: dict[TensorKind, float] = {}
     for key, own_totals in totals.items():
-        sizes = [sums.rms(sums.expected_squares) for sums in own_totals]
+        ordinary = [sums.without_huge if sums.without_huge and has_fill(sums) else sums for sums in own_totals]
+        sizes = [sums.rms(sums.expected_squares) for sums in ordinary]
         kind_sizes[key.kind] = max([kind_sizes.get(key.kind, least_size), *sizes])
 
     comparison: Comparison = {}

@@ -4,7 +4,7 @@ One ReLU input that changes sign is such an accident. It goes away when the numb
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from rankwise.judge.compare import Comparison
@@ -16,19 +16,33 @@ from rankwise.judge.shard import Key
 DISAGREEMENTS_TO_CONFIRM = 6
 AGREEMENTS_TO_CLEAR = 3
 MAX_ROUNDS = DISAGREEMENTS_TO_CONFIRM + AGREEMENTS_TO_CLEAR - 1
+# One element that flips among N gives an error of about 1/√N, with a chance of about N × 1e-6. So an accident of this
+# size comes in one call of a hundred at most. It must also be far beyond the noise.
+_LARGE_ERROR, _LARGE_RATIO = 0.01, 100
 
 # Runs both sides again with the numbers `nudged` for the given round, and compares them. Round 0 has the original
 # numbers. It too must really run again, since it looks for a fault that comes and goes.
 Repeat = Callable[[int], Comparison]
 
 
-def confirm(comparison: Comparison, repeat: Repeat) -> Comparison:
-    """The comparison with no suspect left: every tensor agrees, or is wrong."""
+def large_suspects(comparison: Comparison) -> set[Key]:
+    """The suspects whose error is too large for accidents to be common."""
+    measures = ((key, each.measure) for key, each in comparison.items() if each.measure.level == Level.SUSPECT)
+    return {key for key, each in measures if (each.error or 0) >= _LARGE_ERROR and each.ratio >= _LARGE_RATIO}
+
+
+def confirm(comparison: Comparison, repeat: Repeat, recurring: Collection[Key] = ()) -> Comparison:
+    """The comparison with no suspect left: every tensor agrees, or is wrong.
+
+    `recurring` are the `large_suspects` of the call before. A nudge hides a fault at a threshold, but chance does not
+    bring such an error twice in a row.
+    """
     suspects = {key for key, judgement in comparison.items() if judgement.measure.level == Level.SUSPECT}
     if not suspects:
         return comparison
     has_failed_anyway = any(judgement.measure.level == Level.WRONG for judgement in comparison.values())
-    wrong = suspects if has_failed_anyway else _wrong_among(suspects, repeat)
+    has_recurred = not large_suspects(comparison).isdisjoint(recurring)
+    wrong = suspects if has_failed_anyway or has_recurred else _wrong_among(suspects, repeat)
     confirmed = dict(comparison)
     for key in suspects:
         measure = comparison[key].measure
@@ -45,7 +59,7 @@ def _wrong_among(suspects: set[Key], repeat: Repeat) -> set[Key]:
     disagreements: Counter[Key] = Counter()
     for rounds in range(1, MAX_ROUNDS + 1):
         again = repeat(rounds)
-        disagreements.update(key for key in suspects if key in again and not again[key].agrees)
+        disagreements.update(key for key in suspects if key not in again or not again[key].agrees)
         not_cleared = {key for key in suspects if rounds - disagreements[key] < AGREEMENTS_TO_CLEAR}
         if max(disagreements.values(), default=0) >= DISAGREEMENTS_TO_CONFIRM:
             return not_cleared

@@ -2,6 +2,7 @@
 
 A nudge depends on the value alone. So every replica, every sharding and every dtype of a tensor gets the same one.
 Multiples of 1/8, such as a mask's 1 or a bound of 0.5, stay: they are meant exactly, and a fault may depend on that.
+In full precision, so do short decimals, such as a threshold of 0.1.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from rankwise.judge.shard import chunks
 _SHRINK = 2**-10
 _SHRINK_IN_LOW_PRECISION = 2**-5
 _ROUND_DENOMINATOR = 8
+_SHORT_DECIMAL, _MAX_SHORT_DECIMAL = 1000, 100
 # Well above what a long float64 computation rounds away, and well below the rule's floor.
 _LEAST_TIE_BREAK = 1e-11
 # So many elements stay in the processor's cache, and torch starts no threads for them.
@@ -33,6 +35,8 @@ def nudged(tensor: torch.Tensor, round_number: int, low_precision: bool) -> torc
     def shrink(chunk: torch.Tensor) -> torch.Tensor:
         values = chunk.to(narrow).float()
         movable = _is_movable(values)
+        if not low_precision:  # There nearly every value is the nearest to some short decimal.
+            movable.mul_(_is_no_short_decimal(values))
         fraction = _hashed(values, round_number).add_(0.5).mul_(movable)
         moved = fraction.mul_(-most).add_(1).mul_(values).to(narrow)
         return moved if chunk.dtype == narrow else torch.where(movable.bool(), moved.to(chunk.dtype), chunk)
@@ -89,3 +93,9 @@ def _hashed(values: torch.Tensor, seed: int) -> torch.Tensor:
 def _is_movable(values: torch.Tensor) -> torch.Tensor:
     """0.0 for a round number, and 1.0 for any other. Floats are several times quicker here than booleans."""
     return values.frac().mul_(_ROUND_DENOMINATOR).frac_().ne_(0)
+
+
+def _is_no_short_decimal(values: torch.Tensor) -> torch.Tensor:
+    """As `_is_movable`. Among large values, float32 has few others."""
+    nearest = (values * _SHORT_DECIMAL).round_().div_(_SHORT_DECIMAL)
+    return nearest.clamp_(-_MAX_SHORT_DECIMAL, _MAX_SHORT_DECIMAL).ne_(values)

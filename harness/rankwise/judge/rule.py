@@ -7,12 +7,15 @@ tensor: 0.001 if it is 1.001 times too large. tools/calibrate.py measures what t
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
-from rankwise.judge.sums import ErrorSums, Form
+from rankwise.judge.sums import MASK_FILL, ErrorSums, Form
 from rankwise.records.findings import Details, Reason
 
 # The noise is one sample of what rounding does. Another order of summation may give a few times as much.
 NOISE_MULTIPLE = 4
+# Without a tensor's huge elements, few may carry the noise, which makes it a worse sample.
+_NOISE_MULTIPLE_WITHOUT_HUGE = NOISE_MULTIPLE**2
 # An error above both of these is beyond any accident of rounding, and needs no confirmation.
 _GROSS_FRACTION_OF_SIZE = 0.1
 _GROSS_MULTIPLE_OF_ALLOWED = 100
@@ -108,7 +111,27 @@ def measure(sums: ErrorSums, precision: Precision | None, kind_size: float) -> M
         return Measure(Level.WRONG, reason, Details(count=nonfinite, total=sums.elements))
     if sums.nonfinite_both and not sums.summed:
         return Measure(Level.AGREES, noisy=True, informative=False)
-    return _measure_floats(sums, precision or (HALF if sums.is_half else FULL), kind_size)
+    precision = precision or (HALF if sums.is_half else FULL)
+    whole = _measure_floats(sums, precision, kind_size)
+    rest = _measure_without_huge(sums, precision) if whole.level == Level.AGREES else None
+    return replace(whole, level=Level.SUSPECT, reason=Reason.VALUES, **rest) if rest else whole
+
+
+def has_fill(sums: ErrorSums) -> bool:
+    """Whether a few elements are so large that they cannot be results of the same arithmetic as the others."""
+    return sums.without_huge is not None and sums.expected_squares - sums.without_huge.expected_squares > MASK_FILL**2
+
+
+def _measure_without_huge(sums: ErrorSums, precision: Precision) -> dict[str, Any] | None:
+    """The figures of the ordinary elements, if they are wrong by themselves. Huge ones would drown that."""
+    rest = sums.without_huge
+    # The small elements may be pure rounding, which only a measure of the noise can tell.
+    if rest is None or not (sums.noise_squares or has_fill(sums)):
+        return None
+    size = rest.rms(rest.expected_squares) or 1.0
+    noise, error = rest.rms(rest.noise_squares), rest.rms(min(rest.error_squares))
+    allowed = max(_NOISE_MULTIPLE_WITHOUT_HUGE * noise, precision.suspect_scaling * size)
+    return {"error": error / size, "allowed": allowed / size, "noise": noise / size} if error > allowed else None
 
 
 def _measure_integers(sums: ErrorSums) -> Measure:

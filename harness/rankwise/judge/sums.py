@@ -13,6 +13,9 @@ from rankwise.records.findings import Details, Reason
 
 # Matching elements at or below this are taken for a mask's fill, such as -1e4, which would drown all others.
 MASK_FILL = -9e3
+# An element is huge from so many times the typical one, which is taken from a sample. A smaller one hides no error of
+# a percent in the others.
+_HUGE_MULTIPLE, _SAMPLE = 1000, 256
 # So many elements are summed at a time, which keeps them in the processor's cache, and float32 sums accurate.
 _CHUNK = 1 << 17
 # A float32 sum of fourth powers below this has lost digits to underflow.
@@ -56,6 +59,8 @@ class ErrorSums:
     # One for each peer: the error is the actual tensor less that peer.
     error_squares: tuple[float, ...] = ()
     error_dot_expected: tuple[float, ...] = ()
+    # The same sums without the elements that dwarf the typical one, if there are such.
+    without_huge: "ErrorSums | None" = None
 
     @classmethod
     def of_equal(cls, elements: int, squares: float = 0.0) -> "ErrorSums":
@@ -93,6 +98,9 @@ class ErrorSums:
             self.noise_dot_expected + other.noise_dot_expected,
             tuple(map(operator.add, self.error_squares, other.error_squares)),
             tuple(map(operator.add, self.error_dot_expected, other.error_dot_expected)),
+            (self.without_huge or self) + (other.without_huge or other)
+            if self.without_huge or other.without_huge
+            else None,
         )
 
     def without_scaling(self, scaling: float) -> "ErrorSums":
@@ -105,6 +113,7 @@ class ErrorSums:
             self,
             error_squares=tuple(max(square, 0.0) for square in squares),
             error_dot_expected=tuple(dot - scaling * self.expected_squares for dot in self.error_dot_expected),
+            without_huge=self.without_huge and self.without_huge.without_scaling(scaling),
         )
 
     def rms(self, squares: float) -> float:
@@ -184,8 +193,24 @@ def _of_floats(tensors: list[torch.Tensor], fill_tolerance: float) -> ErrorSums:
             flat = {identity: tensor.float() for identity, tensor in flat.items()}
         chunk = [flat[id(tensor)] for tensor in tensors]
         quick = _float32_sums(chunk, fill_tolerance) if try_float32 else None
-        parts.append(quick or _float64_sums(chunk, fill_tolerance))
+        sums = quick or _float64_sums(chunk, fill_tolerance)
+        if (limit := _limit_of_huge(chunk[3])) is not None:
+            is_ordinary = chunk[3].abs() <= limit
+            sums = replace(sums, without_huge=_float64_sums([each[is_ordinary] for each in chunk], 0.0))
+        parts.append(sums)
     return sum(parts[1:], parts[0])
+
+
+def _limit_of_huge(expected: torch.Tensor) -> float | None:
+    """The magnitude above which elements dwarf the typical one, if any do. A fill counts once, however common it is."""
+    sample = expected[:: len(expected) // _SAMPLE | 1].abs().double().nan_to_num(0, 0)
+    magnitudes = sample[sample > 0].unique()
+    if not len(expected) or not (largest := float(expected.abs().nan_to_num(0, 0).max())):
+        return None
+    typical = float(magnitudes.median()) if len(magnitudes) else largest
+    # With nothing but zeros beside it, only its size tells a fill.
+    limit = -MASK_FILL if len(magnitudes) <= 1 and typical > -MASK_FILL else _HUGE_MULTIPLE * typical
+    return limit if largest > limit else None
 
 
 def _sums(actual: torch.Tensor, working: torch.Tensor, exact: torch.Tensor, *peers: torch.Tensor) -> ErrorSums:

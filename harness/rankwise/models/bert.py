@@ -6,6 +6,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn.functional import gelu
 
 VOCABULARY, WIDTH, HEAD, HIDDEN, POSITIONS = 50, 32, 8, 48, 64
+HEAD_COUNTS = (WIDTH // HEAD,)
 
 TP_PLAN = {
     **{f"layers.*.{name}": ColwiseParallel() for name in ("query", "key", "value", "up")},

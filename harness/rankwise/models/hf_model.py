@@ -1,6 +1,7 @@
 """A Hugging Face model as it is: its own class, weights, ties and TP plan. It needs only torch and transformers."""
 
 import fnmatch
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -23,6 +24,8 @@ HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 # These differ from each other and from any usual head count or width, since equal sizes would share a symbol.
 ROWS = 3
 LENGTHS = (10, 18, 14)
+# The tokens along each side of an image, where the model leaves that open.
+GRID = 2
 
 
 class Unsupported(Exception):
@@ -38,7 +41,8 @@ class HubModel:
         self.name = name
         self.downloaded = False
         self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        self.config.use_cache = False
+        for part in self.config_parts():
+            part.use_cache = False
         if layers is not None:
             self.keep_layers(layers)
         architecture = (self.config.architectures or [""])[0] or "AutoModel"
@@ -46,13 +50,22 @@ class HubModel:
         with torch.device("meta"):
             on_meta: Any = self.with_random_weights()
         self.main_input = on_meta.main_input_name
+        self.parameters = inspect.signature(on_meta.forward).parameters
+        self.image_token = getattr(self.config, "image_token_id", None)
+        self.tokens_per_image = self.count_image_tokens(on_meta) if self.main_input == "input_ids" else 0
         # The model's plan, not the config's, whose names lack the base model's prefix.
         names = [name for name, _ in (*on_meta.named_modules(), *on_meta.named_parameters())]
         self.styles = {key: style for key, style in (on_meta._tp_plan or {}).items() if fnmatch.filter(names, key)}
 
+    def config_parts(self) -> list[Any]:
+        parts = [self.config]
+        for part in parts:
+            parts += filter(None, (getattr(part, name, None) for name in part.sub_configs))
+        return parts
+
     def keep_layers(self, layers: int) -> None:
         """Keep the first layers of each stack: an encoder, a decoder, or a stage of a convolutional network."""
-        parts = [self.config, *filter(None, (getattr(self.config, name, None) for name in self.config.sub_configs))]
+        parts = self.config_parts()
         counts: list[tuple[Any, str, Any]]
         counts = [(part, name, getattr(part, name, None)) for part in parts for name in (*LAYER_COUNTS, "depths")]
         counts = [(part, name, count) for part, name, count in counts if isinstance(count, int | list | tuple)]
@@ -105,13 +118,54 @@ class HubModel:
                 call["decoder_input_ids"] = torch.randint(vocabulary, (len(call[self.main_input]), length - 1))
         return calls
 
+    def images(self, count: int) -> dict[str, torch.Tensor]:
+        """The arguments that give a language model so many images."""
+        vision = self.config.vision_config
+        channels = getattr(vision, "num_channels", 3)
+        if "image_grid_thw" in self.parameters:  # Rows of patches, for a grid of any size.
+            side = GRID * vision.spatial_merge_size
+            patch = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+            grids = torch.tensor([[1, side, side]] * count)
+            return {"pixel_values": torch.randn(count * side**2, patch), "image_grid_thw": grids}
+        return {"pixel_values": torch.randn(count, channels, vision.image_size, vision.image_size)}
+
+    def count_image_tokens(self, on_meta: Any) -> int:
+        """How many tokens stand for one image. With 0 the model gets none, and the verdict names its idle tower."""
+        if self.image_token is None or not hasattr(self.config, "vision_config"):
+            return 0
+        if "image_grid_thw" in self.parameters:
+            return GRID**2
+        try:
+            with torch.device("meta"):
+                features = on_meta.base_model.get_image_features(**self.images(1))
+            return int(getattr(features, "pooler_output", features)[0].shape[:-1].numel())
+        except Exception:  # It wants its images in another form.
+            return 0
+
+    def with_images(self, text: torch.Tensor, mask: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Each row begins with an image."""
+        special = [self.image_token, getattr(self.config, "video_token_id", None)]
+        ordinary = next(token for token in range(len(special) + 1) if token not in special)
+        text = text.masked_fill(
+            torch.isin(text, torch.tensor([each for each in special if each is not None])), ordinary
+        )
+        image = torch.full((len(text), self.tokens_per_image), cast(int, self.image_token))
+        tokens = torch.cat([image, text], 1)
+        call = {"input_ids": tokens, "attention_mask": torch.cat([torch.ones_like(image), mask], 1)}
+        kinds = [name for name in ("mm_token_type_ids", "token_type_ids") if name in self.parameters]
+        return call | self.images(len(text)) | {name: tokens.eq(image[0, 0]).long() for name in kinds[:1]}
+
     def main_inputs(self, number: int) -> dict[str, torch.Tensor]:
         config, length = self.config, LENGTHS[number]
         if self.main_input == "input_ids":
             tokens = torch.randint(config.get_text_config().vocab_size, (ROWS, length))
             mask = torch.ones_like(tokens)
             mask[-1, int(torch.randint(2, length, ())) :] = 0
-            return {"input_ids": tokens, "attention_mask": mask}
+            return (
+                self.with_images(tokens, mask)
+                if self.tokens_per_image
+                else {"input_ids": tokens, "attention_mask": mask}
+            )
         if self.main_input == "pixel_values":
             vision = getattr(config, "encoder", config)
             side, channels = getattr(vision, "image_size", 64), getattr(vision, "num_channels", 3)

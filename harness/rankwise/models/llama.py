@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 VOCABULARY, WIDTH, HEAD, QUERY_HEADS, KEY_HEADS, HIDDEN = 48, 32, 8, 4, 2, 40
+HEAD_COUNTS = (QUERY_HEADS, KEY_HEADS)
 
 TP_PLAN = {
     "embed": RowwiseParallel(input_layouts=Replicate()),

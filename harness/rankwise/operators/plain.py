@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rankwise.judge.nudge import with_ties_broken
 from rankwise.judge.shard import Key, Value
 from rankwise.operators.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
+from rankwise.parity.errors import describe_error
 from rankwise.parity.runs.devices import Device
 from rankwise.records.findings import TensorKind
 
@@ -24,6 +26,7 @@ Values = dict[Key, Value]
 NAMESPACES: dict[tuple[str, ...], dict[str, Any]] = {}
 # A value is random if it changes in any of this many runs with other draws.
 _REDRAWS = 32
+_NO_DERIVATIVE = re.compile(r"NotImplementedError|not implemented|no autograd formula|not support|not differentiable")
 
 
 def function_of(sample: Sample) -> Function:
@@ -77,6 +80,7 @@ class PlainResult:
     random: frozenset[Key]
     # The random outputs that backward does not start from, so that the others' gradients can be compared.
     not_in_loss: frozenset[Key]
+    backward_error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class _Run:
     inputs: list[torch.Tensor]
     outputs: dict[Key, Any]
     forward: Values
+    # What backward has raised, apart from that there is no derivative.
+    backward_errors: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, sample: Sample, start: Sequence[torch.Tensor]) -> "_Run":
@@ -102,7 +108,9 @@ class _Run:
     def backward(self, not_in_loss: frozenset[Key]) -> Values:
         try:
             gradients = gradients_of(loss_terms(self.outputs, not_in_loss), self.inputs)
-        except Exception:
+        except Exception as error:
+            if not _NO_DERIVATIVE.search(f"{type(error).__name__}: {error}"):
+                self.backward_errors.append(describe_error(error).splitlines()[0])
             return {}
         has_any = any(gradient is not None for gradient in gradients.values())
         return {key: as_value(gradient) for key, gradient in gradients.items()} if has_any else {}
@@ -144,9 +152,11 @@ def _plain_result(
     if nudge and (unmoved := plain_result(sample, device)):
         return PlainResult(run.forward, run.backward(unmoved.not_in_loss), draws, unmoved.random, unmoved.not_in_loss)
     if not draws:
-        return PlainResult(run.forward, run.backward(frozenset()), draws, frozenset(), frozenset())
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        return _with_draws(sample, start, run)
+        result = PlainResult(run.forward, run.backward(frozenset()), draws, frozenset(), frozenset())
+    else:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            result = _with_draws(sample, start, run)
+    return replace(result, backward_error=next(iter(run.backward_errors), None))
 
 
 def _with_draws(sample: Sample, start: Sequence[torch.Tensor], run: _Run) -> PlainResult:

@@ -95,7 +95,10 @@ class TrialRunner:
             return eager
         compiled = self._compiled(trial)
         if compiled.kind == "error" and not compiled.needs_new_ranks and _NO_BACKWARD in eager.unjudged:
-            return replace(compiled, kind="unsupported")  # The compiler traces the backward along with the forward.
+            # The compiler traces the backward along with the forward. Only an error that goes with it is excused.
+            with torch.no_grad():
+                forward_alone = self._compiled(trial)
+            return forward_alone if forward_alone.is_fault else replace(compiled, kind="unsupported")
         return replace(compiled, ran_backward=compiled.ran_backward or eager.ran_backward)
 
     def inputs(self, trial: Trial, sample: Sample) -> list[DTensor]:
@@ -150,7 +153,8 @@ class TrialRunner:
     def _call(self, trial: Trial, function: Function, number: int) -> Outcome:
         """Run one of the trial's samples, forward and backward."""
         sample = trial.samples[number]
-        expected = plain_result(sample, self.context.device)
+        with torch.enable_grad():
+            expected = plain_result(sample, self.context.device)
         if expected is None:
             raise _TrialEnded(Outcome("unsupported", message="the plain operator refuses this sample"))
         inputs = self.inputs(trial, sample)
@@ -173,7 +177,11 @@ class TrialRunner:
         forward_pass = _Pass(sample, is_backward=False, is_second_size=number > 0, shape_only=shape_only)
         has_ties = self._judge(forward_pass, forward)
         ran_backward = False
-        if expected.backward:
+        if (
+            expected.backward_error
+        ):  # The sample is wrong, or the operator is: nothing shows that the gradients are right.
+            raise _TrialEnded(Outcome("unsupported", message=f"the plain backward raises {expected.backward_error}"))
+        if expected.backward and torch.is_grad_enabled():
             try:
                 has_ties |= self._judge(replace(forward_pass, is_backward=True), backward)
                 ran_backward = True
@@ -208,7 +216,8 @@ class TrialRunner:
         raise _TrialEnded(part.outcome("mismatch", self._stage, **details))
 
     def _plain_values(self, part: _Pass, nudge: int) -> Values:
-        result = plain_result(part.sample, self.context.device, nudge)
+        with torch.enable_grad():  # The result is cached.
+            result = plain_result(part.sample, self.context.device, nudge)
         if result is None:
             return {}
         return result.backward if part.is_backward else result.forward

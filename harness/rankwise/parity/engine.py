@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from rankwise.internals.allocator import release_memory, return_large_blocks_at_once
-from rankwise.internals.dynamo import strict_compiler
 from rankwise.internals.startup import backend_of
 from rankwise.internals.trees import tensors
 from rankwise.judge.compare import Comparison, findings_in
@@ -20,11 +19,12 @@ from rankwise.judge.shard import Key
 from rankwise.judge.tally import Tally, has_gradients
 from rankwise.parity.case import Case
 from rankwise.parity.defaults import validate_recipe
-from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, torch_frames
+from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, missing_collective, torch_frames
 from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.factory import ModelFactory
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
+from rankwise.parity.launches import Launches
 from rankwise.parity.layout import Layout
 from rankwise.parity.notes import limits_of_a_pass, notes_on, nothing_to_compare, zero_gradients_note
 from rankwise.parity.plan import Plan, Planner
@@ -84,6 +84,7 @@ class Check:
         self.setup: Setup | None = None
         self.plan: Plan | None = None
         self.evidence: Evidence | None = None
+        self.is_second_launch = False
         # What it has shown so far.
         self.tallies: dict[Stage, Tally] = {"reference": Tally(), "parallel": Tally(), "compiled": Tally()}
         self.steps: list[StepRecord] = []
@@ -110,6 +111,11 @@ class Check:
         except UsageError:
             raise
         except ModelError as error:
+            if lacked := missing_collective(error.error):
+                raise UsageError(
+                    f"the ranks' backend lacks a collective, which is no fault of the model: {lacked}."
+                    " Check it on GPUs, with NCCL"
+                ) from error
             raise RankError(self._error(error)) from error.error
         except Exception as error:
             if is_out_of_memory(error):
@@ -126,6 +132,7 @@ class Check:
         self.setup = set_up(self.case, self.recipe, scratch, self._enter, self.announce)
         if self.setup.builder.is_large:
             return_large_blocks_at_once()
+        self.recipe = self.setup.recipe
         factory = ModelFactory(self.setup)
         judge = DistributedJudge(scratch.world, self.recipe.ignore)
         self.plan, references = Planner(factory, judge, self._enter_iteration).make()
@@ -137,13 +144,14 @@ class Check:
         # Missing evidence is the verdict only if no later stage finds a mismatch or an error.
         unproven = self._gather_evidence()
         for compiled in stages.compiled_recipes():
-            with strict_compiler(stages.setup.scratch.new_folder() / str(dist.get_rank())) as limit_hits:
-                self._start_stage("compiled")
-                self.evidence = Evidence(compiled.recipe, compiles=True, limit_hits=limit_hits)
-                if failure := self._run_iterations(stages.compiled(compiled.recipe, self.evidence)):
+            launches = Launches(stages.setup.scratch)
+            with launches.first() as limit_hits:
+                if failure := self._compiled_stage(stages, compiled.recipe, limit_hits):
                     return failure
                 if compiled.needs_evidence and not unproven:
                     unproven = self._gather_evidence()
+            if not unproven and (failure := self._second_launch(stages, compiled.recipe, launches)):
+                return failure
         self.notes += limits_of_a_pass(stages.setup, stages.plan)
         return unproven or replace(self._verdict("pass"), stage=None, where="", step=None, call=None)
 
@@ -172,6 +180,29 @@ class Check:
             return self._mismatch(harm.findings, Message.HARMFUL_CASTS)
         return self._run_iterations(run)
 
+    def _compiled_stage(self, stages: Stages, recipe: Recipe, limit_hits: Sequence[str]) -> Verdict | None:
+        self._start_stage("compiled")
+        self.evidence = Evidence(recipe, compiles=True, limit_hits=limit_hits)
+        if self.is_second_launch:
+            self.evidence.add_clue(Clue.SHARED_CACHE)
+        return self._run_iterations(stages.compiled(recipe, self.evidence))
+
+    def _second_launch(self, stages: Stages, recipe: Recipe, launches: Launches) -> Verdict | None:
+        if not launches.could_differ():
+            return None
+        self.is_second_launch = True
+        with launches.second() as limit_hits:
+            if failure := self._compiled_stage(stages, recipe, limit_hits):
+                return failure
+        self.is_second_launch = False
+        self.proof = replace(self.proof, second_launch=True)
+        cold, warm = launches.compilers_collectives()
+        if cold == warm:
+            return None
+        self._enter("compiled", "with a compile cache that is warm on only some ranks")
+        message = Message.PARTLY_WARM_CACHE.format(cold=cold, warm=warm)
+        return self._verdict("hang", message, clues=(Clue.PARTLY_WARM_CACHE.value,))
+
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
         """A hook: why the parallel stage should not start."""
         return None
@@ -185,7 +216,7 @@ class Check:
         for iteration in run.setup.iterations:
             self._enter_iteration(self.stage, iteration)
             comparison = run.run_iteration(iteration, lambda doing: self.progress(self.stage, f"{self.where}: {doing}"))
-            if iteration.step:
+            if iteration.step and not self.is_second_launch:
                 self._record_step(run, iteration.step, comparison)
             if failure := self._add_comparison(run, comparison, agreed_before=iteration.number):
                 return failure
@@ -207,9 +238,9 @@ class Check:
 
     def _enter(self, stage: Stage, where: str, iteration: Iteration | None = None) -> None:
         self.stage = stage
-        self.where = where
+        self.where = f"{where}, in a second launch" if self.is_second_launch else where
         self.iteration = iteration
-        self.progress(stage, where)
+        self.progress(stage, self.where)
 
     def _enter_iteration(self, stage: Stage, iteration: Iteration) -> None:
         self._enter(stage, self._describe(iteration), iteration)
@@ -275,6 +306,7 @@ class Check:
         """Gather every rank's evidence of the stage that just ended, and give the verdict if some is missing."""
         assert self.evidence and self.setup
         by_rank = self.setup.world.all_gather((self.evidence.proof(), self.evidence.first_unproven()))
+        self.notes += next(filter(None, self.setup.world.all_gather(self.evidence.notes())), [])
         self.proof = max(
             (proof for proof, _ in by_rank), key=lambda each: (each.dynamic_shapes == "proven", each.graphs)
         )
@@ -305,8 +337,10 @@ class Check:
                 calls=len(setup.iterations),
                 by_case=(plan.done_by_case if plan else setup.facts.done_by_case).words,
                 weighted_losses=bool(setup.calls.loss_weights),
+                never_ran=plan.behaviour.never_ran if plan else (),
             )
         notes = [*(notes_on(setup, plan, proof) if setup and plan else ()), *self.notes]
+        notes += [Note.CACHE_IS_THE_CAUSE] if self.is_second_launch else []
         return Verdict(
             kind,
             self.stage,
@@ -337,7 +371,7 @@ class _CheckOnMovedWeights(Check):
     def complete(self, passed: Verdict) -> Verdict:
         """Run this check, and give the verdict of both."""
         verdict = self.with_stages(self._run_stages)
-        if verdict.verdict == "mismatch":
+        if verdict.verdict not in ("pass", "error"):  # Such an error is about the moved weights, not the model.
             return verdict
         zero = self.first_tally.zero_gradients
         if not verdict.passed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,13 +12,17 @@ from torch.distributed.checkpoint import CheckpointException
 
 from rankwise.capture.source import PACKAGE, is_model_file, is_user_file
 from rankwise.internals.autograd import ANOMALY_WARNING, forward_line_in
-from rankwise.internals.dynamo import traced_stack, unwrap_error
+from rankwise.internals.dynamo import first_cause, traced_stack, unwrap_error
 from rankwise.records.errors import UsageError
 
 # This code observes the model in the midst of its work. An exception that it raises is rankwise's own fault.
 _OBSERVERS = ("capture/", "judge/", "parity/evidence/", "parity/storage/", "internals/distributed.py")
 # The exceptions to that: these functions only call the model, or ask DTensor or FSDP to do their part.
 _HANDING_OVER = ("_call_compiled", "full_tensor", "placed_like", "_awaited", "reshard")
+_DECLINED_BY_BACKEND = re.compile(
+    r"(Backend \w+|ProcessGroup(Gloo|NCCL)(::\w+)?) does not support \w[\w ]*|Cannot use ReduceOp\.\w+ with (Gloo|NCCL)"
+    r"|ProcessGroupGloo::\w+: unsupported device type \w+"
+)
 _MAX_LINE_LENGTH = 700
 # Python's record of the warnings that it has shown once already.
 _shown: dict[object, object] = {}
@@ -86,6 +91,12 @@ def _pass_on(recorded: list[warnings.WarningMessage]) -> list[str]:
 def is_out_of_memory(error: BaseException) -> bool:
     inner = unwrap_error(error)
     return isinstance(inner, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(inner)
+
+
+def missing_collective(error: BaseException) -> str | None:
+    """The words with which a process group's backend has declined a collective, if that is the error."""
+    declined = _DECLINED_BY_BACKEND.search(str(first_cause(error)))
+    return declined[0] if declined else None
 
 
 def describe_error(error: BaseException) -> str:

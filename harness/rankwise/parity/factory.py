@@ -15,6 +15,7 @@ from rankwise.internals.distributed import default_group
 from rankwise.internals.modes import BeforeEachFunction, NoRandomness, float64_throughout, widen, without_modes
 from rankwise.internals.switches import CallCounts, compile_off, recomputation_off, tf32_off
 from rankwise.judge.nudge import moved_by_rounding
+from rankwise.judge.shard import Key
 from rankwise.parity.errors import model_code
 from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.runs.calls import Calls
@@ -49,6 +50,8 @@ class ModelFactory:
         # The model's own calls of compiled functions and of `checkpoint` that were bypassed on this rank.
         self.bypassed = CallCounts()
         self.input_casts = InputCasts()
+        # What the plain model writes in place, once the planner has seen that.
+        self.written: frozenset[Key] = frozenset()
 
     def reference(self, options: PlainOptions) -> Reference:
         return Reference(self.setup.scratch, self.plain_on_leaders(options))
@@ -88,6 +91,7 @@ class ModelFactory:
             shard_inputs=(lambda call: shard_inputs(call, world.mesh)) if shard_inputs else None,
             tp_group=world.tensor_mesh.get_group(),
             evidence=evidence,
+            written=self.written,
         )
 
     def _parallel_contexts(self, evidence: Evidence | None, compiles: bool, randomness: bool) -> list[Context]:
@@ -138,6 +142,7 @@ class ModelFactory:
             contexts=self._plain_contexts(options, group or setup.world.data_group),
             convert_input=convert_input,
             convert_weight=convert,
+            written=self.written,
         )
 
     def _plain_contexts(self, options: PlainOptions, group: Any) -> list[Context]:

@@ -30,7 +30,10 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         notes.append(Note.WEIGHTED_LOSSES)
     if proof.by_case:
         notes.append(Note.DONE_BY_CASE.format(done=" and ".join(proof.by_case)))
-    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not plan.done_by_case.data_parallel:
+    done = plan.done_by_case
+    if done.data_parallel and done.compiles and recipe.ac == "none" and not (done.recomputes or recipe.is_ac_chosen):
+        notes.append(Note.AS_WRITTEN)
+    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not done.data_parallel:
         notes.append(Note.REDUCED_BY_CASE)
     if setup.gpu_shortage:
         notes.append(Note.REFERENCES_ON_CPU.format(why=setup.gpu_shortage))

@@ -1,15 +1,18 @@
 """Run the plain model on every call, and decide from that how the stages will judge it."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 
+from rankwise.capture.live import parameter_names
 from rankwise.internals.allocator import release_memory
 from rankwise.internals.modes import Probe
 from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import findings_in
 from rankwise.judge.rule import FULL, HALF, Precision
+from rankwise.judge.shard import Key
 from rankwise.parity.errors import ModelError
 from rankwise.parity.factory import ModelFactory, PlainOptions
 from rankwise.parity.harmful_casts import HarmfulCasts, find_harmful_casts
@@ -31,6 +34,8 @@ class Behaviour:
     uses_half_precision: bool
     # Whether its forward calls `torch.utils.checkpoint`.
     recomputes: bool
+    # The outermost modules that have parameters, of which no rank has used any.
+    never_ran: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,17 @@ def _stand_in(randomness: bool, low_precision: bool) -> PlainOptions:
     return PlainOptions(randomness, stand_in=torch.bfloat16 if low_precision else torch.float32)
 
 
+def _unused_modules(uses_by_rank: list[dict[str, bool]]) -> tuple[str, ...]:
+    """From whether each rank has used each parameter."""
+
+    def owners(name: str) -> list[str]:
+        return list(itertools.accumulate(name.split(".")[:-1], lambda outer, inner: f"{outer}.{inner}"))
+
+    ran = {owner for uses in uses_by_rank for name, is_used in uses.items() if is_used for owner in owners(name)}
+    outermost = (next((owner for owner in owners(name) if owner not in ran), None) for name in uses_by_rank[0])
+    return tuple(dict.fromkeys(filter(None, outermost)))
+
+
 class Planner:
     """Makes the plan. The references that it runs for that serve the stages too."""
 
@@ -86,6 +102,10 @@ class Planner:
         policy = self.setup.precision_policy
         working = self.factory.reference(PlainOptions())
         behaviour = self._first_run(working)
+        if written := self._written(working):
+            self.factory.written = written
+            working.forget()
+            working = self.factory.reference(PlainOptions())
         keys = dict.fromkeys(key for iteration in self.iterations for key in working.table(iteration).all_keys)
         ignored = self.judge.ignored.among(list(keys))
         low_precision = behaviour.uses_half_precision or policy.is_low_precision
@@ -131,12 +151,23 @@ class Planner:
         self.factory.input_casts.all_gather(self.world)
         own = Behaviour(probe.draws, probe.communicates, probe.half_precision, self.factory.bypassed.checkpointed > 0)
         by_rank = self.world.all_gather(own)
+        names = parameter_names(working.plain.model) if working.plain else {}
+        own_uses = {name: id(each) in probe.used for each, own in names.items() for name in own if each.numel()}
         return Behaviour(
             is_random=any(each.is_random for each in by_rank),
             communicates=any(each.communicates for each in by_rank),
             uses_half_precision=any(each.uses_half_precision for each in by_rank),
             recomputes=any(each.recomputes for each in by_rank),
+            never_ran=self.world.all_reduce(own_uses, _unused_modules),
         )
+
+    def _written(self, working: Reference) -> frozenset[Key]:
+        written = frozenset[Key]().union(*self.world.all_gather(working.plain.also_changed if working.plain else set()))
+        if written and self.setup.case.shard_inputs:
+            sharded = self.factory.parallel(replace(self.setup.recipe, ac="none", data_parallel="none"), None, False)
+            sliced = [key for iteration in self.iterations for key in sharded.sliced_inputs(iteration)]
+            return written.difference(*self.world.all_gather(sliced))
+        return written
 
     def _why_no_float64(self, references: References, behaviour: Behaviour, precision: Precision) -> str | None:
         """Run the float64 reference. The result says why it cannot serve, if it cannot."""

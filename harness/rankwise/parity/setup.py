@@ -119,6 +119,13 @@ def set_up(
         facts = _facts_after_parallelize(facts, builder, device)
         world.barrier()  # So that a rank that hangs in `parallelize` holds the others in this stage.
         enter("reference", "building")
+    if (
+        facts.done_by_case.data_parallel
+        and facts.done_by_case.compiles
+        and recipe.ac == "full"
+        and not recipe.is_ac_chosen
+    ):
+        recipe = replace(recipe, ac="none")
     sharding = facts.done_by_case.data_parallel or world.layout.sharding(recipe)
     return Setup(
         case=case,

@@ -11,7 +11,7 @@ from rankwise.capture import live
 from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import Comparison, compare
-from rankwise.judge.confirm import confirm
+from rankwise.judge.confirm import confirm, large_suspects
 from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.errors import model_code
 from rankwise.parity.iterations import Iteration
@@ -48,6 +48,7 @@ class StageRun:
         self.shards: list[Shard] = []
         self.objective: float | None = None
         self.wrong_rows: dict[Key, WrongRows] = {}
+        self._large_suspects: tuple[int | None, set[Key]] = None, set()
 
     def run_iteration(self, iteration: Iteration, progress: Callable[[str], None]) -> Comparison:
         """Run an iteration, compare it, and confirm any suspect."""
@@ -66,7 +67,10 @@ class StageRun:
                 references.forget(nudged)
             return result
 
-        return confirm(comparison, repeat)
+        # The same call again would bring the same accident.
+        call, recurring = self._large_suspects
+        self._large_suspects = iteration.call, large_suspects(comparison)
+        return confirm(comparison, repeat, recurring if call != iteration.call else ())
 
     def optimizer_step(self) -> Comparison:
         """Take a step with the last iteration's gradients, and judge the new weights."""

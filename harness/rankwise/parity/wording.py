@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from rankwise.records.clues import SECOND_LAUNCH
+
 
 class Message(StrEnum):
     """What a failing verdict says of its cause."""
@@ -21,9 +23,15 @@ class Message(StrEnum):
     NOTHING_SHARDED = "nothing was sharded: no parameter or input is a DTensor on the tp axis"
     NOTHING_RECOMPUTED = "checkpointing recomputed nothing"
     NOTHING_EXECUTED = "{device} executed nothing"
+    PARTLY_WARM_CACHE = (
+        "ranks that compile issue {cold} collectives for that, and ranks that load the graphs from the cache {warm}."
+        " So the job hangs when only some ranks find their cache warm, as after a node was replaced;\n"
+        "set TORCHINDUCTOR_AUTOGRAD_CACHE=0"
+    )
     RAN_IN_EAGER = "{module} ran in eager: {reason}"
     RAN_PARTLY_IN_EAGER = "the model ran partly in eager: {reason}"
     RECOMPILED = "a dynamic size compiled again; failed guard: {guards}"
+    RECOMPILED_ALIKE = "{module} compiled again for inputs of equal shapes; failed guard: {guards}"
     NO_SYMBOLIC_INPUT = "sizes changed, but no graph had a symbolic input"
 
 
@@ -51,6 +59,8 @@ class Note(StrEnum):
         "dynamic shapes were not exercised: that takes {count} different sizes, above 1, of a dimension"
     )
     FALLBACKS = "operators that fell back from {device}: {operators}"
+    CACHE_IS_THE_CAUSE = SECOND_LAUNCH
+    AS_WRITTEN = "the case shards and compiles by itself, so it ran as written; give --ac to add recomputation"
     NO_GRADIENTS = "nothing got a gradient, so backward was not checked"
     JOINED = "the gradients were held against one process that got all ranks' batches"
     NOT_JOINED = "not checked: that the loss and the gradients are those of one process; add --reference joined"

@@ -2,6 +2,13 @@
 
 from enum import StrEnum
 
+# What `check` and `audit` say of a fault with the clue `SHARED_CACHE`.
+SECOND_LAUNCH = (
+    "the compile cache is the cause: the first launch is right, and a later one loads a graph that was compiled for"
+    " another rank or block. Set TORCHINDUCTOR_AUTOGRAD_CACHE=0, or, where ranks differ, give each its own"
+    " TORCHINDUCTOR_CACHE_DIR"
+)
+
 
 class Clue(StrEnum):
     """known_bugs.toml matches these texts."""
@@ -11,3 +18,5 @@ class Clue(StrEnum):
     BROKEN_TIE = "only tied weights are wrong, and their tie is broken"
     UNTIED_BY_PLAN = "tensor parallelism broke a tie"
     UNTIED_BY_SHARDING = "data parallelism broke a tie"
+    SHARED_CACHE = "a second launch loaded the ranks' shared compile cache"
+    PARTLY_WARM_CACHE = "the compiler issues collectives that a warm cache leaves out"

@@ -18,6 +18,8 @@ class TensorKind(StrEnum):
     OUTPUT = "output"
     LOSS = "loss"
     BUFFER = "buffer"
+    # An input, or a parameter that needs no gradient, after forward has changed it in place.
+    WRITTEN = "written"
     WEIGHT = "weight"
     # The gradient of a parameter, of an input, and of a module's output.
     GRAD = "grad"

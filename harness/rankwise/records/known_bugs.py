@@ -28,7 +28,8 @@ class KnownBug:
     # For an exception: regular expressions for its type and text, and for frames that its traceback must hold.
     error: str = ""
     frames: Sequence[str] = ()
-    # For a mismatch, which is of gradients only: all are `lost`, or `scrambled` (not just scaled), or `any`.
+    # For a mismatch of gradients only: all are `lost`, or `scrambled` (not just scaled), or `any`. With `or others`,
+    # any tensor may be wrong, and the ranks may hang.
     gradients: str = "any"
     # What the check must have seen happen.
     clues: Sequence[str] = ()
@@ -67,6 +68,8 @@ class KnownBug:
             return False
         if self.error:
             return verdict.verdict == "error" and self.is_error(verdict.message, verdict.frames)
+        if self.gradients == "or others":
+            return verdict.verdict in ("mismatch", "hang")
         # One tensor that is wrong in another way shows a fault of another cause.
         factors = {finding.factor for finding in verdict.findings}
         fits = {"lost": factors == {0}, "scrambled": factors == {None}, "any": True}[self.gradients]

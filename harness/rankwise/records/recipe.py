@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from rankwise.records.errors import UsageError
@@ -54,6 +54,8 @@ class Recipe:
         "joined",
     )
     ignore: tuple[str, ...] = _option((), "Leave out the tensors with such a name. Repeatable.", "PATTERN")
+    # Whether the user chose `ac`. A case that shards and compiles by itself gets no recomputation otherwise.
+    is_ac_chosen: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, **options: Any) -> "Recipe":
@@ -64,7 +66,12 @@ class Recipe:
         patterns = given.get("ignore", ())
         given["ignore"] = tuple(patterns) if isinstance(patterns, list | tuple | set) else (patterns,)
         device = given.setdefault("device", _DEVICE_OF_BACKEND.get(str(given.get("backend"))))
-        return cls(**_DEVICE_DEFAULTS.get(device, {}) | given)
+        return cls(**_DEVICE_DEFAULTS.get(device, {}) | given, is_ac_chosen="ac" in given)
+
+    @classmethod
+    def options(cls) -> tuple[Field[Any], ...]:
+        """The fields that users set."""
+        return tuple(option for option in fields(cls) if option.metadata)
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -90,15 +97,15 @@ class Recipe:
         return getattr(self.backend, "__name__", str(self.backend)) if self.backend else None
 
     def as_json(self) -> dict[str, Any]:
-        plain = {option.name: getattr(self, option.name) for option in fields(self)}
+        plain = {option.name: getattr(self, option.name) for option in self.options()}
         return plain | {"mesh": self.mesh and str(self.mesh), "backend": self.backend_name}
 
     def flags(self) -> str:
-        """The command-line flags that give this recipe, without those at their default."""
+        """The command-line flags that give this recipe, without those that change nothing."""
         defaults = Recipe.of(device=self.device).as_json() | {"device": None}
         words: list[str] = []
         for name, value in self.as_json().items():
-            if value not in (defaults[name], None):
+            if value not in (defaults[name], None) or (name == "ac" and self.is_ac_chosen):
                 for each in value if isinstance(value, tuple) else [value]:
                     words += ["--" + name.replace("_", "-"), *([] if each is True else [str(each)])]
         return shlex.join(words)

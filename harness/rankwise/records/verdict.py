@@ -41,6 +41,10 @@ class Proof:
     weighted_losses: bool = False
     # Whether the calls were made on moved weights, since gradients were zero. A pass was also made on those.
     moved_weights: bool = False
+    # Whether the calls were also made on what a later launch would load from the compile cache.
+    second_launch: bool = False
+    # The outermost modules with parameters that no call has used.
+    never_ran: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,7 @@ class Verdict:
     @property
     def outputs_agree(self) -> bool:
         """Whether the outputs were compared, and all that is wrong comes after them."""
-        after_forward = (TensorKind.GRAD, TensorKind.INPUT_GRAD, TensorKind.BUFFER)
+        after_forward = (TensorKind.GRAD, TensorKind.INPUT_GRAD, TensorKind.BUFFER, TensorKind.WRITTEN)
         return bool(self.findings) and all(finding.kind in after_forward for finding in self.findings)
 
     def failure_lines(self) -> list[str]:
@@ -180,10 +184,14 @@ class Verdict:
             applied.append("only inputs are DTensors on tp")
         if proof.recomputed:
             applied.append("activations were recomputed")
+        if proof.second_launch:
+            applied.append("a second launch agrees")
         if device := self.recipe.get("device"):
             applied.append(f"{device} executed {proof.device_executions} computations")
         if applied:
             lines.append("; ".join(applied))
+        if proof.never_ran:
+            lines.append(f"never ran, and so not checked: {_some(proof.never_ran)}")
         return lines
 
 

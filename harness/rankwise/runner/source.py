@@ -1,5 +1,6 @@
 """Where a case comes from: a file, a built-in model or Hugging Face. It is loaded in the ranks, after the fork."""
 
+import functools
 import hashlib
 import importlib
 import shlex
@@ -108,7 +109,10 @@ class CaseSource:
             if required not in names:
                 raise UsageError(f"{self.name} defines no {required}()")
         hooks = ("build", "inputs", "TP_PLAN", "parallelize", "shard_inputs", "loss", "context")
-        return Case(*(names.get(hook) for hook in hooks))  # type: ignore[arg-type]
+        case = Case(*(names.get(hook) for hook in hooks))  # type: ignore[arg-type]
+        if self.built_in and "HEAD_COUNTS" in names:
+            return replace(case, why_no_tp=functools.partial(_why_heads_do_not_split, names["HEAD_COUNTS"]))
+        return case
 
     def _read(self) -> bytes:
         try:
@@ -139,3 +143,7 @@ class CaseSource:
             what = f"{type(error).__name__}: {error}".splitlines()[0]
             raise UsageError(f"{self.name}, line {line}: {what}") from error
         return module
+
+
+def _why_heads_do_not_split(counts: tuple[int, ...], degree: int) -> str:
+    return next((f": tp={degree} does not divide the model's {count} heads" for count in counts if count % degree), "")

@@ -19,6 +19,7 @@ from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.limit import StepLimit
 from rankwise.audit.agent.optimizers import AnyOptimizer, Optimizers, rates_of, state_of, tensors_of
 from rankwise.audit.agent.overrides.random_state import RandomStates
+from rankwise.audit.agent.overrides.switches import use_own_graph_cache
 from rankwise.audit.agent.parameters import Parameter, Parameters, local_of
 from rankwise.audit.agent.probes.features import FeatureProbe
 from rankwise.audit.agent.probes.fingerprints import sample_checksum
@@ -71,6 +72,7 @@ class Recorder:
         self._in_eval_mode: frozenset[str] | None = None
         self._older_threads: set[threading.Thread] = set()
         self._hooks = StepHooks(self)
+        use_own_graph_cache(context)
         context.process.at_end = self._at_end
         wrap(convert_frame, "_compile", self._compile)
 

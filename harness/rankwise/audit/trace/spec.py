@@ -105,6 +105,8 @@ class RunSpec:
     # Above 0, nudge the weights for that round of confirmation.
     round: int = 0
     low_precision: bool = False
+    # Start with what the ranks of the followed run have left in the compile cache.
+    is_second_launch: bool = False
     # So that the same numbers can really be run again.
     repeat: int = 0
     # If given, the only gradients whose values are kept, each by its step and name.
@@ -129,6 +131,14 @@ class Run:
     @property
     def tensors(self) -> Path:
         return self.folder / "tensors"
+
+    @property
+    def graphs(self) -> Path:
+        """It has a folder for each rank, with that rank's graph cache."""
+        return self.folder / "graphs"
+
+    def other(self, number: RunId) -> "Run":
+        return Run(self.spec, self.folder.with_name(f"run{number}"))
 
     @property
     def lead(self) -> Path:

@@ -150,6 +150,8 @@ class Trace:
     idle_ranks: tuple[int, ...] = ()
     # Why there are no more steps, unless the limit was reached.
     stopped_for_time: bool = False
+    # Whether a second launch could load other graphs than this one compiled.
+    keys_collide: bool = False
     written: Sequence[FileUse] = ()
     read: Sequence[FileUse] = ()
 

@@ -27,7 +27,9 @@ class _IterationLog:
     """What the compiled regions did in one iteration."""
 
     guards_failed_before: Counter[str] = field(default_factory=lambda: Counter(dynamo.failed_guards()))
-    compiled_a_graph: bool = False
+    graphs_compiled: int = 0
+    # The modules that compiled for arguments that were like earlier ones in all but their values.
+    compiled_again: list[str] = field(default_factory=list)
     executed: list[dynamo.Graph] = field(default_factory=list)
     # The compiled modules that ran no graph, and the blocks that took part in a graph of the whole model.
     ran_in_eager: list[str] = field(default_factory=list)
@@ -36,6 +38,11 @@ class _IterationLog:
     structure: list[Any] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     marked_dynamic: set[int] = field(default_factory=set)
+
+    def guards(self) -> str:
+        """Those that have failed in this iteration."""
+        guards = list(Counter(dynamo.failed_guards()) - self.guards_failed_before) or ["unknown"]
+        return "; ".join(dict.fromkeys(guard.splitlines()[0] for guard in guards if guard))
 
     def add_argument(self, module: str, path: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -59,6 +66,9 @@ class CompileEvidence:
         self._blocks_in_model: dict[str, nn.Module] = {}
         self._shapes: ShapeHistory | None = None
         self._had_to_reuse_a_graph = False
+        self._seen_calls: set[str] = set()
+        # For each module that has once compiled again for equal shapes, the words for that.
+        self.compiled_again: dict[str, str] = {}
         self._log = _IterationLog()
 
     def watch_compiled(self, name: str, module: nn.Module) -> None:
@@ -94,7 +104,14 @@ class CompileEvidence:
                 module=in_eager[0] if in_eager else "the model", reason=_without_hints(reasons[0])
             )
             self.unproven.append(Unproven("uncompiled", message, iteration))
-        elif self._dynamic != "off":
+            return
+        for name in dict.fromkeys(log.compiled_again):
+            message = Message.RECOMPILED_ALIKE.format(module=name, guards=log.guards())
+            # Once may be a cache that the first call has filled.
+            if name in self.compiled_again or log.compiled_again.count(name) > 1:
+                self.unproven.append(Unproven("recompile", message, iteration))
+            self.compiled_again[name] = message
+        if self._dynamic != "off":
             self._judge_shapes(iteration)
 
     @property
@@ -111,23 +128,34 @@ class CompileEvidence:
 
     def _call_compiled(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call a compiled module. An exception in this very frame is blamed on the model: see `errors.py`."""
-        self._see_call(name, (args, kwargs))
-        executed_before = len(self._log.executed)
+        call = self._see_call(name, (args, kwargs))
+        executed_before, compiled_before = len(self._log.executed), self._log.graphs_compiled
         output = function(*args, **kwargs)
+        if call in self._seen_calls and self._log.graphs_compiled > compiled_before:
+            self._log.compiled_again.append(name)
+        self._seen_calls.update(filter(None, [call]))
         if len(self._log.executed) == executed_before and not _is_identity((args, kwargs), output):
             self._log.ran_in_eager.append(name)
         return output
 
-    def _see_call(self, name: str, arguments: Any) -> None:
+    def _see_call(self, name: str, arguments: Any) -> str | None:
+        """It returns all that may rightly decide which graph the call needs, or None for a recomputation."""
         self._recomputation.see_forward()
         if self._recomputation.in_backward:
-            return
+            return None
+        call: list[object] = [name, torch.is_grad_enabled()]
         for path, value in leaves(arguments):
             self.got_pending_collective |= isinstance(value, AsyncCollectiveTensor)
             self._log.add_argument(name, path, value)
+            call += [
+                self._log.structure[-1],
+                type(value),
+                *(getattr(value, each, None) for each in ("shape", "placements")),
+            ]
+        return repr(call)
 
     def _on_compile(self, graph: dynamo.Graph) -> None:
-        self._log.compiled_a_graph = True
+        self._log.graphs_compiled += 1
 
     def _on_execution(self, graph: dynamo.Graph, arguments: Sequence[Any]) -> None:
         self._log.executed.append(graph)
@@ -142,13 +170,11 @@ class CompileEvidence:
         if self._shapes is None:
             self._shapes = ShapeHistory(all_dynamic=self._dynamic == "on")
         shapes = CallShapes((iteration.training, *log.structure), tuple(log.sizes), frozenset(log.marked_dynamic))
-        if not self._shapes.must_reuse(shapes, log.compiled_a_graph):
+        if not self._shapes.must_reuse(shapes, log.graphs_compiled > 0):
             return
         self._had_to_reuse_a_graph = True
-        if log.compiled_a_graph:
-            guards = list(Counter(dynamo.failed_guards()) - log.guards_failed_before) or ["unknown"]
-            failed = "; ".join(dict.fromkeys(guard.splitlines()[0] for guard in guards if guard))
-            self.unproven.append(Unproven("recompile", Message.RECOMPILED.format(guards=failed), iteration))
+        if log.graphs_compiled:
+            self.unproven.append(Unproven("recompile", Message.RECOMPILED.format(guards=log.guards()), iteration))
         elif not any(graph.symbols for graph in log.executed):
             self.unproven.append(Unproven("recompile", Message.NO_SYMBOLIC_INPUT, iteration))
 

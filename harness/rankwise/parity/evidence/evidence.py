@@ -58,6 +58,10 @@ class Evidence:
             return Unproven("uncompiled" if self.compilation else "error", Message.NOTHING_RECOMPUTED)
         return None
 
+    def notes(self) -> list[str]:
+        """The first module that compiled again stands for the others, which share its code."""
+        return list(self.compilation.compiled_again.values())[:1] if self.compilation else []
+
     def proof(self) -> Proof:
         graphs = self.compilation.graphs if self.compilation else set()
         return Proof(

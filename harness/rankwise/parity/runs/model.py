@@ -1,9 +1,9 @@
 """Run one version of the model on one rank's calls, and read what it gives."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy
 import torch
@@ -23,6 +23,7 @@ from rankwise.parity.case import Call, seed_all, split_call
 from rankwise.parity.errors import model_code
 from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.iterations import Iteration
+from rankwise.parity.runs import writes
 from rankwise.parity.runs.calls import Calls
 from rankwise.parity.runs.devices import Device
 from rankwise.parity.runs.state import StateHistory
@@ -45,6 +46,8 @@ class PreparedCall(NamedTuple):
 class ModelRun:
     """A live model, with all that it needs around its forward and backward."""
 
+    counts_writes: ClassVar[bool] = False
+
     model: nn.Module
     calls: Calls
     device: Device
@@ -58,18 +61,45 @@ class ModelRun:
     objective: float | None = None
     warnings: list[str] = field(default_factory=list)
     history: StateHistory = field(default_factory=StateHistory)
+    # What the plain model writes in place. Every version gives these tensors, and notes any other that it changes.
+    written: Collection[Key] = ()
+    also_changed: set[Key] = field(default_factory=set)
 
     def run(self, iteration: Iteration) -> list[Shard]:
         """Run an iteration, and give this rank's shards of the outputs, the gradients and the buffers."""
         weights = self._nudged_weights(iteration) if iteration.round else contextlib.nullcontext()
-        with self.history.at(iteration, self.model), weights:
+        with self.history.at(iteration, self.model, self._written_weights()), weights:
             call = self.prepare(iteration)
+            before = self._marks(call)
             outputs = self._execute(call.as_passed, iteration)
+            changed = [key for key, mark in self._marks(call).items() if mark != before.get(key)]
+            self.also_changed.update(changed)
             with model_code():
                 shards = [Shard.whole(key, _copied(value)) for key, value in outputs.items()]
                 if iteration.training:
                     shards += self._gradients() + self._input_gradients(call)
-                return shards + live.buffers(self.model)
+                shards += writes.values(self.model, _inputs(call.as_passed), self.written)
+                return shards + self._unexpected(changed) + live.buffers(self.model)
+
+    def _written_weights(self) -> list[torch.Tensor]:
+        found = writes.writable(self.model, ()).items() if self.written else ()
+        return [distributed.unwrapped(each.detach()) for key, each in found if key in self.written]
+
+    def _marks(self, call: PreparedCall) -> dict[Key, object]:
+        """Of what is not to be written. A rank's own slice of an input cannot be held against the plain model's."""
+        shapes = {name: tensor.shape for name, tensor in _inputs(call.whole)}
+        inputs = [(name, tensor) for name, tensor in _inputs(call.as_passed) if tensor.shape == shapes.get(name)]
+        others = {key: each for key, each in writes.writable(self.model, inputs).items() if key not in self.written}
+        return writes.marks(others, self.counts_writes)
+
+    def _unexpected(self, changed: list[Key]) -> list[Shard]:
+        return [Shard(key, "changed") for key in changed]
+
+    def sliced_inputs(self, iteration: Iteration) -> set[Key]:
+        """The inputs that the model does not get in their own shapes. A collective."""
+        call = self.prepare(iteration)
+        shapes = {name: tensor.shape for name, tensor in _inputs(call.as_passed)}
+        return {writes.input_key(name) for name, tensor in _inputs(call.whole) if tensor.shape != shapes.get(name)}
 
     def prepare(self, iteration: Iteration) -> PreparedCall:
         """Put the model into training or evaluation mode, and make its inputs."""

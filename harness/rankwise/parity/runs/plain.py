@@ -32,6 +32,8 @@ def widen_all_but_parameters(model: nn.Module) -> None:
 class PlainRun(ModelRun):
     """A run of the plain model. It keeps no gradient: each goes straight into a table."""
 
+    counts_writes = True
+
     # Makes this version's weight from the one in the working dtype.
     convert_weight: Callable[[torch.Tensor], torch.Tensor] | None = None
     # The weights before they were converted.
@@ -89,6 +91,9 @@ class PlainRun(ModelRun):
             parameter.grad = None
 
     def _gradients(self) -> list[Shard]:
+        return []
+
+    def _unexpected(self, changed: list[Key]) -> list[Shard]:
         return []
 
     def load_weights(self, weights: Mapping[Key, Value]) -> None:

@@ -1,7 +1,7 @@
-"""What a model carries from one call to the next besides its weights, so that an iteration can be run again."""
+"""What a model carries from one call to the next besides its trained weights, so that an iteration can be run again."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,9 +20,11 @@ class _State:
     buffers: dict[tuple[nn.Module, str], tuple[torch.Tensor | None, torch.Tensor | None]]
     # Plain numbers on modules, such as a count of calls.
     numbers: list[tuple[dict[str, Any], str, int | float]]
+    # This rank's part of each parameter that forward writes, and a copy.
+    written: list[tuple[torch.Tensor, torch.Tensor]]
 
     @classmethod
-    def of(cls, model: nn.Module, earlier: "_State | None") -> "_State":
+    def of(cls, model: nn.Module, earlier: "_State | None", written: Sequence[torch.Tensor]) -> "_State":
         buffers = {}
         for module in model.modules():
             for name, buffer in own_buffers(module).items():
@@ -30,7 +32,7 @@ class _State:
                 buffers[module, name] = buffer, None if buffer is None else _copy(buffer, known)
         stores = [vars(module) for module in model.modules()]
         numbers = [(own, name, value) for own in stores for name, value in own.items() if type(value) in (int, float)]
-        return cls(buffers, numbers)
+        return cls(buffers, numbers, [(each, each.clone()) for each in written])
 
     def restore(self) -> None:
         for (module, name), (buffer, values) in self.buffers.items():
@@ -42,6 +44,8 @@ class _State:
                     buffer.copy_(values)
         for own, name, value in self.numbers:
             own[name] = value
+        for weight, copy in self.written:
+            weight.copy_(copy)
 
 
 def _equal(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -66,16 +70,16 @@ class StateHistory:
         return iteration.number == 0 or iteration.number in self._before
 
     @contextlib.contextmanager
-    def at(self, iteration: Iteration, model: nn.Module) -> Iterator[None]:
+    def at(self, iteration: Iteration, model: nn.Module, written: Sequence[torch.Tensor]) -> Iterator[None]:
         """Put the model into the state that this iteration starts from, and note the state after the block."""
         if not self._before:
-            self._before[0] = _State.of(model, None)
+            self._before[0] = _State.of(model, None, written)
         if self._ready_for != iteration.number:
             self._before[iteration.number].restore()
         self._ready_for = None
         yield
         if not iteration.round:
             self._ready_for = iteration.number + 1
-            self._before[iteration.number + 1] = _State.of(model, self._before[iteration.number])
+            self._before[iteration.number + 1] = _State.of(model, self._before[iteration.number], written)
             if iteration.step:  # The weights have changed since, so that iteration cannot come again.
                 self._before.pop(iteration.number - 1, None)

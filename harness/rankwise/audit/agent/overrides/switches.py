@@ -8,6 +8,7 @@ import torch
 
 from rankwise.audit.agent.context import Context
 from rankwise.audit.trace.spec import Feature
+from rankwise.internals import caches
 from rankwise.internals.patching import wrap
 
 # The modules of torch's communication hooks that approximate the gradient, and of those that leave it unsynchronised.
@@ -38,6 +39,15 @@ def watch_comm_hooks(context: Context) -> None:
             original(model, state, hook)
 
     wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", register)
+
+
+def use_own_graph_cache(context: Context) -> None:
+    """So a run is a first launch or a second one on purpose, and leaves nothing wrong for the user's next."""
+    own = context.run.graphs / str(context.rank)
+    if context.spec.is_second_launch and context.spec.follows is not None:
+        first = context.run.other(context.spec.follows).graphs
+        caches.fill_for_second_launch(own, first / own.name, sorted(first.iterdir()))
+    caches.use_graph_caches_in(own, with_inductors=False)
 
 
 class Switches:
