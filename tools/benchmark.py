@@ -17,6 +17,7 @@ from pathlib import Path
 import benchmark_audit
 from measure import run
 
+import rankwise
 from rankwise.revisions.overlay import make_overlay
 
 CASES = Path(__file__).parents[1] / "tests" / "harness" / "cases"
@@ -167,6 +168,19 @@ def check() -> None:
         print(f"check {case}: {run(f'rankwise check {case} --backend aot_eager')[0]:.1f} s")
 
 
+def second_launch() -> None:
+    """Whole checks in turns, against the same with the search for a second launch switched off."""
+    header = "import rankwise.parity.launches as own\nown.Launches.could_differ = lambda self: False\n"
+    llama = (Path(rankwise.__file__).parent / "models" / "llama.py").read_text()
+    # Under --compile-scope model, the embedding's offsets give the tp ranks different graphs.
+    for flags in ("--backend inductor", "--backend inductor --compile-scope model --mesh tp=2", "--backend aot_eager"):
+        command = f"rankwise check case.py --dynamic off --calls 1 --ac none {flags}"
+        pairs = [[run(command, {"case.py": start + llama}) for start in (header, "")] for _ in range(3)]
+        without, seconds = (statistics.median(pair[side][0] for pair in pairs) for side in range(2))
+        launches = 2 if "second launch" in pairs[0][1][2] else 1
+        print(f"llama {flags}: {without:.1f} s, and {seconds / without:.2f}× that with {launches} launches", flush=True)
+
+
 def check_cost() -> None:
     """What a check of 101M parameters costs beyond one of the same model at width 16, against the plain calls."""
     costs = []
@@ -270,6 +284,7 @@ if __name__ == "__main__":
         flat,
         many_ranks,
         check,
+        second_launch,
         check_cost,
         scaling,
         real_model,

@@ -18,6 +18,8 @@ def bugs_behind_mismatch(verdict: Verdict, features: Features, problem: Problem)
     clues = set(features.clues)
     if any(hint.cause is Cause.TIE and hint.facts["untied"] == "here" for hint in problem.hints):
         clues |= {Clue.BROKEN_TIE, Clue.UNTIED_BY_SHARDING if "FSDP1" in features.wrappers else Clue.UNTIED_BY_PLAN}
+    if any(hint.cause is Cause.CACHE for hint in problem.hints):
+        clues.add(Clue.SHARED_CACHE)
     recipe = {
         "mesh": f"dp={1 + has_dp},tp={1 + has_tp}",
         "ac": "full" if features.recomputations else "none",

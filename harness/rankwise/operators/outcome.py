@@ -51,6 +51,8 @@ class Outcome:
     # For a random program's exception: torch's functions in its traceback, and the one that raised it.
     frames: tuple[str, ...] = ()
     raised_in: str = ""
+    # For a random program: whether it failed only on what a later launch would load from the compile cache.
+    in_second_launch: bool = False
 
     @property
     def is_fault(self) -> bool:
@@ -74,5 +76,9 @@ class Outcome:
 
     def is_like(self, other: "Outcome") -> bool:
         """Whether both show the same failure."""
-        same_place = (self.stage, self.raised_in) == (other.stage, other.raised_in)
+        same_place = (self.stage, self.raised_in, self.in_second_launch) == (
+            other.stage,
+            other.raised_in,
+            other.in_second_launch,
+        )
         return same_place and (self.kind, self.symptom) == (other.kind, other.symptom)

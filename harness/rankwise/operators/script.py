@@ -58,10 +58,14 @@ def script_for(trials: Sequence[Trial], outcome: Outcome, options: Options, titl
     )
 
 
-def source_of_start(options: Options) -> str:
+def source_of_start(options: Options, launches_twice: bool = False) -> str:
     """A script's end, which calls its `run(rank, folder)` on ranks with the hash seeds that those of `ops` have."""
     hash_seeds = [hash_seed(DEFAULT_SEED, rank, os.environ) for rank in range(options.mesh.world_size)]
-    return template(__package__, "start_ranks.py.jinja").render(hash_seeds=hash_seeds).rstrip()
+    return (
+        template(__package__, "start_ranks.py.jinja")
+        .render(launches_twice=launches_twice, hash_seeds=hash_seeds)
+        .rstrip()
+    )
 
 
 def _without_types(source: str) -> str:

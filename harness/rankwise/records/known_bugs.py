@@ -59,12 +59,8 @@ class KnownBug:
 
     def shows_in(self, verdict: Verdict) -> bool:
         """Whether a verdict has this bug's signs, whatever its recipe."""
-        if (
-            self.operator_fault
-            or self.assertion
-            or verdict.stage != self.stage
-            or not {*self.clues} <= {*verdict.clues}
-        ):
+        is_met_elsewhere = (self.operator_fault or self.assertion) and not self.clues
+        if is_met_elsewhere or verdict.stage != self.stage or not {*self.clues} <= {*verdict.clues}:
             return False
         if self.error:
             return verdict.verdict == "error" and self.is_error(verdict.message, verdict.frames)

@@ -9,18 +9,24 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 
-def run_rank(rank, count, folder, function):
+def run_rank(rank, count, folder, store, function):
     os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", TORCHINDUCTOR_CACHE_DIR=folder)
-    dist.init_process_group("gloo", f"file://{folder}/store", world_size=count, rank=rank)
+    dist.init_process_group("gloo", f"file://{store}", world_size=count, rank=rank)
     torch.manual_seed(0)
     function(init_device_mesh("cpu", (count,), mesh_dim_names=("tp",)))
     dist.barrier()
     dist.destroy_process_group()
 
 
-def on_ranks(count, function):
+def launch(count, function, cache):
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(run_rank, (count, folder, function), count, start_method="fork")
+        arguments = count, cache, f"{folder}/store", function
+        torch.multiprocessing.start_processes(run_rank, arguments, count, start_method="fork")
+
+
+def on_ranks(count, function):
+    with tempfile.TemporaryDirectory() as cache:
+        launch(count, function, cache)
 
 
 def on_two_ranks(function):

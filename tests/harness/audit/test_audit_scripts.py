@@ -65,7 +65,7 @@ def test_a_fault_that_comes_and_goes_is_confirmed(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("COUNTER_PORT", str(server.server_address[1]))
         script = [sys.executable, str(SCRIPTS / "by_hand.py")]
-        done, verdict = audit(tmp_path, "--against", " ".join(script), "--", *script, "flaky")
+        done, verdict = audit(tmp_path, "--allow-network", "--against", " ".join(script), "--", *script, "flaky")
         server.shutdown()
     assert (verdict["verdict"], verdict["step"], verdict["findings"][0]["name"]) == ("mismatch", 2, "up.weight"), (
         done.stdout

@@ -28,6 +28,30 @@ CONFIGS = {
 }
 
 
+VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+LANGUAGE = TEXT | {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+WITH_IMAGES = {
+    "LlavaForConditionalGeneration": {"model_type": "llava", "image_token_index": 63, "text_config": LANGUAGE}
+    | {"vision_config": VISION | {"image_size": 16, "patch_size": 8}},
+    "Gemma3ForConditionalGeneration": {"model_type": "gemma3", "image_token_index": 63, "text_config": LANGUAGE}
+    | {"vision_config": VISION | {"image_size": 16, "patch_size": 4}, "mm_tokens_per_image": 4},
+    "Qwen2VLForConditionalGeneration": {"model_type": "qwen2_vl", "image_token_id": 63, "video_token_id": 62}
+    | {"text_config": LANGUAGE | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}}
+    | {"vision_config": {"depth": 2, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 4}},
+}
+
+
+@pytest.mark.parametrize("architecture", WITH_IMAGES)
+def test_a_vision_tower_gets_images_and_no_part_has_a_cache(tmp_path, architecture):
+    (tmp_path / "config.json").write_text(json.dumps(WITH_IMAGES[architecture] | {"architectures": [architecture]}))
+    case = hugging_face_case(str(tmp_path), None)
+    model, (call, *_) = case.new_model(), case.new_calls(0)
+    output = model(**call)
+    assert (output.past_key_values, model.config.text_config.use_cache) == (None, False)
+    output.logits.sum().backward()
+    assert any(each.grad is not None for name, each in model.named_parameters() if "vis" in name)
+
+
 def folder_of(tmp_path, architecture):
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS[architecture] | {"architectures": [architecture]}))
     return str(tmp_path)

@@ -208,3 +208,15 @@ LATE = """
 def test_a_rank_that_is_late_to_be_declined_makes_no_error(command, tmp_path):
     status, text = command("no-rule", "ops", variant(tmp_path, LATE), "--samples=1")
     assert status == 2, text
+
+
+def test_a_plain_backward_that_raises_is_no_pass(command, tmp_path):
+    case = variant(tmp_path, "\ntorch.library.register_autograd('own::total', lambda context, gradient: 1 / 0)")
+    status, text = command("none", "ops", case)
+    assert (status, "the plain backward raises ZeroDivisionError" in text) == (2, True), text
+
+
+def test_a_missing_rule_for_backward_excuses_no_error_of_the_compiled_forward(command, tmp_path):
+    case = variant(tmp_path, "\ntorch.library.register_fake('own::total', lambda x, dim: 1 / 0)")
+    status, text = command("no-backward-rule", "ops", case, "--backend=aot_eager")
+    assert (status, "error in the" in text) == (1, True), text

@@ -52,7 +52,7 @@ def judged(baseline, shards, precision=FULL):
 
 
 def numbers(sums):
-    return [x for value in astuple(sums)[4:] for x in (value if isinstance(value, tuple) else [value])]
+    return [x for value in astuple(sums)[4:-2] for x in (value if isinstance(value, tuple) else [value])]
 
 
 @seeded
@@ -187,3 +187,22 @@ def test_a_large_tensor_in_half_precision(factor, agrees):
     exact, _ = references((600, 500))
     baseline = Baseline({GRAD: exact.bfloat16()}, {GRAD: exact})
     assert judged(baseline, [Shard.whole(GRAD, (exact * factor).bfloat16())], HALF).agrees == agrees
+
+
+@pytest.mark.parametrize("key", [GRAD, Key(TensorKind.OUTPUT, "y")], ids=str)
+@pytest.mark.parametrize(("size", "huge", "count"), [(1, 1e9, 1), (1, 1e9, 590), (1, -1e6, 300), (1e-7, 1.0, 3)])
+def test_a_few_huge_elements_do_not_hide_the_rest(key, size, huge, count):
+    exact = torch.randn(600, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * size
+    exact[:count] = huge
+    baseline, wrong = Baseline({key: exact.float()}, {key: exact}), exact.float()
+    wrong[count:] *= 1.01
+    for cuts in ([], [200])[: 1 + key.kind.is_shared]:
+        assert judged(baseline, cut(exact.float().nextafter(exact.float() * 2), [cuts], key)).agrees
+        assert not judged(baseline, cut(wrong, [cuts], key)).agrees
+
+
+def test_small_elements_that_are_all_rounding_are_not_held_to_their_own_size():
+    exact = torch.cat([torch.ones(10), torch.zeros(90)]).double()
+    one, other = (exact.float() + torch.randn(100) * 1e-9 for _ in range(2))
+    assert judged(Baseline({GRAD: one}, {GRAD: exact}), cut(other, [[]])).agrees
+    assert judged(Baseline({GRAD: one}, {GRAD: one}), cut(other, [[]])).agrees

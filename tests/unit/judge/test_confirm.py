@@ -46,3 +46,7 @@ def test_a_cleared_suspect_is_tallied_as_noisy_and_not_as_the_worst():
     tally.add(confirm({KEY: judgement("?"), OTHER: judgement(".")}, lambda n: {KEY: judgement("." if n else "?")}))
     assert (tally.tensors, tally.too_noisy, tally.worst.name, tally.worst_ratio) == (2, ("grad w",), "v", 0.5)
     assert tally.zero_gradients == [KEY, OTHER]
+
+
+def test_a_suspect_that_the_repeats_lack_is_not_cleared():
+    assert confirm({KEY: judgement("?")}, lambda number: {})[KEY].measure.level == Level.WRONG

@@ -34,7 +34,8 @@ class ProgramFault:
     def signature(self) -> str:
         """An exception is known by its words and its place, and any other fault by what its program needs."""
         outcome = self.outcome
-        headline = f"{outcome.kind} in the {outcome.stage} stage: {outcome.symptom}"
+        launch = " of a second launch" if outcome.in_second_launch else ""
+        headline = f"{outcome.kind} in the {outcome.stage} stage{launch}: {outcome.symptom}"
         if outcome.raised_in:
             autograd = " with compiled autograd" if self.program.compiled_autograd else ""
             return f"{headline} at {outcome.raised_in}{autograd}"

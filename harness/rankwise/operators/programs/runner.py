@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import itertools
+import shutil
 import statistics
 import sys
-import tempfile
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise.capture.live import shards_of
-from rankwise.internals import distributed, dynamo
+from rankwise.internals import caches, distributed, dynamo
 from rankwise.internals.declines import is_declined
 from rankwise.internals.lockstep import Lockstep
 from rankwise.judge.baseline import Baseline, ShardStats
@@ -73,6 +73,7 @@ class ProgramRunner:
         self.axes, sizes = zip(*options.mesh.axes, strict=True)
         self.mesh = dist.init_device_mesh(context.device.type, sizes, mesh_dim_names=self.axes)
         self.lockstep = Lockstep()
+        self._numbers = itertools.count()
 
     def run(self, program: Program) -> Outcome:
         self._enter("parallel")
@@ -88,6 +89,21 @@ class ProgramRunner:
             self.context.send(StageStarted(stage))
 
     def _compiled(self, program: Program, expected: list[Results]) -> Outcome:
+        """With graph caches of its own, since its script has no earlier program either."""
+        shared = self.context.config.scratch / f"program-{next(self._numbers)}"
+        first, second = (shared / launch / str(self.context.config.rank) for launch in ("first", "second"))
+        outcome = self._launch(program, expected, first)
+        left = sorted(first.parent.glob("*"))
+        if outcome.kind == "pass" and any(self._all_gather(caches.keys_collide(left))):
+            caches.fill_for_second_launch(second, first, left)
+            again = self._launch(program, expected, second)
+            if again.is_fault:
+                outcome = replace(again, where=f"{again.where}, in a second launch", in_second_launch=True)
+        for folder in (first, second):
+            shutil.rmtree(folder, ignore_errors=True)
+        return outcome
+
+    def _launch(self, program: Program, expected: list[Results], graph_caches: Path) -> Outcome:
         self._enter("compiled")
         compiler = functools.partial(torch.compile, backend=self.options.backend, dynamic=program.dynamic)
         executed: list[dynamo.Graph] = []
@@ -100,9 +116,7 @@ class ProgramRunner:
             return results
 
         with (
-            # Graph caches of its own, since its script has no earlier program either.
-            tempfile.TemporaryDirectory(dir=self.context.config.folder) as caches,
-            dynamo.strict_compiler(Path(caches)),
+            dynamo.strict_compiler(graph_caches),
             dynamo.watching_graphs(lambda _: None, lambda graph, _: executed.append(graph)),
         ):
             compiled = self._caller(program, compiler=compiler)

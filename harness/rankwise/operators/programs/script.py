@@ -35,5 +35,6 @@ def script_for(program: Program, outcome: Outcome, options: Options, ranks_backe
         backend_config=BACKEND_CONFIGS[ranks_backend],
         tolerance=FULL.floor,
         noise=NOISE_MULTIPLE * NOISE,
-        start_ranks=source_of_start(options),
+        shares_cache=outcome.in_second_launch,
+        start_ranks=source_of_start(options, launches_twice=outcome.in_second_launch),
     )
