@@ -8,7 +8,6 @@ import sys
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
-import torch._dynamo
 import torch.distributed.fsdp
 
 size, sys.argv = sys.argv[1], sys.argv[2:]

@@ -10,8 +10,8 @@ from rankwise.audit.agent.probes.fingerprints import content_fingerprint, moment
 from rankwise.audit.api import run_checks
 from rankwise.audit.options import CheckName, Options
 from rankwise.audit.runner import Runner
+from rankwise.audit.runs import Confirm
 from rankwise.audit.trace.events import Activity, Argument, Features, Finished, Forward, Started, StepBegan, Stepped
-from rankwise.audit.trace.spec import Focus
 from rankwise.audit.trace.store import Store
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.judge.shard import Key, Shard
@@ -48,7 +48,11 @@ class Training:
 
     @property
     def ranks(self):
-        return range(1 if self.spec.is_reference else self.world_size)
+        return range(1 if self.spec.as_reference else self.world_size)
+
+    @property
+    def round(self):
+        return self.spec.round if isinstance(self.spec, Confirm) else 0
 
     def names(self, rank):
         return NAMES
@@ -57,7 +61,7 @@ class Training:
         return noise(name)
 
     def gradient(self, step, rank, name):
-        return noise(step, name, self.spec.round)
+        return noise(step, name, self.round)
 
     def rate(self, step, rank):
         return 0.1
@@ -118,7 +122,7 @@ class Source:
     def record(self, spec, leads):
         self.specs.append(spec)
         trace = self.training(spec).trace(len(self.specs))
-        if spec.focus is Focus.TRAINING:
+        if spec.keeps_gradients:
             self.alive.add(trace.id)
             self.most_alive = max(self.most_alive, len(self.alive))
         return trace
@@ -127,10 +131,10 @@ class Source:
         self.alive.discard(run)
 
 
-def audit(training, only=None, source=None, **options):
+def audit(training, only=None, source=None, tell=lambda text: None, **options):
     """The verdict of all checks, or of the named ones."""
     skip = frozenset(CheckName) - {CheckName(name) for name in only or CheckName}
-    return run_checks(Runner(Options(("train",), skip=skip, **options), source or Source(training)))
+    return run_checks(Runner(Options(("train",), skip=skip, **options), source or Source(training), tell))
 
 
 def outcome(training, name, **options):

@@ -5,28 +5,41 @@ import shlex
 from collections.abc import Callable
 from dataclasses import replace
 
+from rankwise.audit.causes import Lack, Obstacle, say
 from rankwise.audit.checks import CHECKS, Check
-from rankwise.audit.epochs import is_cut, plan_cut, scouted_steps
+from rankwise.audit.compare.soundness import unheld_names
+from rankwise.audit.data.epochs import is_cut, plan_cut, scouted_steps
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.launch.launcher import Launcher
-from rankwise.audit.options import CheckName, Options
+from rankwise.audit.options import Options
 from rankwise.audit.recording import NoSteps, Recordings
 from rankwise.audit.report import AuditVerdict, Results, failure_verdict, verdict_of, with_launches
-from rankwise.audit.results import CannotCheck, NotChecked, Problem, Result
+from rankwise.audit.results import (
+    CannotCheck,
+    Caution,
+    Inconclusive,
+    NotApplicable,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    lacks,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.soundness import unheld_names
-from rankwise.audit.trace.spec import RunSpec
+from rankwise.audit.runs import First
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.shard import Key
 from rankwise.records.errors import UsageError
 from rankwise.records.findings import TensorKind
 
 
-def audit(options: Options, launcher: Launcher, show: Callable[[str], None]) -> AuditVerdict:
-    """`show` gets a line for each run's progress."""
+def audit(
+    options: Options, launcher: Launcher, show: Callable[[str], None], tell: Callable[[str], None]
+) -> AuditVerdict:
+    """`show` gets a line for each run's progress, and `tell` what should stay on the screen."""
     recordings = Recordings(launcher, options.timeout, show, keeps_tensors=options.keep is not None)
     try:
-        verdict = run_checks(Runner(options, recordings))
+        verdict = run_checks(Runner(options, recordings, tell))
     finally:
         launcher.discard()
     return with_launches(verdict, recordings.launches, sorted(launcher.files), launcher.notes)
@@ -40,8 +53,7 @@ def run_checks(runner: Runner) -> AuditVerdict:
         if first.spec.cut:
             results = _without_doubts_about_the_cut(runner, results)
     except NoSteps as ending:
-        line, _, output = str(ending).partition("\n")
-        raise UsageError(f"{line}, so there is nothing to judge\n{output}".strip()) from None
+        raise UsageError(f"{ending.message}, so there is nothing to judge\n{ending.output}".strip()) from None
     except ScriptFailed as failure:
         if not failure.had_started and failure.kind != "hang":
             command = shlex.join(runner.options.command)
@@ -52,11 +64,11 @@ def run_checks(runner: Runner) -> AuditVerdict:
 
 def _without_doubts_about_the_cut(runner: Runner, results: Results) -> Results:
     """If shorter epochs could be the cause of all that is wrong, the audit is made again with whole ones."""
-    everything = [each for own in results.values() for each in own if isinstance(each, Problem | NotChecked)]
+    everything = [each for own in results.values() for each in own if isinstance(each, Problem | Inconclusive)]
     if not any(each.may_be_the_cut for each in everything):
         return results
     if any(isinstance(each, Problem) and not each.may_be_the_cut for each in everything):
-        unsure = NotChecked("it differs in a way that shorter epochs could cause; give --steps")
+        unsure = cannot_tell(Obstacle.PERHAPS_THE_CUT)
         return {
             name: [unsure if isinstance(each, Problem) and each.may_be_the_cut else each for each in own]
             for name, own in results.items()
@@ -64,11 +76,21 @@ def _without_doubts_about_the_cut(runner: Runner, results: Results) -> Results:
     runner.keep_only()
     runner.release(runner.first)
     _begin(runner, runner.run(_as_given(runner.options)))
-    return _results(runner)
+    # What whole epochs no longer reach, such as a save, stays in doubt.
+    return {
+        name: [cannot_tell(Obstacle.PERHAPS_THE_CUT)]
+        if _has(results[name], Problem) and _has(own, NotApplicable)
+        else own
+        for name, own in _results(runner).items()
+    }
 
 
-def _as_given(options: Options) -> RunSpec:
-    return RunSpec(options.command, steps=options.steps, has_reference=options.against is not None)
+def _has(results: list[Result], kind: type[Result]) -> bool:
+    return any(isinstance(each, kind) for each in results)
+
+
+def _as_given(options: Options) -> First:
+    return First(command=options.command, steps=options.steps, has_reference=options.against is not None)
 
 
 def _first_run(runner: Runner) -> Trace:
@@ -101,30 +123,43 @@ def _results(runner: Runner) -> Results:
     results: Results = {}
     for name, check in CHECKS:
         try:
-            results[name] = [NotChecked("skipped")] if name in runner.options.skip else _run_check(runner, name, check)
+            results[name] = [lacks(Lack.SKIPPED)] if name in runner.options.skip else _run_check(runner, check)
         except UsageError as refusal:
             # No further run can be made. A fault that was found stands.
-            if not any(isinstance(each, Problem) for own in results.values() for each in own):
+            if not any(_has(own, Problem) for own in results.values()):
                 raise
-            return {each: results.get(each, [NotChecked(str(refusal).splitlines()[0])]) for each, _ in CHECKS}
+            refused = cannot_tell(Obstacle.NO_RUN, error=str(refusal).splitlines()[0])
+            return {each: results.get(each, [refused]) for each, _ in CHECKS}
     return results
 
 
-def _run_check(runner: Runner, name: CheckName, check: Check) -> list[Result]:
-    """One check's trouble does not stop the others."""
+def _run_check(runner: Runner, check: Check) -> list[Result]:
+    """A check ends at its first problem that the user has not accepted. Its trouble does not stop the others."""
     results: list[Result] = []
-    # Many a script is compiled or recomputed because it does not fit into memory otherwise.
-    is_needed = name not in (CheckName.COMPILE, CheckName.RECOMPUTE)
+    accepted = set()
     try:
-        results.extend(check(runner))
+        for result in check(runner):
+            if isinstance(result, Problem) and runner.accepts(result):
+                if result.cause not in accepted:
+                    results.append(Caution(f"accepted as {result.cause.name.lower()}: {result.what}"))
+                accepted.add(result.cause)
+            elif isinstance(result, Problem):
+                runner.announce(result)
+                results.append(result)
+                if not result.is_one_of_several:
+                    break
+            elif _has(results, Problem):
+                break
+            elif not (accepted and isinstance(result, Passed)):
+                results.append(result)
     except CannotCheck as obstacle:
         results.append(obstacle.result)
     except NoSteps as ending:
-        results.append(NotChecked(str(ending).splitlines()[0], is_needed=True, may_be_the_cut=True))
+        results.append(cannot_tell(Obstacle.NO_RUN, may_be_the_cut=True, error=ending.message))
     except ScriptFailed as failure:
         if failure.is_out_of_memory:
-            results.append(NotChecked(f'the run "{failure.run}" ran out of memory; try a smaller batch', is_needed))
+            results.append(cannot_tell(Obstacle.OUT_OF_MEMORY, run=failure.run))
         else:
-            reason = f'the run "{failure.run}" failed: {failure.message.splitlines()[0]}'
-            results.append(NotChecked(reason, is_needed=True, may_be_the_cut=True, failure=failure))
-    return results
+            why = say(Obstacle.RUN_FAILED, run=failure.run, error=failure.message.splitlines()[0])
+            results.append(Inconclusive(why, may_be_the_cut=True, failure=failure))
+    return [*results, Passed("no fault but the accepted one")] if accepted else results

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from rankwise.audit.causes import Cause
+
 
 class CheckName(StrEnum):
     FINITE = "finite"
@@ -26,6 +28,8 @@ class Options:
     # None for the default, which also shortens long epochs.
     steps: int | None = None
     skip: frozenset[CheckName] = frozenset()
+    require: frozenset[CheckName] = frozenset()
+    accept: frozenset[Cause] = frozenset()
     ignore: tuple[str, ...] = ()
     timeout: float = 600
     keep: Path | None = None

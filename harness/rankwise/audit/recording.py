@@ -3,23 +3,21 @@
 import shlex
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.audit.launch.failure import output_of
 from rankwise.audit.launch.launcher import Launcher
-from rankwise.audit.launch.watch import Outcome
+from rankwise.audit.limits import STEPS_BEHIND
+from rankwise.audit.runs import Resume, Run, RunId, RunSpec, Save
 from rankwise.audit.trace.lead import Lead, write_leads
 from rankwise.audit.trace.log import read_events
-from rankwise.audit.trace.messages import Imported, messages
-from rankwise.audit.trace.spec import Focus, Run, RunId, RunSpec
+from rankwise.audit.trace.messages import Imported, Progress, messages
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.internals.caches import keys_collide
 from rankwise.sandbox.protocol import Activity
-
-# A rank that is so many steps behind the others at the end has not been stepping with them.
-_BEHIND = 2
+from rankwise.sandbox.uses import FileUse
 
 
 @dataclass
@@ -33,8 +31,13 @@ class Launch:
     seconds: float | None = None
 
 
+@dataclass
 class NoSteps(Exception):
     """The command ended without an error, and without an optimizer step."""
+
+    message: str
+    output: str = ""
+    read: Sequence[FileUse] = ()
 
 
 class Recordings:
@@ -49,7 +52,7 @@ class Recordings:
 
     def record(self, spec: RunSpec, leads: Mapping[int | None, Lead]) -> Trace:
         """It raises `ScriptFailed` or `NoSteps`."""
-        if spec.focus is not Focus.RESUME:
+        if not isinstance(spec, Resume):
             self.launcher.discard()
         launch = Launch(spec.name, shlex.join(spec.command))
         self.launches.append(launch)
@@ -60,16 +63,16 @@ class Recordings:
         self.show(f"{title}: starting")
         started = time.monotonic()
         try:
-            outcome, activity = self.launcher.run(run, self.timeout, lambda step: self._show_step(title, step))
+            processes, activity = self.launcher.run(run, self.timeout, lambda step: self._show_step(title, step))
         except Exception:
             self.release(len(self.launches))
             raise
         finally:
-            if spec.focus is not Focus.SAVE:
+            if not isinstance(spec, Save):
                 self.launcher.discard()
-        trace = read_trace(run, len(self.launches), outcome, activity)
+        trace = read_trace(run, len(self.launches), processes, activity)
         if not trace.ranks:
-            raise NoSteps(f"{launch.command} {_why_no_steps(run, outcome)}\n{output_of(run)}".strip())
+            raise NoSteps(f"{launch.command} {_why_no_steps(run, processes)}", output_of(run), activity.read)
         launch.ranks = len(trace.ranks)
         launch.steps = trace.last_step
         launch.seconds = round(time.monotonic() - started, 2)
@@ -88,33 +91,32 @@ class Recordings:
             self.show(f"{title}: step {step}")
 
 
-def read_trace(run: Run, number: RunId, outcome: Outcome, activity: Activity) -> Trace:
-    most_steps = max((progress.steps for progress in outcome.progress.values()), default=0)
-    most_backwards = max((progress.backwards for progress in outcome.progress.values()), default=0)
+def read_trace(run: Run, number: RunId, processes: Mapping[int, Progress], activity: Activity) -> Trace:
+    most_steps = max((progress.steps for progress in processes.values()), default=0)
+    most_backwards = max((progress.backwards for progress in processes.values()), default=0)
     ranks = {}
     steps = []
     idle = []
-    for pid, progress in sorted(outcome.progress.items(), key=lambda pair: pair[1].rank):
-        is_behind = progress.steps <= most_steps - _BEHIND and progress.backwards >= most_backwards - 1
-        if progress.backwards and (not progress.steps or (is_behind and not outcome.stopped_at)):
+    for pid, progress in sorted(processes.items(), key=lambda pair: pair[1].rank):
+        is_behind = progress.steps <= most_steps - STEPS_BEHIND and progress.backwards >= most_backwards - 1
+        if progress.backwards and (not progress.steps or is_behind):
             idle.append(progress.rank)
         if progress.steps:
             ranks[progress.rank] = Rank(read_events(run.folder / str(pid)))
             steps.append(progress.steps)
     return Trace(
         ranks,
-        outcome.stopped_at or min(steps, default=0),
+        min(steps, default=0),
         run.spec,
         number,
         idle_ranks=tuple(idle),
-        stopped_for_time=outcome.stopped_at is not None,
         keys_collide=keys_collide(list(run.graphs.glob("*"))),
         written=activity.written,
         read=activity.read,
     )
 
 
-def _why_no_steps(run: Run, outcome: Outcome) -> str:
-    if any(progress.has_optimizer for progress in outcome.progress.values()):
+def _why_no_steps(run: Run, processes: Mapping[int, Progress]) -> str:
+    if any(progress.has_optimizer for progress in processes.values()):
         return "ended before its first optimizer step"
     return "made no torch optimizer" if messages(run, Imported) else "ended before any Python of it had imported torch"

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from rankwise.audit import rows
-from rankwise.audit.epochs import is_cut
-from rankwise.audit.known import bugs_behind_error, bugs_behind_mismatch
+from rankwise.audit.causes import Lack, Obstacle, say
+from rankwise.audit.compare.known import bugs_behind_error, bugs_behind_mismatch
+from rankwise.audit.data import rows
+from rankwise.audit.data.epochs import is_cut
 from rankwise.audit.launch.failure import ScriptFailed
+from rankwise.audit.limits import MIN_STEPS
 from rankwise.audit.options import CheckName, Options
 from rankwise.audit.recording import Launch
-from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit.results import Caution, Inconclusive, NotApplicable, Passed, Problem, Result, count
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.spec import MIN_STEPS
 from rankwise.audit.trace.trace import Trace
 from rankwise.records.verdict import Proof, Verdict
 
@@ -25,7 +26,7 @@ _SHOWN_FINDINGS = 4
 _LABEL_WIDTH = 13
 
 
-class Outcome(StrEnum):
+class Answer(StrEnum):
     PASS = "pass"
     MISMATCH = "mismatch"
     NOT_CHECKED = "not checked"
@@ -33,8 +34,10 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class CheckResult:
-    result: Outcome
+    result: Answer
     reason: str
+    # Whether the script has what the check is about. None if that was not looked at.
+    applies: bool | None = True
     # Of a mismatch: the names of its `Cause` and of its hints, and its hints and findings in words.
     cause: str | None = None
     hints: tuple[str, ...] = ()
@@ -81,22 +84,26 @@ class AuditVerdict(Verdict):
         mismatches = [
             line
             for name, each in checks
-            if each.result is Outcome.MISMATCH
+            if each.result is Answer.MISMATCH
             for line in (f"{name}: {each.reason}", *(f"  {detail}" for detail in each.details))
         ]
-        passed = [name for name, each in checks if each.result is Outcome.PASS]
-        reasons: dict[str, list[str]] = {}
-        for name, each in checks:
-            if each.result is Outcome.NOT_CHECKED:
-                reasons.setdefault(each.reason, []).append(name)
+        passed = [name for name, each in checks if each.result is Answer.PASS]
         return [
             *_labelled("mismatch", mismatches),
             *_labelled("looked at", [self.looked_at] if mismatches else []),
             *_labelled("passed", [", ".join(passed)] if passed else []),
-            *_labelled("not checked", [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]),
+            *_labelled("cannot tell", self._not_checked(applies=True)),
+            *_labelled("not checked", self._not_checked(applies=False)),
             *_labelled("warning", self.warnings),
             *_labelled("not kept", self._files()),
         ]
+
+    def _not_checked(self, applies: bool) -> list[str]:
+        reasons: dict[str, list[str]] = {}
+        for name, each in self.checks.items():
+            if each.result is Answer.NOT_CHECKED and bool(each.applies) == applies:
+                reasons.setdefault(each.reason, []).append(name)
+        return [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
 
     def _files(self) -> list[str]:
         more = f", and {len(self.files) - _SHOWN_FILES} more" if len(self.files) > _SHOWN_FILES else ""
@@ -128,18 +135,17 @@ def verdict_of(runner: Runner, results: Results, ignored: tuple[str, ...]) -> Au
         torch=features.torch,
         ranks_backend=features.group_backend,
         ignored=ignored,
-        warnings=tuple(each.text for each in everything if isinstance(each, Caution)),
+        warnings=tuple(dict.fromkeys(each.text for each in everything if isinstance(each, Caution))),
         checks={name: _check_result(own) for name, own in results.items()},
         looked_at=_looked_at(first),
     )
     if problems:
+        problems = _with_the_cause_first(problems)
         mismatch = _with_problems(verdict, problems)
         return replace(
             mismatch, notes=(*mismatch.notes, *bugs_behind_mismatch(mismatch, first.features, problems[0][1]))
         )
-    missing = [
-        (name, each) for name, own in results.items() for each in own if isinstance(each, NotChecked) and each.is_needed
-    ]
+    missing = [(name, each) for name, own in results.items() for each in own if isinstance(each, Inconclusive)]
     for _, each in missing:
         # The reference is a script of the user's too.
         if each.failure and each.failure.had_started and each.failure.run == "against":
@@ -149,13 +155,27 @@ def verdict_of(runner: Runner, results: Results, ignored: tuple[str, ...]) -> Au
     if missing:
         name, each = missing[0]
         detail = each.failure.detail if each.failure else ""
-        return replace(verdict, verdict="incomplete", message=f"{name} was not checked: {each.reason}", detail=detail)
+        return replace(verdict, verdict="incomplete", message=f"{name} was not checked: {each.why}", detail=detail)
+    for name, check in verdict.checks.items():
+        if name in runner.options.require and check.result is not Answer.PASS:
+            return replace(
+                verdict, verdict="incomplete", message=f"{name} is required, but does not apply: {check.reason}"
+            )
     return verdict
+
+
+def _with_the_cause_first(problems: list[tuple[CheckName, Problem]]) -> list[tuple[CheckName, Problem]]:
+    """An earlier check's problem may cause the others. But NaN that goes away with compile off is the compiler's."""
+    name, first = problems[0]
+    is_nan = name is CheckName.FINITE
+    return sorted(
+        problems, key=lambda pair: not (is_nan and pair[0] is CheckName.COMPILE and pair[1].step == first.step)
+    )
 
 
 def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
     """For a first run that raised, died or hung."""
-    checks = dict.fromkeys(CheckName, CheckResult(Outcome.NOT_CHECKED, "the script failed"))
+    checks = dict.fromkeys(CheckName, CheckResult(Answer.NOT_CHECKED, str(say(Obstacle.SCRIPT_FAILED)), None))
     verdict = AuditVerdict("pass", recipe=_recipe(options), torch=failure.torch, checks=checks)
     verdict = _with_failure(verdict, failure)
     return replace(verdict, notes=tuple(bugs_behind_error(verdict)))
@@ -188,7 +208,6 @@ def _with_failure(verdict: AuditVerdict, failure: ScriptFailed) -> AuditVerdict:
 
 
 def _with_problems(verdict: AuditVerdict, problems: Sequence[tuple[CheckName, Problem]]) -> AuditVerdict:
-    """The first check's problem leads, since it may cause the others."""
     name, leading = problems[0]
     place = next((problem.place for _, problem in problems if problem.place), None)
     return replace(
@@ -212,10 +231,13 @@ def _check_result(results: Sequence[Result]) -> CheckResult:
         details = (*_details(first), *(str(each.what) for each in others))
         hints = tuple(hint.cause.name.lower() for hint in first.hints)
         at = f" (step {first.step})" if first.step and first.step > 1 else ""
-        return CheckResult(Outcome.MISMATCH, f"{first.what}{at}", first.cause.name.lower(), hints, details)
-    if unchecked := [each for each in results if isinstance(each, NotChecked)]:
-        return CheckResult(Outcome.NOT_CHECKED, unchecked[0].reason)
-    return CheckResult(Outcome.PASS, "; ".join(each.reason for each in results if isinstance(each, Passed)))
+        return CheckResult(Answer.MISMATCH, f"{first.what}{at}", True, first.cause.name.lower(), hints, details)
+    if obstacles := [each.why for each in results if isinstance(each, Inconclusive)]:
+        return CheckResult(Answer.NOT_CHECKED, str(obstacles[0]))
+    if passed := [each.reason for each in results if isinstance(each, Passed)]:
+        return CheckResult(Answer.PASS, "; ".join(dict.fromkeys(passed)))
+    lack = next(each.why for each in results if isinstance(each, NotApplicable))
+    return CheckResult(Answer.NOT_CHECKED, str(lack), None if lack.cause is Lack.SKIPPED else False)
 
 
 def _details(problem: Problem) -> Iterator[str]:
@@ -244,8 +266,6 @@ def _looked_at(trace: Trace) -> str:
         steps += f" in {len(starts) + 1} epochs"
     if trace.ended_by_itself:
         steps += ", to the script's end"
-    elif trace.stopped_for_time:
-        steps += ", since steps take long"
     if not starts and not trace.ended_by_itself:
         steps += "; no epoch's end was seen"
     return f"{wrappers} on {count(len({*trace.ranks, *trace.idle_ranks}), 'rank')}, {steps}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwise.audit.causes import Cause, Statement
+from rankwise.audit.causes import Cause, Lack, Obstacle, Statement, say
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.judge.shard import Key
 from rankwise.records.findings import Finding, Reason
@@ -18,11 +18,17 @@ class Passed:
 
 
 @dataclass(frozen=True)
-class NotChecked:
-    # Why, and what would let the check run.
-    reason: str
-    # Whether the audit is no pass without it: the user asked for it, or the script could not be followed.
-    is_needed: bool = False
+class NotApplicable:
+    """The script lacks what the check is about, or the user gave no reference."""
+
+    why: Statement
+
+
+@dataclass(frozen=True)
+class Inconclusive:
+    """The script has what the check is about, and the audit could not judge it. That is no pass."""
+
+    why: Statement
     # Whether shortening the epochs could be the cause, so that the audit should be made again without.
     may_be_the_cut: bool = False
     # The run's failure, if that is the reason.
@@ -40,9 +46,12 @@ class Problem:
     hints: Sequence[Statement] = ()
     place: Location | None = None
     may_be_the_cut: bool = False
+    # Whether the check goes on to problems that do not follow from this one, and need no further run.
+    is_one_of_several: bool = False
 
     @property
     def cause(self) -> Cause:
+        assert isinstance(self.what.cause, Cause)
         return self.what.cause
 
     @property
@@ -57,15 +66,22 @@ class Caution:
     text: str
 
 
-Result = Passed | NotChecked | Problem | Caution
+Result = Passed | Problem | Caution | NotApplicable | Inconclusive
 
 
+def lacks(lack: Lack, **facts: object) -> NotApplicable:
+    return NotApplicable(say(lack, **facts))
+
+
+def cannot_tell(obstacle: Obstacle, may_be_the_cut: bool = False, **facts: object) -> Inconclusive:
+    return Inconclusive(say(obstacle, **facts), may_be_the_cut)
+
+
+@dataclass
 class CannotCheck(Exception):
     """Ends a check from deep inside it."""
 
-    def __init__(self, reason: str, is_needed: bool = False, may_be_the_cut: bool = False) -> None:
-        super().__init__(reason)
-        self.result = NotChecked(reason, is_needed, may_be_the_cut)
+    result: NotApplicable | Inconclusive
 
 
 def findings_for(ranks: Mapping[Key, Sequence[int]], reason: Reason) -> list[Finding]:

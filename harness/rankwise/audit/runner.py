@@ -2,24 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, Protocol, TypeVar
 
-from rankwise.audit.alignment import aligned
+from rankwise.audit.causes import Obstacle
+from rankwise.audit.data.replay import rows_of_all_ranks, rows_of_rank
 from rankwise.audit.launch.failure import ScriptFailed
+from rankwise.audit.limits import MAX_RUNS, RUNS_AFTER_A_FAULT
 from rankwise.audit.options import Options
 from rankwise.audit.recording import NoSteps
-from rankwise.audit.replay import rows_of_all_ranks, rows_of_rank
-from rankwise.audit.results import CannotCheck
+from rankwise.audit.results import CannotCheck, Problem, cannot_tell
+from rankwise.audit.runs import Compared, Feature, Rerun, RunId, RunSpec
+from rankwise.audit.trace.aligned import aligned
 from rankwise.audit.trace.lead import Lead
-from rankwise.audit.trace.spec import Feature, RunId, RunSpec
 from rankwise.audit.trace.trace import Trace
 from rankwise.capture.ignore import Ignored
 from rankwise.judge.shard import Key
 from rankwise.judge.tally import Tally
 from rankwise.records.findings import TensorKind
 
-MAX_LAUNCHES = 48
 _Value = TypeVar("_Value")
 
 
@@ -34,13 +35,17 @@ class Runner:
     # The run that is audited. All reruns follow it.
     first: Trace
 
-    def __init__(self, options: Options, source: Source) -> None:
+    def __init__(self, options: Options, source: Source, tell: Callable[[str], None] = lambda text: None) -> None:
+        """`tell` gets what the user should know before the verdict."""
         self.options = options
+        self.tell = tell
         self.ignored = Ignored(options.ignore)
         self.tally = Tally()
         self._source = source
         self._runs: dict[RunSpec, Trace | ScriptFailed | NoSteps] = {}
-        self._values: dict[Callable[..., Any], Any] = {}
+        self._values: dict[tuple[object, ...], Any] = {}
+        self._max_runs = MAX_RUNS
+        self._has_fault = False
 
     def begin(self, first: Trace) -> None:
         """Audit this run, and forget what was learnt from another."""
@@ -51,8 +56,8 @@ class Runner:
     def run(self, spec: RunSpec) -> Trace:
         """It raises `ScriptFailed` or `NoSteps`, each time that it is asked for such a run."""
         if spec not in self._runs:
-            if len(self._runs) >= MAX_LAUNCHES:
-                raise CannotCheck(f"the audit has reached its limit of {MAX_LAUNCHES} runs", is_needed=True)
+            if len(self._runs) >= self._max_runs:
+                raise CannotCheck(cannot_tell(Obstacle.RUN_LIMIT, runs=self._max_runs))
             try:
                 self._runs[spec] = self._source.record(spec, self._leads(spec))
             except (ScriptFailed, NoSteps) as failure:
@@ -62,13 +67,25 @@ class Runner:
             raise outcome
         return outcome
 
-    def rerun(self, trace: Trace, name: str, **changes: Any) -> Trace:
-        """Run a trace's command again, following the first run, with these changes to its spec."""
-        spec = replace(trace.spec, name=name, follows=self.first.id, steps=self.first.last_step, scouts=False)
-        return self.run(replace(spec, **changes))
+    def rerun(self, trace: Trace, kind: type[Rerun], name: str, **own: Any) -> Trace:
+        """Launch a trace's command again as that kind of run, with these fields of its own."""
+        launch = {each.name: getattr(trace.spec, each.name) for each in fields(RunSpec)}
+        launch |= {"name": name, "steps": self.first.last_step, **own}
+        return self.run(kind(follows=self.first.id, **launch))
+
+    def accepts(self, problem: Problem) -> bool:
+        return problem.cause in self.options.accept
+
+    def announce(self, problem: Problem) -> None:
+        """Tell the first fault at once, and let few runs follow it."""
+        if not (self._has_fault or self.accepts(problem) or (problem.may_be_the_cut and self.first.spec.cut)):
+            self._has_fault = True
+            self._max_runs = min(self._max_runs, len(self._runs) + RUNS_AFTER_A_FAULT)
+            left = self._max_runs - len(self._runs)
+            self.tell(f"mismatch: {problem.what}\nat most {left} runs follow, for its place and the other checks")
 
     def switched_off(self, trace: Trace, feature: Feature) -> Trace:
-        return self.rerun(trace, f"{feature} off", disable=trace.spec.disable | {feature})
+        return self.rerun(trace, Compared, f"{feature} off", disable=trace.spec.disable | {feature})
 
     def without(self, *features: Feature) -> Trace:
         """The command with each of these off, as far as it is in effect and the script runs without it."""
@@ -83,11 +100,11 @@ class Runner:
         """Whether `--ignore` leaves out its weight or its gradient."""
         return any(self.ignored.covers(Key(kind, name)) for kind in (TensorKind.WEIGHT, TensorKind.GRAD))
 
-    def once(self, function: Callable[["Runner"], _Value]) -> _Value:
-        """The value of something that several checks need."""
-        if function not in self._values:
-            self._values[function] = function(self)
-        value: _Value = self._values[function]
+    def once(self, function: Callable[..., _Value], *args: object) -> _Value:
+        """The value of `function(runner, *args)`, which several checks need."""
+        if (function, *args) not in self._values:
+            self._values[function, *args] = function(self, *args)
+        value: _Value = self._values[function, *args]
         return value
 
     def release(self, trace: Trace) -> None:
@@ -101,18 +118,18 @@ class Runner:
                 self.release(outcome)
 
     def _leads(self, spec: RunSpec) -> dict[int | None, Lead]:
-        if spec.follows is None:
+        if not isinstance(spec, Rerun):
             return {}
-        if not spec.is_reference:
+        if not spec.as_reference:
             return {
                 number: Lead(self.first.only_ranks([number]), rows_of_rank(r)) for number, r in self.first.ranks.items()
             }
         trace = aligned(self.first, spec.alignment)
         rows = rows_of_all_ranks(self.first)
-        if not spec.parts:
+        if not (shares := spec.as_reference.parts):
             return {None: Lead(trace, replace(rows, is_for_one_rank=True))}
-        parts = max(spec.parts) + 1
-        return {rank: Lead(trace, replace(rows, part=part, parts=parts)) for rank, part in enumerate(spec.parts)}
+        parts = max(shares) + 1
+        return {rank: Lead(trace, replace(rows, part=part, parts=parts)) for rank, part in enumerate(shares)}
 
 
 def is_in_effect(feature: Feature, trace: Trace) -> bool:

@@ -3,14 +3,17 @@
 import re
 import shlex
 import shutil
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from typer import Argument, Option
 
+from rankwise.audit.causes import Cause
+from rankwise.audit.limits import DEFAULT_STEPS
 from rankwise.audit.options import CheckName, Options
-from rankwise.audit.trace.spec import DEFAULT_STEPS
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, progress_line, write_json
 from rankwise.ranks.pool import checked_timeout
@@ -18,6 +21,11 @@ from rankwise.records.errors import UsageError
 from rankwise.records.recipe import MAX_STEPS
 from rankwise.sandbox.remote import refuse_remote_start
 
+_Named = TypeVar("_Named")
+_CHECKS = {name.value: name for name in CheckName}
+_CAUSES = {cause.name.lower(): cause for cause in Cause}
+_REQUIRE_HELP = "Give no pass if this check does not apply. Repeatable."
+_ACCEPT_HELP = "Make a mismatch with this cause a warning. Repeatable."
 _STEPS_HELP = f"Take N optimizer steps, in whole epochs. By default up to {DEFAULT_STEPS}, with long epochs cut short."
 _NETWORK_HELP = "Let the script reach any service. Its uploads and deletions are then real, once for each run."
 
@@ -28,6 +36,8 @@ def audit(
     resume_with: Annotated[str | None, Option(metavar="COMMAND", help="The command that resumes from a save.")] = None,
     steps: Annotated[int | None, Option(metavar="N", min=1, max=MAX_STEPS, help=_STEPS_HELP)] = None,
     skip: Annotated[list[str] | None, Option(metavar="CHECK", help="Leave out this check. Repeatable.")] = None,
+    require: Annotated[list[str] | None, Option(metavar="CHECK", help=_REQUIRE_HELP)] = None,
+    accept: Annotated[list[str] | None, Option(metavar="CAUSE", help=_ACCEPT_HELP)] = None,
     ignore: Annotated[list[str] | None, Option(metavar="PATTERN", help="Leave out such tensors. Repeatable.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="So long without progress is a hang.")] = 600,
     keep: Annotated[Path | None, Option(metavar="DIR", help="Keep the runs' records and logs in a new folder.")] = None,
@@ -42,23 +52,27 @@ def audit(
         _parsed("--against", against),
         _parsed("--resume-with", resume_with),
         steps,
-        frozenset(map(_check_name, skip or ())),
+        _named("--skip", skip, "check", _CHECKS),
+        _named("--require", require, "check", _CHECKS),
+        _named("--accept", accept, "cause", _CAUSES),
         tuple(ignore or ()),
         checked_timeout(timeout),
         keep,
     )
+    if both := asked.skip & asked.require:
+        raise UsageError(f"{min(both)} is both skipped and required")
     check_writable(json)
     _check_new_folder(keep)
     from rankwise.audit.launch.launcher import open_launcher
 
     with (
-        open_launcher(lambda text: typer.echo(f"rankwise: {text}", err=True), allow_network) as launcher,
+        open_launcher(_tell, allow_network) as launcher,
         progress_line() as progress,
     ):
         from rankwise.audit import api
 
         try:
-            verdict = api.audit(asked, launcher, progress)
+            verdict = api.audit(asked, launcher, progress, _tell)
         finally:
             if keep:
                 _keep_records(launcher.records, keep)
@@ -90,11 +104,15 @@ def _parsed(option: str, text: str | None) -> tuple[str, ...] | None:
     return _allowed(words)
 
 
-def _check_name(name: str) -> CheckName:
-    try:
-        return CheckName(name)
-    except ValueError:
-        raise UsageError(f"--skip {name!r} is no check; there are {', '.join(CheckName)}") from None
+def _named(option: str, names: list[str] | None, kind: str, known: Mapping[str, _Named]) -> frozenset[_Named]:
+    for name in names or ():
+        if name not in known:
+            raise UsageError(f"{option} {name!r} is no {kind}; there are {', '.join(known)}")
+    return frozenset(known[name] for name in names or ())
+
+
+def _tell(text: str) -> None:
+    print(f"rankwise: {text}", file=sys.stderr, flush=True)
 
 
 def _check_new_folder(folder: Path | None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch._inductor.config
 import torch.utils.checkpoint as checkpointing
 from torch._dynamo import eval_frame
 
@@ -96,3 +97,8 @@ def tf32_off() -> Iterator[None]:
             cudnn.allow_tf32 = False
             cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
         yield
+
+
+def draw_as_eager() -> None:
+    """Have Inductor draw eager's random numbers, for as long as the process lives."""
+    torch._inductor.config.fallback_random = True

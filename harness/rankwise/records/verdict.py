@@ -121,7 +121,7 @@ class Verdict:
 
     @property
     def backend(self) -> str:
-        return ", ".join(self.proof.backends) or str(self.recipe.get("backend"))
+        return ", ".join(self.proof.backends) or str(self.recipe.get("backend", "no graph"))
 
     @property
     def headline(self) -> str:

@@ -18,6 +18,8 @@ class FileUse:
     at_ns: int
     size: int = 0
     modified_ns: int = 0
+    # Where its content lies, until the run's files are discarded.
+    real: str = ""
 
 
 class FileUses:
@@ -51,4 +53,4 @@ def _measured(real: str, use: FileUse) -> list[FileUse]:
     status = status_of(real)
     if status is None or not stat.S_ISREG(status.st_mode):
         return []
-    return [replace(use, size=status.st_size, modified_ns=status.st_mtime_ns)]
+    return [replace(use, size=status.st_size, modified_ns=status.st_mtime_ns, real=real)]

@@ -18,7 +18,7 @@ from rankwise.audit.launch.launcher import open_launcher
 from rankwise.audit.options import Options
 from rankwise.audit.recording import Recordings
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.spec import RunSpec
+from rankwise.audit.runs import Confirm, First
 
 SMALL = """
 import ctypes, os, sys, time, torch
@@ -105,8 +105,10 @@ def test_a_round_of_confirmation_has_other_numbers_and_keeps_only_the_suspects(t
 def confirming_gradients():
     with open_launcher(print) as launcher:
         runner = Runner(Options(()), Recordings(launcher, 200, print, keeps_tensors=False))
-        runner.begin(runner.run(RunSpec((sys.executable, "train.py"), steps=2)))
-        again = runner.rerun(runner.first, "confirming", round=1, repeat=1, only=frozenset({(2, "2.bias")}))
+        runner.begin(runner.run(First(command=(sys.executable, "train.py"), steps=2)))
+        again = runner.rerun(
+            runner.first, Confirm, "confirming", round=1, low_precision=False, only=frozenset({(2, "2.bias")})
+        )
     own, first = (trace.ranks[0].at(2).gradients for trace in (again, runner.first))
     distance = torch.dist(own[-1].tensor.load(), first[-1].tensor.load()) / first[-1].tensor.load().norm()
     return [shard.key.name for shard in own if shard.is_kept], float(distance)

@@ -5,7 +5,7 @@ import sys
 
 from rankwise.audit.launch.failure import ScriptFailed, output_of
 from rankwise.audit.launch.launcher import open_launcher
-from rankwise.audit.trace.spec import Run, RunSpec
+from rankwise.audit.runs import First, Run
 from rankwise.records.errors import UsageError
 
 commands = [word for word in sys.argv[1:] if word != "--allow-network"]
@@ -13,7 +13,7 @@ try:
     with open_launcher(lambda text: print(text, file=sys.stderr), "--allow-network" in sys.argv) as launcher:
         outputs = []
         for number, command in enumerate(commands):
-            run = Run(RunSpec(("sh", "-ec", command), steps=1), launcher.records / f"run{number}")
+            run = Run(First(command=("sh", "-ec", command), steps=1), launcher.records / f"run{number}")
             run.create()
             launcher.run(run, 120, lambda step: None)
             launcher.discard()

@@ -10,8 +10,8 @@ from commands import rankwise_in_process
 from rankwise.audit.checks import CHECKS
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.options import CheckName
+from rankwise.audit.runs import Cut
 from rankwise.audit.trace.events import Fetch, Finished, LoaderPass
-from rankwise.audit.trace.spec import Cut
 from rankwise.records.errors import UsageError
 from traces import Source, Training, audit, noise
 
@@ -106,14 +106,14 @@ class LongEpochs(Training):
     """An epoch has 1,001 batches of 4 rows on each rank, and a step takes 2 of them."""
 
     def __init__(self, spec):
-        super().__init__(spec, steps=2 if spec.scouts else 10)
+        super().__init__(spec, steps=2 if getattr(spec, "scouts", False) else 10)
 
     def activity(self, step, rank):
         info = LoaderPass(1, 0, 8004, cuttable_batches=1001, is_cut=bool(self.spec.cut))
         return replace(super().activity(step, rank), fetches=[Fetch(info, 4, (step, rank))] * 2)
 
     def last_events(self, rank):
-        return [Finished(self.features, scouted_for=50 * self.spec.scouts)]
+        return [Finished(self.features, scouted_for=50 * getattr(self.spec, "scouts", False))]
 
 
 class BrokenByTheCut(LongEpochs):
@@ -125,7 +125,7 @@ class BrokenByTheCut(LongEpochs):
 
 class ScheduleFromTheDataSet(LongEpochs):
     def rate(self, step, rank):
-        return 0.1 / (step if self.spec.cut and not self.spec.is_reference else 1)
+        return 0.1 / (step if self.spec.cut and not self.spec.as_reference else 1)
 
 
 def test_a_long_epoch_loses_whole_steps():
@@ -153,7 +153,7 @@ def test_a_fault_that_the_cut_cannot_cause_stands_beside_one_that_it_can():
 def test_given_steps_are_not_cut():
     source = Source(LongEpochs)
     audit(LongEpochs, source=source, steps=5)
-    assert [(spec.scouts, spec.cut) for spec in source.specs] == [(False, None)]
+    assert [(getattr(spec, "scouts", False), spec.cut) for spec in source.specs] == [(False, None)]
 
 
 @pytest.mark.parametrize(

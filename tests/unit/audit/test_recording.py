@@ -1,14 +1,12 @@
 import pytest
 
-from rankwise.audit.launch.watch import Outcome
 from rankwise.audit.recording import read_trace
+from rankwise.audit.runs import Run, RunSpec
 from rankwise.audit.trace.messages import Progress
-from rankwise.audit.trace.spec import Run, RunSpec
 from rankwise.sandbox.protocol import Activity
 
 
-@pytest.mark.parametrize("stopped_at", [None, 3])
 @pytest.mark.parametrize(("steps", "backwards", "idle"), [(4, 4, ()), (0, 4, (1,)), (0, 0, ())])
-def test_a_rank_that_runs_backward_and_never_steps_is_idle(tmp_path, stopped_at, steps, backwards, idle):
+def test_a_rank_that_runs_backward_and_never_steps_is_idle(tmp_path, steps, backwards, idle):
     progress = {10: Progress(0, 2, steps=4, backwards=4), 11: Progress(1, 2, steps=steps, backwards=backwards)}
-    assert read_trace(Run(RunSpec(()), tmp_path), 1, Outcome(progress, stopped_at), Activity()).idle_ranks == idle
+    assert read_trace(Run(RunSpec(), tmp_path), 1, progress, Activity()).idle_ranks == idle

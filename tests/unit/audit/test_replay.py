@@ -8,9 +8,9 @@ import torch
 
 from rankwise.audit.agent.overrides.replay import Replay
 from rankwise.audit.agent.samples import join_rows, load_samples, store_samples
-from rankwise.audit.replay import rows_of_all_ranks
+from rankwise.audit.data.replay import rows_of_all_ranks
+from rankwise.audit.runs import RunSpec
 from rankwise.audit.trace.events import Draw, Fetch, LoaderPass, Site
-from rankwise.audit.trace.spec import RunSpec
 from traces import STORE, Training, forward, noise
 
 PASS = LoaderPass(1, 0, 100)
@@ -26,7 +26,7 @@ def replay_of(samples, draw=None, site=SITE, **share):
             forwards = [forward(noise(step, rank, shape=(len(own), 6)), passes=(1,))]
             return replace(super().activity(step, rank), fetches=fetches, draws=draws, forwards=forwards)
 
-    rows = rows_of_all_ranks(Fetching(RunSpec(()), steps=2).trace(1))
+    rows = rows_of_all_ranks(Fetching(RunSpec(), steps=2).trace(1))
     return Replay(replace(rows, **share), is_same_script=False)
 
 

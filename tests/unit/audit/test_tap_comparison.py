@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rankwise.audit.agent.probes.fingerprints import projections
-from rankwise.audit.tap_comparison import TapComparison
+from rankwise.audit.compare.taps import TapComparison
 from rankwise.audit.trace.events import Port, Tap, Taps
 from rankwise.audit.trace.trace import Rank, Trace
 from traces import STORE, noise

@@ -5,7 +5,8 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,10 +14,12 @@ from torch import nn
 from rankwise.audit.agent.overrides.replay import Replay
 from rankwise.audit.agent.probes.randomness import OtherDraws
 from rankwise.audit.agent.process import Process, rank_and_world_size
+from rankwise.audit.runs import Rerun
 from rankwise.audit.trace.events import Activity, Event
 from rankwise.audit.trace.lead import Lead, read_lead
 from rankwise.audit.trace.log import EventLog
 from rankwise.audit.trace.store import Store
+from rankwise.internals import training
 
 
 class _InLoader(threading.local):
@@ -64,7 +67,7 @@ class Context:
     @property
     def lead(self) -> Lead | None:
         """What this rank follows, if anything. A process may learn its rank only after it has fetched a batch."""
-        if self.spec.follows is None:
+        if not isinstance(self.spec, Rerun):
             return None
         if self.rank not in self._leads:
             self._leads[self.rank] = read_lead(self.run.lead, self.rank)
@@ -75,7 +78,7 @@ class Context:
         if not self.lead or (self.lead.rows.is_for_one_rank and rank_and_world_size()[1] > 1):
             return None
         if self.rank not in self._replays:
-            self._replays[self.rank] = Replay(self.lead.rows, is_same_script=not self.spec.is_reference)
+            self._replays[self.rank] = Replay(self.lead.rows, is_same_script=not self.spec.as_reference)
         return self._replays[self.rank]
 
     def is_evaluating(self) -> bool:
@@ -95,28 +98,18 @@ class Context:
         self.activity = Activity()
         return activity
 
-    def note_module(self, module: nn.Module) -> None:
+    def make_module(self, original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
         self._modules[next(self._module_numbers)] = module
 
     def modules(self) -> list[nn.Module]:
         """All that are alive, oldest first."""
         return list({id(module): module for module in list(self._modules.values())}.values())
 
-    @staticmethod
-    def is_tracing() -> bool:
-        """Whether tensors have no values now: the compiler traces, or a CUDA graph is being captured."""
-        if torch.compiler.is_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
-            return True
-        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    is_tracing = staticmethod(training.has_no_values)
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
         """For the agent's work on tensors in the midst of the script's, which none of the script's modes may see."""
-        with (
-            self.process.own_work(),
-            torch.no_grad(),
-            torch._C._DisableAutocast(),
-            torch._C.DisableTorchFunction(),
-            torch.utils._python_dispatch._disable_current_modes(),
-        ):
+        with self.process.own_work(), training.outside_all_modes():
             yield

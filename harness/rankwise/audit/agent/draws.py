@@ -1,25 +1,19 @@
 """Record what torch's random functions return to the script outside the model, and replay it."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._device import _device_constructors
 
 from rankwise.audit.agent.context import Context
+from rankwise.audit.runs import First
 from rankwise.audit.trace.events import TORCH, Draw, Site
-from rankwise.audit.trace.spec import Focus
-from rankwise.internals.patching import wrap
 
-_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")
-_LIKE_FUNCTIONS = ("rand_like", "randn_like", "randint_like")
-_METHODS = ("uniform_", "normal_", "bernoulli_", "random_", "exponential_")
 # A larger draw makes a data set or a model, and not a batch.
 _MAX_BYTES = 1 << 28
-# Frames from here to the script's: `_site`, `_draw`, and the wrapper.
+# Frames from here to the script's: `_site`, `draw`, and the wrapper.
 _CALLER_DEPTH = 3
 
 
@@ -27,16 +21,7 @@ class Draws:
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def install(self) -> None:
-        # `with torch.device(...)` looks for the real functions in this table, which is made on its first use.
-        _device_constructors()
-        for name in (*_FUNCTIONS, *_LIKE_FUNCTIONS):
-            wrapper = wrap(torch, name, functools.partial(self._draw, name))
-            torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")  # TorchScript knows them by identity.
-        for name in _METHODS:
-            wrap(torch.Tensor, name, functools.partial(self._draw, name))
-
-    def _draw(self, name: str, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    def draw(self, name: str, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
         site = self._site(name, args, kwargs)
         if site is None:
             return original(*args, **kwargs)
@@ -68,8 +53,7 @@ class Draws:
     def _record(self, site: Site, values: torch.Tensor) -> None:
         context = self.context
         with context.own_work():
-            is_lead = context.spec.follows is None and context.spec.focus is Focus.TRAINING
-            stored = context.store.put(values, keep=is_lead)
+            stored = context.store.put(values, keep=isinstance(context.spec, First))
             replayed = context.replay.draw(site, values) if context.replay else None
             if replayed:
                 values.data.copy_(replayed[1])

@@ -5,16 +5,14 @@ from collections import Counter
 from pathlib import Path
 
 from rankwise.audit.agent.context import Context
+from rankwise.audit.limits import DEFAULT_STEPS, DISK_BUDGET, MAX_SKIPPED_STEPS, MIN_STEPS
+from rankwise.audit.runs import First, Rerun, RunSpec
 from rankwise.audit.trace.events import Activity, Stepped
-from rankwise.audit.trace.spec import DEFAULT_STEPS, MIN_STEPS, Focus, RunSpec
 from rankwise.records.errors import UsageError
 
-DISK_BUDGET = 4 << 30
 # For each step, the first run keeps its weights and gradients, and at most four other runs keep their gradients.
 _COPIES_IN_FIRST_RUN = 2
 _COPIES_AT_MOST = _COPIES_IN_FIRST_RUN + 4
-# A scaler halves its scale with each. After so many, no scale is going to do.
-_MAX_SKIPPED_STEPS = 150
 # By its end, a loader that fetches ahead has settled to one step's batches for each step.
 _FIRST_STEADY_STEP = 2
 
@@ -36,7 +34,7 @@ class StepLimit:
     def start(self, trained_bytes: int, other_bytes: int) -> None:
         self._trained_bytes = trained_bytes
         self.steps = self.spec.steps or steps_within_budget(trained_bytes)
-        if self.spec.follows is None and self.spec.focus is Focus.TRAINING:
+        if isinstance(self.spec, First):
             require_disk(self.context.run.folder, self.spec, self.steps, trained_bytes, other_bytes)
         self.context.process.update(limit=self.steps)
 
@@ -50,7 +48,7 @@ class StepLimit:
         """Whether the step that has just ended is the last."""
         step = self.context.step
         process = self.context.process
-        if self.spec.steps is None and step == _FIRST_STEADY_STEP:
+        if isinstance(self.spec, First) and self.spec.steps is None and step == _FIRST_STEADY_STEP:
             activity = Activity.joined(self._steady_step)
             self.steps = steps_within_budget(self._trained_bytes, _row_bytes(activity) * process.progress.world_size)
             if self.spec.scouts and _has_long_epoch(activity, self.steps):
@@ -58,7 +56,7 @@ class StepLimit:
                 process.update(steps=step, limit=step)
                 return True
         # A step that a scaler skips does not count, except where the followed run has counted already.
-        skipped = 0 if self.spec.follows is not None else min(len(self._skipped), _MAX_SKIPPED_STEPS)
+        skipped = 0 if isinstance(self.spec, Rerun) else min(len(self._skipped), MAX_SKIPPED_STEPS)
         process.update(steps=step, skipped=skipped, limit=self.steps + skipped)
         return step >= self.steps + skipped
 

@@ -1,35 +1,36 @@
 """Record the samples that data loaders fetch, before they are collated, and replay them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.overrides.epochs import Epochs, samplers_of
 from rankwise.audit.agent.overrides.replay import Cursor
 from rankwise.audit.agent.probes.randomness import global_states
 from rankwise.audit.agent.samples import count_rows, join_rows, load_samples, store_samples
+from rankwise.audit.runs import First, Rerun
 from rankwise.audit.trace.events import Fetch, LoaderPass, Shuffle
-from rankwise.audit.trace.spec import Focus
 from rankwise.audit.trace.store import Store, Stored
-from rankwise.internals.patching import wrap
+from rankwise.internals import training
 
 # Only training is replayed. A pass's samples are no longer kept after so many batches of evaluation, or after so many
 # bytes with no backward.
 _KEPT_BATCHES_OF_EVALUATION = 2
 _MAX_BYTES_WITHOUT_BACKWARD = 1 << 30
+_ITERATION = "rankwise_iteration"
 
 
-class _Fetched(NamedTuple):
-    """A batch on its way from the collate function, perhaps in a worker, to the iterator."""
+@dataclass(frozen=True)
+class _Fetched:
+    """A batch on its way from the collate function to the iterator. Pinning would turn a tuple into a list."""
 
     batch: Any
     is_collated: bool
@@ -38,14 +39,17 @@ class _Fetched(NamedTuple):
     samples: Stored | None
     collate_drew: bool
 
+    def pin_memory(self) -> "_Fetched":
+        return replace(self, batch=training.pinned(self.batch)) if self.is_collated else self
+
 
 @dataclass
 class _Collate:
     """Stands in for a loader's collate function. A worker gets a copy."""
 
     function: Callable[[Any], Any]
-    store: Store
     is_list_of_rows: bool
+    store: Store
     # While this file exists, samples are only summarised. The workers see it too. None if they never are kept.
     stop_file: Path | None
     # Whether to leave collating to the iterator, which may put other samples in.
@@ -53,7 +57,7 @@ class _Collate:
     indices: tuple[int, ...] = ()
 
     def __call__(self, samples: Any) -> _Fetched:
-        with torch._C.DisableTorchFunction():
+        with training.without_torch_function():
             stored = store_samples(self.store, samples, self.stop_file is not None and not self.stop_file.exists())
         rows = count_rows(samples, self.is_list_of_rows)
         if self.defers:
@@ -84,14 +88,6 @@ class Loaders:
         self.epochs = epochs
         self._numbers = itertools.count(1)
 
-    def install(self) -> None:
-        self.epochs.install()
-        wrap(DataLoader, "__iter__", self._iterate)
-        wrap(_BaseDataLoaderIter, "__init__", self._make_iterator)
-        wrap(_BaseDataLoaderIter, "_reset", self._reset)
-        wrap(_BaseDataLoaderIter, "__next__", self._next)
-        wrap(_MapDatasetFetcher, "fetch", _note_indices)
-
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
         before = self.context.loader.is_inside
@@ -102,34 +98,32 @@ class Loaders:
         finally:
             self.context.loader.is_inside = before
 
-    def _iterate(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    def iterate(self, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
         with self._inside():
             return original(loader)
 
-    def _make_iterator(self, original: Callable[..., None], iterator: Any, loader: DataLoader[Any]) -> None:
+    def make_iterator(self, original: Callable[..., None], iterator: Any, loader: DataLoader[Any]) -> None:
         self.epochs.before_pass(loader)
         original(iterator, loader)
         # A loader inside another's data set gives that one its samples.
         if self.context.loader.is_fetching or torch.utils.data.get_worker_info():
             return
         spec = self.context.spec
-        is_lead = spec.follows is None and spec.focus is Focus.TRAINING
-        defers = spec.follows is not None and not loader.num_workers
-        stop_file = self.context.run.own_folder() / f"unkept-{next(self._numbers)}" if is_lead else None
-        collate = _Collate(iterator._collate_fn, self.context.store, loader._auto_collation, stop_file, defers)
-        iterator._collate_fn = collate
-        iterator._rankwise = _Iteration(loader, collate)
+        defers = isinstance(spec, Rerun) and not loader.num_workers
+        stop_file = self.context.run.own_folder() / f"unkept-{next(self._numbers)}" if isinstance(spec, First) else None
+        make = functools.partial(_Collate, store=self.context.store, stop_file=stop_file, defers=defers)
+        setattr(iterator, _ITERATION, _Iteration(loader, training.replace_collate(iterator, loader, make)))
 
-    def _reset(self, original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+    def reset(self, original: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
         """With persistent workers, one iterator serves every pass."""
-        if iteration := getattr(iterator, "_rankwise", None):
+        if iteration := getattr(iterator, _ITERATION, None):
             iteration.current = None
             if iteration.collate.stop_file:
                 iteration.collate.stop_file.unlink(missing_ok=True)
         original(iterator, *args, **kwargs)
 
-    def _next(self, original: Callable[..., Any], iterator: Any) -> Any:
-        iteration: _Iteration | None = getattr(iterator, "_rankwise", None)
+    def next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
+        iteration: _Iteration | None = getattr(iterator, _ITERATION, None)
         if iteration is None:
             return original(iterator)
         if iteration.current is None:
@@ -157,6 +151,7 @@ class Loaders:
                 _shuffle_of(loader),
                 self.epochs.cuttable_batches(loader),
                 self.epochs.is_cut(loader),
+                loader.num_workers,
                 torch.is_grad_enabled(),
             )
             iteration.cursor = self.context.replay.cursor_for(iteration.current) if self.context.replay else None
@@ -211,7 +206,7 @@ def _batch_to_use(iteration: _Iteration, fetched: _Fetched) -> tuple[bool, Any]:
     return is_the_same, fetched.batch if fetched.is_collated else collate.function(fetched.batch)
 
 
-def _note_indices(original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
+def note_indices(original: Callable[..., Any], fetcher: Any, index: Any) -> Any:
     if isinstance(fetcher.collate_fn, _Collate):
         indices = index if isinstance(index, list) else [index]
         fetcher.collate_fn.indices = tuple(indices) if all(isinstance(each, int) for each in indices) else ()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from rankwise.internals import training
 from rankwise.internals.distributed import class_as_built, has_fsdp1, plain_name
 
 
@@ -35,10 +36,9 @@ class Model:
 
         def below(module: nn.Module, path: str, name: str) -> Iterator[tuple[str, str, nn.Module]]:
             yield path, name, module
-            for own, child in module._modules.items():
+            for own, child in training.children(module).items():
                 is_wrapped = not plain_name(own) or (own == "module" and _is_wrapper(module))
-                if child is not None:
-                    yield from below(child, _joined(path, own), name if is_wrapped else _joined(name, own))
+                yield from below(child, _joined(path, own), name if is_wrapped else _joined(name, own))
 
         return below(self.root, "", self.prefix)
 
@@ -64,24 +64,23 @@ class Model:
     def parameters(self) -> dict[torch.Tensor, list[str]]:
         names: dict[torch.Tensor, list[str]] = {}
         for _, name, module in self.walk():
-            for own, parameter in module._parameters.items():
-                if parameter is not None and not isinstance(parameter, nn.UninitializedParameter):
+            for own, parameter in training.own_parameters(module).items():
+                if not isinstance(parameter, nn.UninitializedParameter):
                     names.setdefault(parameter, []).append(_joined(name, own))
         return names
 
     def buffers(self, only_persistent: bool = False) -> dict[str, torch.Tensor]:
         found = {}
         for _, name, module in self.walk():
-            left_out = module._non_persistent_buffers_set if only_persistent else ()
-            for own, buffer in module._buffers.items():
-                if buffer is not None and not buffer.is_meta and own not in left_out:
+            for own, buffer in training.own_buffers(module, only_persistent).items():
+                if not buffer.is_meta:
                     found[_joined(name, own)] = buffer
         return found
 
 
 def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
     """Those that have parameters with values, and are no part of another."""
-    inner = {id(child) for module in modules for child in module._modules.values()}
+    inner = {id(child) for module in modules for child in module.children()}
     roots = [module for module in modules if id(module) not in inner and not isinstance(module, torch.fx.GraphModule)]
     return [root for root in roots if any(not parameter.is_meta for parameter in root.parameters())]
 

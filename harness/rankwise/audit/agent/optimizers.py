@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from rankwise.audit.agent.deepspeed import Engine
+from rankwise.internals.deepspeed import Engine
 
 AnyOptimizer = Optimizer | Engine
 

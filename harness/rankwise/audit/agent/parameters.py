@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from rankwise.audit.agent import deepspeed
 from rankwise.audit.agent.models import Model, find_models, outermost
 from rankwise.capture import live
-from rankwise.internals import distributed
+from rankwise.internals import deepspeed, distributed
 from rankwise.internals.distributed import LocalShard
 from rankwise.judge.shard import Key, Shard
 from rankwise.records.findings import TensorKind

@@ -15,8 +15,8 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, NoReturn
 
+from rankwise.audit.runs import Run
 from rankwise.audit.trace.messages import INSPECT, Broken, Progress, Raised, Refusal, Stuck, tell
-from rankwise.audit.trace.spec import Run
 from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.errors import UsageError
 
@@ -138,7 +138,7 @@ class Process:
                 time.sleep(_REPORT_SECONDS)
                 self._tell_progress()
                 if (self.run.folder / INSPECT).exists():
-                    return tell(self.run, Stuck(_comm_state()))
+                    tell(self.run, Stuck(_comm_state()))
 
     def _tell_progress(self) -> None:
         with self._telling:

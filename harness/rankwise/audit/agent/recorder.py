@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import convert_frame
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -23,18 +22,17 @@ from rankwise.audit.agent.overrides.switches import use_own_graph_cache
 from rankwise.audit.agent.parameters import Parameter, Parameters, local_of
 from rankwise.audit.agent.probes.features import FeatureProbe
 from rankwise.audit.agent.probes.fingerprints import sample_checksum
-from rankwise.audit.agent.probes.flow import FlowProbe
 from rankwise.audit.agent.probes.forwards import Forwards
 from rankwise.audit.agent.probes.randomness import random_state
 from rankwise.audit.agent.probes.taps import TapProbe
 from rankwise.audit.agent.saving import wait_for_background_work
 from rankwise.audit.agent.steps import StepHooks
 from rankwise.audit.agent.weights import Weights
-from rankwise.audit.trace.events import Finished, StepBegan, Stepped
-from rankwise.audit.trace.spec import Feature, Focus
+from rankwise.audit.runs import Feature, First, Flow, Resume, Save, Tapped
+from rankwise.audit.trace.events import Finished, Forward, StepBegan, Stepped
+from rankwise.internals.data_flow import FlowProbe
 from rankwise.internals.distributed import keywords_of_module_call
 from rankwise.internals.modes import NoRandomness
-from rankwise.internals.patching import wrap
 from rankwise.records.clues import Clue
 
 
@@ -49,6 +47,13 @@ class _Call:
 
 
 class Recorder:
+    """It is made with a process's first optimizer, and waits for training to start.
+
+    At the first call of a model with gradients, it finds the models and records their starting weights. From then on,
+    each call of an optimizer is one `begin_call`, with the gradients, and one `end_call`, with the new weights. A step
+    ends when every optimizer has been called, or one is called again. After its last, the process waits to be ended.
+    """
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.spec = context.spec
@@ -57,8 +62,7 @@ class Recorder:
         self.weights = Weights(context, self.parameters)
         self.forwards = Forwards(context, self._around_forward)
         self.features = FeatureProbe(context, self.parameters, self.forwards)
-        is_tapped = self.spec.focus in (Focus.MODULES, Focus.COMPILED_MODULES)
-        self.taps = TapProbe(context, self.spec.focus is Focus.COMPILED_MODULES) if is_tapped else None
+        self.taps = TapProbe(context, self.spec.compiled_only) if isinstance(self.spec, Tapped) else None
         self.flow: FlowProbe | None = None
         self.random_states = RandomStates(context)
         self.limit = StepLimit(context)
@@ -71,10 +75,9 @@ class Recorder:
         self._call: _Call | None = None
         self._in_eval_mode: frozenset[str] | None = None
         self._older_threads: set[threading.Thread] = set()
-        self._hooks = StepHooks(self)
+        self.hooks = StepHooks(self)
         use_own_graph_cache(context)
         context.process.at_end = self._at_end
-        wrap(convert_frame, "_compile", self._compile)
 
     # The start.
 
@@ -100,7 +103,7 @@ class Recorder:
             self._start(module)
         return self.forwards.call(compiled, module, args, kwargs)
 
-    def _compile(self, original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
+    def compile_frame(self, original: Callable[..., Any], code: CodeType, *args: Any, **kwargs: Any) -> Any:
         """No hook runs inside compiled code, so training may also start with a compilation."""
         if self._may_start():
             self._start(None)
@@ -128,14 +131,14 @@ class Recorder:
                 self._first_start()
             self.features.switches.keep_tf32_off()
             self.weights.start(self._trained(), is_late)
-            for model in self.parameters.trained_models:
+            for model in self.parameters.models:
                 self.forwards.watch(model, first_called)
-                if self.taps:
+                if self.taps and model.is_trained:
                     self.taps.attach(model)
                     self.taps.is_on = context.step + 1 >= self.limit.steps
             context.process.update(has_started=True)
-        if self.spec.focus is Focus.DATA_FLOW and not self.flow:
-            self.flow = FlowProbe(self.parameters.all)
+        if isinstance(self.spec, Flow) and not self.flow:
+            self.flow = FlowProbe({each.names: each.tensor for each in self.parameters.all})
             self.flow.__enter__()  # type: ignore[no-untyped-call]
 
     def _trained(self) -> set[Parameter]:
@@ -152,11 +155,11 @@ class Recorder:
     # Forward and backward.
 
     @contextlib.contextmanager
-    def _around_forward(self, name: str, inputs: list[torch.Tensor]) -> Iterator[None]:
-        if torch.is_grad_enabled():
+    def _around_forward(self, forward: Forward, inputs: list[torch.Tensor]) -> Iterator[None]:
+        if forward.with_gradients:
             if self._in_eval_mode is None:
                 self._in_eval_mode = self._modules_in_eval_mode()
-            self.random_states.before_forward(name)
+            self.random_states.before_forward(forward.module)
         with contextlib.ExitStack() as stack:
             if self.flow:
                 stack.enter_context(self.flow.around_forward(inputs))
@@ -180,7 +183,7 @@ class Recorder:
                 is_scalar = len(outputs) == 1 and type(outputs[0]) is torch.Tensor and outputs[0].numel() == 1
                 context.activity.losses.append(float(outputs[0]) if is_scalar else None)
             before = random_state()
-        self._hooks.zeroed.clear()
+        self.hooks.zeroed.clear()
         context.in_backward = True
         try:
             yield
@@ -226,7 +229,7 @@ class Recorder:
                 activity=context.take_activity(),
                 gradients=[] if skipped else self.weights.gradients(stepped),
                 strays=sum(tensor.requires_grad or tensor.grad is not None for tensor in strays),
-                zeroed=id(optimizer) in self._hooks.zeroed,
+                zeroed=id(optimizer) in self.hooks.zeroed,
                 skipped=skipped,
                 overflowed=overflowed,
             )
@@ -269,7 +272,7 @@ class Recorder:
             self._end_step()
 
     def _state_checksums(self, call: _Call) -> dict[tuple[str, str], str]:
-        if self.context.process.progress.world_size == 1 or self.spec.follows is not None:
+        if self.context.process.progress.world_size == 1 or not isinstance(self.spec, First):
             return {}
         return {
             (parameter.names[0], name): sample_checksum(local_of(values))
@@ -302,14 +305,14 @@ class Recorder:
                 held=_names(held),
                 unheld=_names([each for each in with_gradients if each not in held]),
                 stale=_names(self.weights.stale(trained)),
-                small_weights=self.weights.small_checksums(trained),
+                heads=self.weights.heads(trained),
             )
         )
         self._in_eval_mode = None
         self.features.switches.keep_tf32_off()
-        is_saved = self.spec.focus is Focus.SAVE and context.step == self.limit.steps
-        if is_saved or (self.spec.focus is Focus.RESUME and context.step == 1):
-            context.write(self.weights.state(trained, self.optimizers))
+        is_saved = isinstance(self.spec, Save) and context.step == self.limit.steps
+        if is_saved or (isinstance(self.spec, Resume) and context.step == 1):
+            context.write(self.weights.state(trained, self.optimizers, self.hooks.scaler))
         if is_saved:
             wait_for_background_work(self._older_threads)
             self._finish()

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from rankwise.audit.trace.store import Store, Stored
+from rankwise.internals import training
 from rankwise.judge.checksum import raw_bytes
 
 
@@ -45,7 +45,7 @@ def count_rows(samples: Any, is_list_of_rows: bool) -> int:
     """Without automatic batching, a sample is itself a batch, and its tensors have the rows."""
     if is_list_of_rows and isinstance(samples, list):
         return len(samples)
-    batch = next((leaf for leaf in _pytree.tree_leaves(samples) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
+    batch = next((leaf for leaf in training.tree_leaves(samples) if isinstance(leaf, torch.Tensor) and leaf.ndim), None)
     return 1 if batch is None else max(len(batch), 1)
 
 
@@ -62,4 +62,4 @@ def join_rows(parts: Sequence[tuple[Any, int, slice]], is_list_of_rows: bool) ->
             return torch.cat([leaf[taken] for leaf, (_, _, taken) in zip(leaves, parts, strict=True)])
         return leaves[0]
 
-    return _pytree.tree_map(join, *(batch for batch, _, _ in parts))
+    return training.tree_map(join, *(batch for batch, _, _ in parts))

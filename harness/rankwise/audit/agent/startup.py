@@ -8,8 +8,8 @@ import zlib
 from types import ModuleType
 
 from rankwise.audit.agent.process import Process, rank_and_world_size
+from rankwise.audit.runs import Run
 from rankwise.audit.trace.messages import Imported, Refusal, tell
-from rankwise.audit.trace.spec import Run
 from rankwise.internals.generators import seed_rank
 from rankwise.internals.imports import after_import
 from rankwise.records.errors import UsageError

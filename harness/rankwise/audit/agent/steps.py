@@ -8,11 +8,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankwise.audit.agent import deepspeed
 from rankwise.audit.agent.context import Context
-from rankwise.audit.agent.optimizers import AnyOptimizer, rates_of
-from rankwise.audit.agent.overrides.scaler import watch_scalers
-from rankwise.internals.patching import wrap
+from rankwise.audit.agent.optimizers import AnyOptimizer, rates_of, tensors_of
+from rankwise.internals import deepspeed, training
 
 
 class Listener(Protocol):
@@ -35,13 +33,13 @@ class StepHooks:
         self._backwards_at_last_step: dict[int, int] = {}
         self._is_ignoring = False
         self._overflowed = False
+        self._engines: dict[int, deepspeed.Engine] = {}
+        # The numbers of the scaler whose step is under way.
+        self.scaler: dict[str, float] = {}
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
         register_optimizer_step_post_hook(torch.compiler.disable(self._after_step))
-        wrap(Optimizer, "zero_grad", self._zero_grad)
-        watch_scalers(self._around_scaled_step)
-        deepspeed.watch_engines(self._ignoring, listener.see_optimizer, self._around_engine_step)
 
-    def _zero_grad(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, original: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.zeroed.add(id(optimizer))
         original(optimizer, *args, **kwargs)
 
@@ -64,8 +62,10 @@ class StepHooks:
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         backwards = self.context.process.progress.backwards
         has_new_gradients = backwards > self._backwards_at_last_step.get(id(optimizer), 0)
-        # `get_state_dict` makes an optimizer without state take such a step, to give it one.
-        if not (closure or has_new_gradients or any(rates_of(optimizer).values())):
+        # An optimizer gets its state from a step on a rate of zero, as in `get_state_dict`, or on gradients of zero.
+        gradients = (training.local_tensor(each.grad) for each in tensors_of(optimizer) if each.grad is not None)
+        trains = any(rates_of(optimizer).values()) and (backwards or any(each.any() for each in gradients))
+        if not (closure or has_new_gradients or trains):
             return None
         self._outermost = optimizer
         if not callable(closure):
@@ -90,25 +90,40 @@ class StepHooks:
             self._backwards_at_last_step[id(optimizer)] = self.context.process.progress.backwards
             self.listener.end_call()
 
-    @contextlib.contextmanager
-    def _around_scaled_step(self, optimizer: Optimizer, overflowed: bool) -> Iterator[bool]:
+    def scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Gradients near the limit may overflow in one run and not in another, so a rerun skips as the first did."""
+        if (flags := training.overflow_flags(scaler, optimizer)) is None:
+            return original(scaler, optimizer, *args, **kwargs)
+        self.scaler = training.scaler_state(scaler)
+        overflowed = any(flag.item() for flag in flags)
         followed = self.listener.follows_a_skip(optimizer)
-        if overflowed if followed is None else followed:
-            self.listener.begin_call(optimizer, skipped=True, overflowed=overflowed)
-            with self._ignoring():
-                yield True
-            self.listener.end_call()
-        else:
-            self._overflowed = overflowed
-            yield False
-            self._overflowed = False
+        skips = overflowed if followed is None else followed
+        for flag in flags:
+            flag.fill_(float(skips))
+        self._overflowed = overflowed
+        with self._as_one_call(optimizer, True, overflowed) if skips else contextlib.nullcontext():
+            result = original(scaler, optimizer, *args, **kwargs)
+        self._overflowed = False
+        return result
+
+    def make_engine(self, original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        with self._ignoring():
+            original(engine, *args, **kwargs)
+        if deepspeed.partitions(engine):
+            self._engines[id(engine)] = deepspeed.Engine(engine)
+            self.listener.see_optimizer(self._engines[id(engine)])
+
+    def engine_step(self, original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        if not (own := self._engines.get(id(engine))):
+            return original(engine, *args, **kwargs)
+        with self.context.own_work():
+            overflowed = not own.prepare_step()
+        with self._as_one_call(own, overflowed, overflowed):
+            return original(engine, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _around_engine_step(self, engine: deepspeed.Engine) -> Iterator[None]:
-        with self.context.own_work():
-            overflowed = not engine.prepare_step()
-        self.listener.begin_call(engine, skipped=overflowed, overflowed=overflowed)
+    def _as_one_call(self, optimizer: AnyOptimizer, skipped: bool, overflowed: bool) -> Iterator[None]:
+        self.listener.begin_call(optimizer, skipped, overflowed)
         with self._ignoring():
             yield
         self.listener.end_call()

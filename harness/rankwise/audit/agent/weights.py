@@ -4,18 +4,17 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from rankwise.audit.agent import deepspeed
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.models import Model
 from rankwise.audit.agent.optimizers import Optimizers, state_of, tensors_of
 from rankwise.audit.agent.overrides.follow import Follower
 from rankwise.audit.agent.parameters import Parameter, Parameters, local_of, rounds_to
 from rankwise.audit.agent.probes.fingerprints import moments, sample, sample_checksum
+from rankwise.audit.runs import Compared, Confirm, First, Resume
 from rankwise.audit.trace.events import Moments, Started, State
-from rankwise.audit.trace.spec import Focus
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.capture import live
-from rankwise.internals import distributed
+from rankwise.internals import deepspeed, distributed, training
 from rankwise.judge.baseline import ShardStats
 from rankwise.judge.checksum import checksum
 from rankwise.judge.shard import Box, Key, Shard
@@ -23,7 +22,7 @@ from rankwise.records.findings import TensorKind
 
 # A resumed run's later weights are held against the first run's for so many steps.
 _RESUMED_STEPS_KEPT = 2
-_SMALL_ELEMENTS = 1 << 16
+_HEAD = 8
 
 
 class Weights:
@@ -31,14 +30,11 @@ class Weights:
         self.context = context
         self.spec = context.spec
         self.parameters = parameters
+        self._is_first = isinstance(self.spec, First)
         self.follower: Follower | None = None
         self._started: set[str] = set()
         # For each buffer and each weight that no optimizer steps: what shows that it has changed.
         self._signatures: dict[str, tuple[int, str]] = {}
-
-    @property
-    def _is_lead(self) -> bool:
-        return self.spec.follows is None and self.spec.focus is Focus.TRAINING
 
     def start(self, trained: Collection[Parameter], is_late: bool) -> None:
         """Record the parameters that are new since the last call."""
@@ -56,16 +52,18 @@ class Weights:
         all_moments: dict[tuple[Key, Box], Moments] = {}
         for parameter, shards in self.parameters.read(new, TensorKind.WEIGHT):
             recorded = weights if parameter in trained else others
-            recorded += (context.store.put_shard(shard, keep=self._is_lead) for shard in shards)
-            if self.spec.has_reference and (self._is_lead or self.spec.is_reference) and not self.spec.is_nudged:
+            recorded += (context.store.put_shard(shard, keep=self._is_first) for shard in shards)
+            if self.spec.has_reference and (
+                self._is_first or (self.spec.as_reference and isinstance(self.spec, Compared))
+            ):
                 all_moments |= {shard.place: moments(shard.values) for shard in shards if _has_floats(shard)}  # type: ignore[arg-type]
             if self.follower:
                 self.follower.take_weights(0, shards)
                 self.parameters.write_back(parameter, shards)
             self._has_changed(parameter.names[0], parameter.tensor)
         for shard in self._buffers({parameter.model for parameter in new}) if not is_late else ():
-            others.append(context.store.put_shard(shard, keep=self._is_lead))
-            if self.follower and not self.spec.is_reference:
+            others.append(context.store.put_shard(shard, keep=self._is_first))
+            if self.follower and not self.spec.as_reference:
                 self.follower.take_weights(0, [shard])  # An unseeded script may have drawn it.
         prefixes = frozenset(model.prefix for model in self.parameters.models if not model.is_trained)
         context.write(Started(weights, others, prefixes, all_moments, is_late))
@@ -79,12 +77,12 @@ class Weights:
             for name, buffer in model.buffers().items():
                 if self._has_changed(name, buffer):
                     shards += _shards(Key(TensorKind.BUFFER, name), buffer)
-        return [self.context.store.put_shard(shard, keep=self.spec.focus is Focus.TRAINING) for shard in shards]
+        return [self.context.store.put_shard(shard, keep=self.spec.keeps_gradients) for shard in shards]
 
     def _has_changed(self, name: str, tensor: torch.Tensor) -> bool:
         if deepspeed.is_partitioned(tensor):
             return False
-        signature = 0 if tensor.is_inference() else tensor._version, sample_checksum(local_of(tensor))
+        signature = training.version_of(tensor), sample_checksum(local_of(tensor))
         has_changed = signature != self._signatures.get(name)
         self._signatures[name] = signature
         return has_changed
@@ -92,7 +90,7 @@ class Weights:
     def stale(self, trained: Collection[Parameter]) -> list[Parameter]:
         """Those that have not changed since the start, though their masters no longer round to them."""
         stale = []
-        for parameter in trained if self._is_lead else ():
+        for parameter in trained if self._is_first else ():
             if parameter.master is not None:
                 own, master = (sample(local_of(each)) for each in (parameter.tensor, parameter.master))
                 _, at_start = self._signatures[parameter.names[0]]
@@ -100,20 +98,21 @@ class Weights:
                     stale.append(parameter)
         return stale
 
-    def small_checksums(self, trained: Collection[Parameter]) -> dict[str, str]:
-        """Of the small weights as they are now, which the script may have averaged since the last step."""
-        if not self._is_lead or self.context.process.progress.world_size == 1:
+    def heads(self, trained: Collection[Parameter]) -> dict[str, tuple[float, ...]]:
+        if not self._is_first or self.context.process.progress.world_size == 1:
             return {}
         local = {parameter.names[0]: local_of(parameter.stepped) for parameter in trained}
-        return {name: checksum(values) for name, values in local.items() if 0 < values.numel() <= _SMALL_ELEMENTS}
+        return {
+            name: tuple(each.flatten()[:_HEAD].tolist()) for name, each in local.items() if each.is_floating_point()
+        }
 
     def gradients(self, stepped: Sequence[Parameter]) -> list[RecordedShard]:
         step = self.context.step
         recorded = []
         for parameter, shards in self.parameters.read(stepped, TensorKind.GRAD):
             for shard in shards:
-                is_wanted = self.spec.only is None or (step, shard.key.name) in self.spec.only
-                recorded.append(self.context.store.put_shard(shard, is_wanted and self.spec.focus is Focus.TRAINING))
+                is_wanted = not isinstance(self.spec, Confirm) or (step, shard.key.name) in self.spec.only
+                recorded.append(self.context.store.put_shard(shard, is_wanted and self.spec.keeps_gradients))
             if self.follower and shards:
                 self.follower.take_gradients(step, shards)
                 self.parameters.write_back(parameter, shards)
@@ -122,8 +121,8 @@ class Weights:
     def after_step(self, stepped: Sequence[Parameter]) -> tuple[list[RecordedShard], list[ShardStats]]:
         """The new weights, and in a rerun how each update compares with the first run's."""
         step = self.context.step
-        keeps = self._is_lead or (self.spec.focus is Focus.RESUME and step <= _RESUMED_STEPS_KEPT)
-        judges = self.spec.focus is Focus.TRAINING and not self.spec.is_nudged and not self.spec.repeat
+        keeps = self._is_first or (isinstance(self.spec, Resume) and step <= _RESUMED_STEPS_KEPT)
+        judges = isinstance(self.spec, Compared)
         recorded, updates = [], []
         for parameter, shards in self.parameters.read(stepped, TensorKind.WEIGHT):
             for shard in shards if keeps or judges else ():
@@ -136,7 +135,7 @@ class Weights:
                     self.parameters.write_back(parameter, shards)
         return recorded, list(filter(None, updates))
 
-    def state(self, trained: Collection[Parameter], optimizers: Optimizers) -> State:
+    def state(self, trained: Collection[Parameter], optimizers: Optimizers, scaler: dict[str, float]) -> State:
         store = self.context.store
         others = [each for each in self.parameters.all if each not in trained]
 
@@ -148,6 +147,7 @@ class Weights:
             recorded([each for each in self.parameters.all if each in trained]),
             [store.put_shard(shard) for shard in self._optimizer_state(optimizers)],
             recorded(others) + [store.put_shard(shard) for shard in self._buffers(self.parameters.models, True)],
+            scaler,
         )
 
     def _optimizer_state(self, optimizers: Optimizers) -> Iterator[Shard]:
@@ -159,13 +159,8 @@ class Weights:
                     state = optimizer.full_state(tensor)
                 else:
                     state = dict(state_of(optimizer, tensor))
-                # FSDP1's state is as flat as its parameters, so it can be held only against the same rank's.
-                progress = self.context.process.progress
-                where = f" on rank {progress.rank} of {progress.world_size}" if parameter.model.has_fsdp1 else ""
                 for name, values in state.items():
-                    yield from _shards(
-                        Key(TensorKind.OPTIMIZER_STATE, f"{name} of {parameter.names[0]}{where}"), values
-                    )
+                    yield from _shards(Key(TensorKind.OPTIMIZER_STATE, f"{name} of {parameter.names[0]}"), values)
 
     @staticmethod
     def _buffers(models: Collection[Model], only_persistent: bool = False) -> Iterator[Shard]:

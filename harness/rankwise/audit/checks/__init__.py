@@ -1,4 +1,7 @@
-"""The checks, in the order in which they run. Each is a module with one function, `check(runner)`."""
+"""The checks, in the order in which they run. Each is a module with one function, `check(runner)`.
+
+It yields its problems in the order of their causes, and then its pass. It is resumed only after an accepted problem.
+"""
 
 from collections.abc import Callable, Iterator
 

@@ -1,14 +1,22 @@
-"""`compile`: switching torch.compile off changes nothing, in the first launch or in a later one."""
+"""`compile`: what is given to torch.compile runs compiled, and switching that off changes nothing, in any launch."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.compare_runs import compare_runs
+from rankwise.audit.causes import Cause, Hint, Lack, Obstacle, say
+from rankwise.audit.compare.steps import compare_runs
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.results import NotChecked, Passed, Problem, Result
+from rankwise.audit.results import (
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+    lacks,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.spec import Feature
+from rankwise.audit.runs import Compared, Feature
 from rankwise.audit.trace.trace import Trace
 
 _CALLED = "with compile off"
@@ -16,23 +24,30 @@ _CALLED = "with compile off"
 
 def check(runner: Runner) -> Iterator[Result]:
     given = runner.first
-    if not given.features.graphs:
-        yield NotChecked("nothing was compiled")
+    features = given.features
+    for function, reason in features.fallbacks:
+        yield Problem(say(Cause.FELL_BACK, function=function, reason=reason))
+    for function, guard in features.recompile_limits:
+        yield Problem(say(Cause.RECOMPILE_LIMIT, function=function, guard=guard))
+    if not features.graphs:
+        yield lacks(Lack.NOT_COMPILED)
         return
     eager = runner.switched_off(given, Feature.COMPILE)
     if eager.features.graphs or not eager.features.compiled_calls_bypassed:
-        yield NotChecked("compile could not be switched off; does the script set a stance of its own?", is_needed=True)
+        yield cannot_tell(Obstacle.COMPILE_STAYS_ON)
         return
-    results = list(compare_runs(runner, given, eager, _CALLED))
-    yield from results
-    if given.keys_collide and not any(isinstance(each, Problem) for each in results):
+    yield from compare_runs(runner, given, eager, _CALLED)
+    runs = [0, *(max(own.began.features.graph_runs for own in given.at(step).values()) for step in given.steps)]
+    steps = sum(before < after for before, after in itertools.pairwise(runs))
+    yield Passed(f"graphs ran in {steps} of {count(given.last_step, 'step')}")
+    if given.keys_collide:
         yield from _second_launch(runner, eager)
 
 
 def _second_launch(runner: Runner, eager: Trace) -> Iterator[Result]:
-    hint = say(Cause.CACHE)
+    hint = say(Hint.CACHE)
     try:
-        second = runner.rerun(runner.first, "second launch", is_second_launch=True)
+        second = runner.rerun(runner.first, Compared, "second launch", is_second_launch=True)
     except ScriptFailed as failure:
         yield Problem(say(Cause.SECOND_LAUNCH_FAILS, error=failure.message.splitlines()[0]), hints=[hint])
         return

@@ -6,50 +6,51 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from rankwise.audit import rows
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.overlap import Overlap, are_the_same
-from rankwise.audit.ownership import data_flow
-from rankwise.audit.replay import all_passes, training_passes
-from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Lack, Obstacle, say
+from rankwise.audit.compare.ownership import data_flow
+from rankwise.audit.data import rows
+from rankwise.audit.data.overlap import Overlap, are_the_same
+from rankwise.audit.data.replay import all_passes, training_passes
+from rankwise.audit.results import (
+    Caution,
+    Inconclusive,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+    lacks,
+)
 from rankwise.audit.runner import Runner
+from rankwise.audit.runs import Feature
 from rankwise.audit.trace.events import Fetch, Forward, Layout, LoaderPass, Ranks, Shuffle
-from rankwise.audit.trace.spec import Feature
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.records.findings import Finding, Reason, TensorKind
-
-# Fewer rows than this may come in the same order by chance.
-_ROWS_FOR_AN_ORDER = 12
+from rankwise.records.mesh import name_ranks
 
 
 def check(runner: Runner) -> Iterator[Result]:
     # No hook runs inside compiled code. With compile off, each rank gets the very rows that it had.
     trace = runner.first if rows.sees_rows(runner.first) else runner.without(Feature.COMPILE)
-    if not rows.sees_rows(trace):
-        yield NotChecked("no module was called with a batch of tensors")
-        return
+    if not rows.sees_rows(trace) and len(trace.ranks) > 1:
+        yield cannot_tell(Obstacle.NO_ROWS)
     yield from _evaluated_twice(trace)
     groups = [group for group in trace.features.tensor_groups if not _splits_the_batch(trace, group)]
     stages = _data_parallel_ranks(trace, groups)
-    problem = _plan_is_broken(trace) or _repeated_order(trace)
-    if not problem and _shared_rows(trace, stages):
+    yield from filter(None, (_plan_is_broken(trace), _repeated_order(trace)))
+    if _shared_rows(trace, stages):
         # Equal rows are no fault where ranks exchange activations, as in tensor or context parallelism by hand.
         exchanging = [group for group in runner.once(data_flow).groups if not _splits_the_batch(trace, group)]
         stages = _data_parallel_ranks(trace, [*groups, *exchanging])
-        problem = _shared_rows(trace, stages)
-    if problem:
-        yield problem
-        return
+        yield from filter(None, [_shared_rows(trace, stages)])
     yield from _equal_masks(trace, stages)
     looked_at = [f"{count(len(ranks), 'rank')} get rows of their own" for ranks in stages[:1]]
     if _replicated_inputs(trace):
         looked_at.append("each TP group gets one batch")
     if any(_shuffled_epochs(trace, rank) for rank in trace.ranks.values()):
         looked_at.append("a shuffled epoch has a new order")
-    if looked_at:
-        yield Passed("; ".join(looked_at))
-    else:
-        yield NotChecked("there are no data-parallel ranks, and no second shuffled epoch was seen")
+    yield Passed("; ".join(looked_at)) if looked_at else lacks(Lack.NO_DATA_PARALLELISM)
 
 
 def _layouts(trace: Trace, group: Ranks) -> list[Layout]:
@@ -87,16 +88,16 @@ def _plan_is_broken(trace: Trace) -> Problem | None:
 
 def _data_parallel_ranks(trace: Trace, sharing: Iterable[Ranks]) -> list[list[int]]:
     """For each pipeline stage that gets rows: one rank of each group that may share its rows, if there are several."""
-    leaders = {rank: rank for rank in trace.ranks}
+    standing_for = {rank: rank for rank in trace.ranks}
     for group in sharing:
-        merged = {leaders[rank] for rank in group if rank in leaders}
-        leaders = {rank: min(merged) if leader in merged else leader for rank, leader in leaders.items()}
+        merged = {standing_for[rank] for rank in group if rank in standing_for}
+        standing_for = {rank: min(merged) if own in merged else own for rank, own in standing_for.items()}
     stages: dict[str, dict[int, int]] = {}
     for number, rank in trace.ranks.items():
         if rows.batches(rank.at(1)):
             # Experts give ranks other names, so a stage is known by its first parameter.
             first = next((shard.key.name for shard in rank.started.weights), "")
-            stages.setdefault(first, {}).setdefault(leaders[number], number)
+            stages.setdefault(first, {}).setdefault(standing_for[number], number)
     return [list(ranks.values()) for ranks in stages.values() if len(ranks) > 1]
 
 
@@ -107,7 +108,7 @@ def _fingerprints(forwards: Iterable[Forward]) -> torch.Tensor:
     return joined[joined != 0]
 
 
-def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | None:
+def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | Inconclusive | None:
     """Of several models, all must show it: ranks may share a generator's noise and still have data of their own."""
     for ranks in stages:
         problems = [_shared_rows_of(trace, ranks, module) for module in _modules_with_rows(trace.ranks[ranks[0]])]
@@ -126,7 +127,7 @@ def _modules_with_rows(rank: Rank) -> list[str]:
     return [module for module in distinct if 2 * distinct[module] >= max(distinct.values())]
 
 
-def _shared_rows_of(trace: Trace, ranks: Sequence[int], module: str) -> Problem | None:
+def _shared_rows_of(trace: Trace, ranks: Sequence[int], module: str) -> Problem | Inconclusive | None:
     def forwards(rank: int, step: int) -> list[Forward]:
         return [forward for forward in trace.ranks[rank].at(step).training_forwards if forward.module == module]
 
@@ -134,7 +135,9 @@ def _shared_rows_of(trace: Trace, ranks: Sequence[int], module: str) -> Problem 
     for pair in itertools.combinations(ranks, 2):
         if are_the_same(*(by_step[rank] for rank in pair)):
             # The ranks may each take their part of one batch inside the model, or have other labels.
-            return None if _losses_differ(trace, pair) else Problem(say(Cause.SAME_ROWS), 1, ranks=pair)
+            if _losses_differ(trace, pair):
+                return cannot_tell(Obstacle.SAME_ROWS_OTHER_LOSSES, ranks=name_ranks(pair))
+            return Problem(say(Cause.SAME_ROWS), 1, ranks=pair)
 
     # A sampler pads an epoch's last step with rows that other ranks have had.
     starts = [0, *rows.epoch_starts(trace), trace.last_step]
@@ -173,7 +176,7 @@ def _shuffled_epochs(trace: Trace, rank: Rank) -> list[tuple[int, list[object], 
             continue
         is_whole = earlier in ended or len(passes[earlier]) == earlier.cuttable_batches
         seen = min(sum(fetch.rows for fetch in passes[each]) for each in (earlier, later))
-        if is_whole and seen * len(trace.ranks) >= _ROWS_FOR_AN_ORDER:
+        if is_whole and seen * len(trace.ranks) >= limits.ROWS_FOR_AN_ORDER:
             pairs.append((later.after_step + 1, _order(passes[earlier]), _order(passes[later])))
     return pairs
 

@@ -3,12 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 
-from rankwise.audit import rows
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.locate import first_nonfinite_module
-from rankwise.audit.results import Passed, Problem, Result, count, findings_for
+from rankwise.audit.causes import Cause, Hint, say
+from rankwise.audit.compare.locate import first_nonfinite_module
+from rankwise.audit.compare.soundness import is_nonfinite
+from rankwise.audit.data import rows
+from rankwise.audit.results import (
+    Passed,
+    Problem,
+    Result,
+    count,
+    findings_for,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.soundness import is_nonfinite
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.judge.shard import Key
 from rankwise.records.findings import Finding, Reason, TensorKind
@@ -25,21 +31,17 @@ def check(runner: Runner) -> Iterator[Result]:
     if findings := _nonfinite(runner, starts):
         module, _, own = findings[0].name.rpartition(".")
         place = Location(module, f"starting {own}")
-        yield Problem(say(Cause.NONFINITE_START), 1, findings, hints=[say(Cause.LOCATION, place=place)], place=place)
-        return
+        yield Problem(say(Cause.NONFINITE_START), 1, findings, hints=[say(Hint.LOCATION, place=place)], place=place)
     for step in trace.steps:
         if findings := _nonfinite(runner, {rank: own.gradients for rank, own in trace.at(step).items()}):
             yield _nonfinite_gradients(runner, step, findings)
-            return
         if findings := _nonfinite(runner, {rank: own.weights for rank, own in trace.at(step).items()}):
             yield Problem(say(Cause.NONFINITE_UPDATE), step, findings, may_be_the_cut=_before_the_end(runner, step))
-            return
     skipped = sum(map(trace.overflowed, trace.steps))
     if skipped == trace.last_step:
         yield Problem(say(Cause.ALWAYS_SKIPPED, steps=skipped), 1)
-    else:
-        more = f", apart from {skipped} that the scaler skipped" if skipped else ""
-        yield Passed(f"the weights and gradients of {count(trace.last_step - skipped, 'step')}{more}")
+    more = f", apart from {skipped} that the scaler skipped" if skipped else ""
+    yield Passed(f"the weights and gradients of {count(trace.last_step - skipped, 'step')}{more}")
 
 
 def _is_weight_with_nan(shard: RecordedShard) -> bool:
@@ -61,7 +63,7 @@ def _nonfinite_gradients(runner: Runner, step: int, findings: list[Finding]) -> 
             if argument.has_nan:
                 return Problem(say(Cause.NONFINITE_INPUT, argument=name), step, findings, ranks=[rank])
     place, rank = first_nonfinite_module(runner, step) or (None, 0)
-    hints = [say(Cause.PLACE, place=place, ranks=f"rank {rank}")] if place else []
+    hints = [say(Hint.PLACE, place=place, ranks=f"rank {rank}")] if place else []
     may_be_the_cut = _before_the_end(runner, step)
     return Problem(
         say(Cause.NONFINITE_GRADIENTS), step, findings, hints=hints, place=place, may_be_the_cut=may_be_the_cut

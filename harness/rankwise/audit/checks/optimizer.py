@@ -4,21 +4,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.results import NotChecked, Passed, Problem, Result, count, findings_for
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Obstacle, say
+from rankwise.audit.compare.soundness import trained_by_other_means, unheld_names
+from rankwise.audit.results import (
+    Inconclusive,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+    findings_for,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.soundness import trained_by_other_means, unheld_names
 from rankwise.audit.trace.events import Stepped
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.judge.shard import Box, Key
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
-
-# An optimizer may step rarely. After so many steps of the others, it is taken never to.
-STEPS_FOR_A_RARE_OPTIMIZER = 20
-# A step outlasts rounding if it is this many times a weight's last place.
-_LAST_PLACES = 4
 
 
 def check(runner: Runner) -> Iterator[Result]:
@@ -35,10 +39,8 @@ def check(runner: Runner) -> Iterator[Result]:
         _zero_rates,
     )
     results = [result for part in parts if (result := part(runner))]
-    # A later problem often follows from an earlier one.
-    problems = [result for result in results if isinstance(result, Problem)]
-    passed = Passed(f"{count(len(trace.stepped_names), 'tensor')} on {count(len(trace.ranks), 'rank')}")
-    yield from problems[:1] or results or [passed]
+    yield from sorted(results, key=lambda result: not isinstance(result, Problem))
+    yield Passed(f"{count(len(trace.stepped_names), 'tensor')} on {count(len(trace.ranks), 'rank')}")
 
 
 def _findings(runner: Runner, ranks: Mapping[str, Sequence[int]], reason: Reason) -> list[Finding]:
@@ -66,15 +68,14 @@ def _unheld(runner: Runner) -> Problem | None:
     return Problem(say(cause), step, findings)
 
 
-def _other_means(runner: Runner) -> NotChecked | None:
+def _other_means(runner: Runner) -> Inconclusive | None:
     names = [name for name in trained_by_other_means(runner.first) if not runner.ignores_parameter(name)]
     if not names:
         return None
-    which = f"{count(len(names), 'parameter')}, such as {min(names)},"
-    return NotChecked(f"{which} are trained by something that is no torch.optim.Optimizer", is_needed=True)
+    return cannot_tell(Obstacle.OTHER_MEANS, count=count(len(names), "parameter"), name=min(names))
 
 
-def _never_stepped(runner: Runner) -> Problem | NotChecked | None:
+def _never_stepped(runner: Runner) -> Problem | Inconclusive | None:
     trace = runner.first
     ranks: dict[str, list[int]] = {}
     for _, rank, own in trace.every_step():
@@ -82,12 +83,10 @@ def _never_stepped(runner: Runner) -> Problem | NotChecked | None:
             ranks.setdefault(name, []).append(rank)
     if not (findings := _findings(runner, ranks, Reason.NOT_MOVED)):
         return None
-    if trace.ended_by_itself or trace.last_step >= STEPS_FOR_A_RARE_OPTIMIZER:
+    if trace.ended_by_itself or trace.last_step >= limits.STEPS_FOR_A_RARE_OPTIMIZER:
         return Problem(say(Cause.OPTIMIZER_NEVER_STEPS, steps=trace.last_step), trace.last_step, findings)
-    return NotChecked(
-        f"the optimizer of {findings[0].name} has not stepped in {count(trace.last_step, 'step')};"
-        f" give --steps {STEPS_FOR_A_RARE_OPTIMIZER}"
-    )
+    steps, needed = count(trace.last_step, "step"), limits.STEPS_FOR_A_RARE_OPTIMIZER
+    return cannot_tell(Obstacle.NOT_YET_STEPPED, name=findings[0].name, steps=steps, needed=needed)
 
 
 def _is_zero(gradients: Iterable[RecordedShard]) -> bool:
@@ -137,22 +136,17 @@ def _should_have_moved(trace: Trace, rank: Rank, last_places: Mapping[tuple[str,
         for shard in step.gradients:
             last_place = last_places.get((shard.key.name, shard.box))
             size = step.rates.get(shard.key.name, 0) * min(shard.tensor.largest if shard.tensor else 0.0, 1.0)
-            if last_place is not None and size > _LAST_PLACES * last_place:
+            if last_place is not None and size > limits.LAST_PLACES_OF_A_STEP * last_place:
                 names.add(shard.key.name)
     return names
 
 
-def _strays(runner: Runner) -> NotChecked | None:
-    if strays := max((call.strays for call in _calls(runner.first)), default=0):
-        return NotChecked(
-            f"{strays} of an optimizer's tensors are in no module, and are no copy of a parameter; audit takes master"
-            " weights only if each has its parameter's shape and starting values",
-            is_needed=True,
-        )
-    return None
+def _strays(runner: Runner) -> Inconclusive | None:
+    strays = max((call.strays for call in _calls(runner.first)), default=0)
+    return cannot_tell(Obstacle.STRAYS, count=strays) if strays else None
 
 
-def _zero_rates(runner: Runner) -> NotChecked | None:
+def _zero_rates(runner: Runner) -> Inconclusive | None:
     """A warm-up starts at zero, so one step shows nothing. Some optimizers find their own rate, and do move."""
     trace = runner.first
     calls = _calls(trace)
@@ -161,5 +155,4 @@ def _zero_rates(runner: Runner) -> NotChecked | None:
     starts = {each.tensor.checksum for rank in trace.ranks.values() for each in rank.started.weights if each.tensor}
     if any(each.tensor and each.tensor.checksum not in starts for each in calls[-1].weights):
         return None
-    reason = f"the learning rate was 0 in all {trace.last_step} steps, so nothing was trained; does the scheduler step?"
-    return NotChecked(reason, is_needed=True)
+    return cannot_tell(Obstacle.ZERO_RATE, steps=trace.last_step)

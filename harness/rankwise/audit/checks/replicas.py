@@ -3,11 +3,18 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from rankwise.audit.causes import Cause, Statement, say
-from rankwise.audit.ownership import Divergence, averages_weights, data_flow, divergence, divergence_of, own_tensors
-from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
+from rankwise.audit.causes import Cause, Lack, Statement, say
+from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, divergence_of, own_tensors, why_rejoined
+from rankwise.audit.compare.soundness import unequal_replicas
+from rankwise.audit.results import (
+    Caution,
+    Passed,
+    Problem,
+    Result,
+    count,
+    lacks,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.soundness import unequal_replicas
 from rankwise.audit.trace.trace import Trace
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
@@ -16,23 +23,26 @@ from rankwise.records.mesh import name_ranks
 def check(runner: Runner) -> Iterator[Result]:
     trace = runner.first
     if len(trace.ranks) == 1:
-        yield NotChecked("one rank has no replicas")
+        yield lacks(Lack.ONE_RANK)
         return
     yield from _other_modules(trace)
     found = runner.once(divergence)
-    if averages_weights(trace, found):
-        yield NotChecked("the ranks train apart and average their weights now and then, as in local SGD")
+    if rejoined := why_rejoined(trace, found):
+        yield rejoined
         return
     own = runner.once(own_tensors)
-    problem = _problem(trace, found, found.weights.keys() - own) or _among_own_tensors(runner, own)
-    if problem := problem or _other_rates(trace) or _other_state(trace, found):
+    apart = found.weights.keys() - own
+    while problem := _problem(trace, found, apart):
         yield problem
-        return
-    replicated = _replicated_names(trace) - own
+        apart -= {finding.name for finding in problem.findings}
+    yield from filter(None, (_among_own_tensors(runner, own), _other_rates(trace), _other_state(trace, found)))
+    replicated = _replicated_names(trace) - own - found.rounded
     facts = [f"{count(len(replicated), 'tensor')} are equal" if replicated else "no tensor is replicated"]
     facts.append("the ranks have equal learning rates")
     if own:
         facts.append(f"{count(len(own), 'tensor')}, such as {min(own)}, are each rank's own")
+    if found.rounded:
+        facts.append(f"{count(len(found.rounded), 'tensor')}, such as {min(found.rounded)}, differ by rounding alone")
     if found.gradients.keys() - found.weights.keys():
         facts.append("gradients differ until the optimizer reduces them")
     yield Passed("; ".join(facts))

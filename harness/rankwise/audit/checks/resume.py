@@ -1,39 +1,55 @@
 """`resume`: weights, optimizer state, learning rates and other modules go on as if nothing had happened."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from rankwise.audit import rows
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.pair import by_rank, shard_stats
-from rankwise.audit.results import Caution, Passed, Problem, Result, count
-from rankwise.audit.resumption import Resumption, resumption
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Obstacle, say
+from rankwise.audit.compare.pair import by_rank, shard_stats
+from rankwise.audit.compare.soundness import unequal_replicas
+from rankwise.audit.data import rows
+from rankwise.audit.results import (
+    Caution,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+)
+from rankwise.audit.resume.resumption import Resumption, Unloadable, resumptions
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import State
 from rankwise.audit.trace.store import RecordedShard, Tensors
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.compare import compare, findings_in
+from rankwise.judge.rule import FULL, HALF
 from rankwise.judge.shard import Key
 from rankwise.records.findings import Finding, Reason, TensorKind
 
 _CALLED = "without the resume"
-_RATE_TOLERANCE = 1e-6
-# A resumed step is another one if it is off by this fraction. Adam magnifies rounding where gradients are tiny.
-_OTHER_STEP, _OTHER_STEP_IN_LOW_PRECISION = 0.05, 0.3
 
 Part = Callable[[State], Sequence[RecordedShard]]
 
 
 def check(runner: Runner) -> Iterator[Result]:
-    resume = runner.once(resumption)
     first = runner.first
-    steps = resume.steps(first)
-    if steps and not _draws_alike(first, resume, *steps[0]):
-        yield Caution(f"the resume from {resume.file} loses the random state, so training draws other numbers after it")
-    problems = [*_lost_state(runner, resume), *_other_rate(first, resume)] or list(_other_step(first, resume))
-    yield from problems
-    if not problems:
-        yield Passed(f"from {resume.file}: the state after step {resume.step}, and {count(len(steps), 'step')} more")
+    try:
+        for resume in resumptions(runner):
+            steps = resume.steps(first)
+            if steps and not _draws_alike(first, resume, *steps[0]):
+                yield Caution(f"the resume from {resume.file} loses the random state, so training draws other numbers")
+            lost = [*_lost_state(runner, resume), *_other_scaler(resume), *_other_rate(first, resume)]
+            yield from (replace(each, is_one_of_several=True) for each in lost) if lost else _other_step(first, resume)
+            if own := _state_of_other_ranks(runner, resume):
+                yield cannot_tell(Obstacle.STATE_OF_OTHER_RANKS, name=min(own).name)
+            yield Passed(
+                f"from {resume.file}: the state after step {resume.step}, and {count(len(steps), 'step')} more"
+            )
+    except Unloadable as failure:
+        yield failure.problem
+        yield cannot_tell(Obstacle.NO_RUN, error=failure.problem.what)
 
 
 def _goes_on_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> bool:
@@ -62,15 +78,16 @@ def _draws_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> boo
 def _lost_state(runner: Runner, resume: Resumption) -> Iterator[Problem]:
     first = runner.first
     step = resume.step + 1
-    has_same_ranks = len(first.ranks) == len(resume.resumed.ranks)
     # Under local SGD, and for a buffer or a moving average, one rank's version is saved for all.
     all_ranks = not first.features.local_sgd
 
     if findings := _changed(runner, resume, lambda state: state.weights, all_ranks):
         yield Problem(say(Cause.RESUME_WEIGHTS, file=resume.file), step, findings)
 
+    elsewhere = _state_of_other_ranks(runner, resume)
+
     def optimizer_state(state: State) -> list[RecordedShard]:
-        return [shard for shard in state.optimizer if has_same_ranks or " on rank " not in shard.key.name]
+        return [shard for shard in state.optimizer if shard.key not in elsewhere]
 
     if findings := _changed(runner, resume, optimizer_state, all_ranks):
         # The step count is the least telling.
@@ -98,17 +115,40 @@ def _changed(runner: Runner, resume: Resumption, part: Part, all_ranks: bool) ->
         states = {number: part(rank.last(State) or State()) for number, rank in trace.ranks.items()}
         return {number: [each for each in own if not runner.ignored.covers(each.key)] for number, own in states.items()}
 
-    expected = Tensors(shard for own in shards(resume.stopped).values() for shard in own)
-    actual = shards(resume.resumed)
+    before, actual = shards(resume.stopped), shards(resume.resumed)
+    expected = Tensors(shard for own in before.values() for shard in own)
     if not all_ranks:
         actual = {0: list(Tensors(shard for own in actual.values() for shard in own))}
-    stats = {
-        rank: [shard_stats(shard, expected) for shard in own if shard.key in expected] for rank, own in actual.items()
-    }
+    stats = {}
+    for rank, own in actual.items():
+        # Of replicas the first counts, so a rank gets back what it had itself.
+        its_own = Tensors([*(before[rank] if len(before) == len(actual) else ()), *expected])
+        stats[rank] = [shard_stats(shard, its_own) for shard in own if shard.key in expected]
     needed = [key for key in expected.shards if not runner.first.is_of_other_module(key.name)]
     comparison = compare(by_rank(stats), None, needed, all_shared=True)
     runner.tally.add(comparison, _CALLED)
     return findings_in(comparison, _CALLED)
+
+
+def _state_of_other_ranks(runner: Runner, resume: Resumption) -> set[Key]:
+    """The optimizer state that each rank held for itself, if the resumed run has another number of them."""
+    if len(resume.stopped.ranks) == len(resume.resumed.ranks):
+        return set()
+    states = {number: (rank.last(State) or State()).optimizer for number, rank in resume.stopped.ranks.items()}
+    shapes = {(shard.key, shard.shape) for own in states.values() for shard in own}
+    keys = Counter(key for key, _ in shapes)
+    own = {*unequal_replicas(states), *(key for key, number in keys.items() if number > 1)}
+    return {key for key in own if not runner.ignored.covers(key)}
+
+
+def _other_scaler(resume: Resumption) -> Iterator[Problem]:
+    before, after = (
+        (trace.ranks[min(trace.ranks)].last(State) or State()).scaler for trace in (resume.stopped, resume.resumed)
+    )
+    for name, expected in before.items():
+        if after.get(name, expected) != expected:
+            what = say(Cause.RESUME_SCALER, file=resume.file, state=name, value=after[name], expected=expected)
+            yield Problem(what, resume.step + 1)
 
 
 def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
@@ -119,7 +159,7 @@ def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
     for own, theirs in resume.steps(first):
         expected = first.rates(theirs)
         for name, rate in resume.resumed.rates(own).items():
-            if not math.isclose(rate, expected.get(name, rate), rel_tol=_RATE_TOLERANCE):
+            if not math.isclose(rate, expected.get(name, rate), rel_tol=limits.RATE_TOLERANCE):
                 what = say(Cause.RESUME_RATE, file=resume.file, rate=rate, expected=expected[name])
                 yield Problem(what, theirs, may_be_the_cut=is_elsewhere and resume.follows_a_cut_epoch(first))
                 return
@@ -127,7 +167,7 @@ def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
 
 def _other_step(first: Trace, resume: Resumption) -> Iterator[Problem]:
     """While the rows and the random numbers agree, so must the weights."""
-    limit = _OTHER_STEP_IN_LOW_PRECISION if first.features.low_precision else _OTHER_STEP
+    limit = limits.step_tolerance((HALF if first.features.low_precision else FULL).suspect_scaling)
 
     def squared_distance(shards: Sequence[RecordedShard], step: int) -> float:
         weights = Tensors(shard for rank in first.ranks.values() for shard in rank.weights_after(step))

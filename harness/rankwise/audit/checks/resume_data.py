@@ -2,26 +2,38 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from rankwise.audit import rows
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.results import Caution, NotChecked, Passed, Problem, Result, count
-from rankwise.audit.resumption import resumption
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Obstacle, say
+from rankwise.audit.data import rows
+from rankwise.audit.data.overlap import is_unlikely
+from rankwise.audit.results import (
+    Caution,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+)
+from rankwise.audit.resume.resumption import Resumption, Unloadable, resumptions
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import Forward
 from rankwise.audit.trace.trace import Trace
-
-# Rows come again if there are twice as many as without the resume, and so many more.
-_MORE_ROWS = 4
 
 Identify = Callable[[Iterable[Forward]], set[int]]
 
 
 def check(runner: Runner) -> Iterator[Result]:
-    resume = runner.once(resumption)
-    first = runner.first
+    try:
+        for resume in resumptions(runner):
+            yield from _rows_after(runner.first, resume)
+    except Unloadable as failure:
+        yield cannot_tell(Obstacle.NO_RUN, error=failure.problem.what)
+
+
+def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
     steps = resume.steps(first)
     if not steps or not rows.sees_rows(first):
-        yield NotChecked("no rows were seen after the resume; a model that is called inside compiled code hides them")
+        yield cannot_tell(Obstacle.NO_ROWS_AFTER_RESUME)
         return
 
     def agree(identify: Identify) -> bool:
@@ -42,24 +54,20 @@ def check(runner: Runner) -> Iterator[Result]:
         seen = _rows(first, range(epoch_start + 1, resume.step + 1), identify)
         again = len(seen & _rows(resume.resumed, [own for own, _ in in_epoch], identify))
         anyway = len(seen & _rows(first, [theirs for _, theirs in in_epoch], identify))
-        if seen and again >= 2 * anyway + min(_MORE_ROWS, len(seen)):
+        # With a healthy resume, a repeated row is as likely to be in the one run as in the other.
+        is_all = again == len(seen) > 1 and not anyway
+        if is_all or (again and is_unlikely(again, again + anyway, 1 / 2, limits.SIGNIFICANCE_OF_ONE_TEST)):
             what = say(Cause.ROWS_AGAIN, file=resume.file, rows=again)
             yield Problem(what, resume.step + 1, may_be_the_cut=may_be_the_cut)
             return
     own_rows, their_rows = rows.count_rows(resume.resumed, 1), rows.count_rows(first, resume.step + 1)
     if len(resume.resumed.ranks) != len(first.ranks) and own_rows != their_rows:
-        yield NotChecked(
-            f"the resumed run has {own_rows} rows in a step, and not {their_rows}; none of them come again"
-        )
+        yield cannot_tell(Obstacle.OTHER_BATCH_AFTER_RESUME, rows=own_rows, expected=their_rows)
     elif rows.order_is_random(first):
         yield Caution(f"the resume from {resume.file} loses the random state, so the rows come in another order")
         yield Passed("no rows of the epoch come again after the resume")
     elif may_be_the_cut and resume.step in starts:
-        # With whole epochs, the audit would not get to this save.
-        yield Caution(f"after the resume from {resume.file}, the next epoch has another order: is its number lost?")
-        yield NotChecked(
-            "the rows differ, as they would if the script took its epoch's number from the data set's length"
-        )
+        yield cannot_tell(Obstacle.EPOCH_FROM_LENGTH, file=resume.file)
     else:
         yield Problem(say(Cause.OTHER_ROWS, file=resume.file), resume.step + 1, may_be_the_cut=may_be_the_cut)
 

@@ -4,21 +4,23 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwise.audit.against import against
-from rankwise.audit.alignment import aligned
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.results import NotChecked, Passed, Problem, Result, count
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Obstacle, say
+from rankwise.audit.compare.against import against
+from rankwise.audit.results import (
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+)
 from rankwise.audit.runner import Runner
+from rankwise.audit.trace.aligned import aligned
 from rankwise.audit.trace.events import Moments
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.shard import Key
 from rankwise.records.findings import Finding, Reason
 
-# A difference counts from so many standard errors. Tensors of about the second size have heavy tails, and need more.
-_STANDARD_ERRORS = 6
-_SMALL_TENSOR = 8
-# In a large tensor, a cast or a truncation is beyond chance too. A difference must be this fraction of the spread.
-_LEAST_EFFECT = 0.02
 # Two tensors whose means and spreads agree to this are taken to be equal.
 _EQUAL = 1e-9
 # A variance below this fraction of the mean square is all that rounding has left of a constant.
@@ -56,12 +58,14 @@ class Distribution:
         if elements == 1:
             return True
         if not self.spread or not other.spread:
-            return self.spread == other.spread and math.isclose(self.mean, other.mean, rel_tol=_LEAST_EFFECT)
-        limit = _STANDARD_ERRORS * (1 + _SMALL_TENSOR / elements)
+            return self.spread == other.spread and math.isclose(self.mean, other.mean, rel_tol=limits.LEAST_EFFECT)
+        limit = limits.STANDARD_ERRORS * (1 + limits.SMALL_TENSOR / elements)
         mean_error = math.hypot(*(each.spread / math.sqrt(each.elements) for each in (self, other)))
         spread_error = math.hypot(*(math.sqrt((each.kurtosis - 1) / each.elements) / 2 for each in (self, other)))
-        means_agree = abs(self.mean - other.mean) <= max(limit * mean_error, _LEAST_EFFECT * other.spread)
-        return means_agree and abs(math.log(self.spread / other.spread)) <= max(limit * spread_error, _LEAST_EFFECT)
+        means_agree = abs(self.mean - other.mean) <= max(limit * mean_error, limits.LEAST_EFFECT * other.spread)
+        return means_agree and abs(math.log(self.spread / other.spread)) <= max(
+            limit * spread_error, limits.LEAST_EFFECT
+        )
 
 
 def check(runner: Runner) -> Iterator[Result]:
@@ -84,8 +88,8 @@ def check(runner: Runner) -> Iterator[Result]:
             expected_spread=expected.spread,
         )
         yield Problem(what, 1, [Finding(*key, tuple(runner.first.ranks), Reason.UNLIKE_START) for key in unlike])
-    elif not keys:
-        yield NotChecked("no starting weight is finite")
+    if not keys:
+        yield cannot_tell(Obstacle.NO_FINITE_START)
     elif unequal:
         yield Passed(f"{len(unequal)} of {count(len(keys), 'tensor')} are not equal, but drawn alike")
     else:

@@ -5,20 +5,23 @@ import os
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
 
+from rankwise.audit.runs import Run
 from rankwise.audit.trace.messages import INSPECT, Broken, Imported, Progress, Raised, Stuck, messages
-from rankwise.audit.trace.spec import Run
 from rankwise.records.errors import InternalError
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.verdict import Kind
+from rankwise.sandbox.uses import FileUse
 
 _SHOWN_LINES = 30
 _SHOWN_FRAMES = 8
 _ANSWER_SECONDS = 1.5
+_C10D = "torch/distributed/distributed_c10d.py"
+_WAITING_FILES = ("torch/distributed/_functional_collectives.py", "torch/_ops.py")
 # A shell gives this plus the signal's number for a program that a signal ended.
 _SHELL_SIGNAL_BASE = 128
 # By faulthandler's words for them.
@@ -43,6 +46,7 @@ class ScriptFailed(Exception):
     # The name of the run.
     run: str
     torch: str = ""
+    read: Sequence[FileUse] = ()
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -71,6 +75,7 @@ class Postmortem:
         self.torch = next((message.torch for message in imported.values()), "")
         self.ranks = {pid: message.rank for pid, message in imported.items()}
         self.ranks |= {pid: progress.rank for pid, progress in self.progress.items()}
+        self._finished = [pid for pid, each in self.progress.items() if each.is_done or each.status is not None]
         self.raised = sorted(messages(run, Raised).items(), key=lambda pair: pair[1].at)
 
     def failure(self, status: int | None) -> ScriptFailed | None:
@@ -105,21 +110,33 @@ class Postmortem:
                 return self._exit(progress.rank, -signal.SIGKILL)
         return None
 
-    def hang(self, timeout: float) -> ScriptFailed:
+    def stuck_ranks(self) -> dict[int, StuckRank]:
+        """Ask each rank that has not finished where it is."""
         alive = {child.pid for child in psutil.Process().children(recursive=True)}
-        finished = [pid for pid, progress in self.progress.items() if progress.is_done or progress.status is not None]
-        stuck = sorted(alive.intersection(self.progress or self.ranks).difference(finished))
+        stuck = sorted(alive.intersection(self.progress or self.ranks).difference(self._finished))
         (self.run.folder / INSPECT).touch()
         for pid in stuck:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):
+                os.truncate(self.run.folder / str(pid) / "stacks", 0)
                 os.kill(pid, signal.SIGUSR2)
         time.sleep(_ANSWER_SECONDS)
+        (self.run.folder / INSPECT).unlink()
         states = {pid: answer.comm_state for pid, answer in messages(self.run, Stuck).items()}
-        running = {
+        return {
             self.ranks[pid]: StuckRank(main_thread_frames(self._stacks(pid))[-_SHOWN_FRAMES:], states.get(pid))
             for pid in stuck
         }
-        account = describe_hang(timeout, running, sorted(self.ranks[pid] for pid in finished))
+
+    def waits_for_others(self, rank: int, stuck: StuckRank) -> bool:
+        """A rank that compiles may have a collective open that it does not wait for."""
+        if not (state := stuck.comm_state):
+            return False
+        is_busy = any(each.is_busy for each in self.progress.values() if each.rank == rank)
+        file = state.location[0]
+        return file.endswith(_C10D) or (bool(state.pending) and (not is_busy or file.endswith(_WAITING_FILES)))
+
+    def hang(self, timeout: float, running: Mapping[int, StuckRank]) -> ScriptFailed:
+        account = describe_hang(timeout, running, sorted(self.ranks[pid] for pid in self._finished))
         step = 1 + min((progress.steps for progress in self.progress.values()), default=0)
         message = f"no progress in step {step}; {account.summary}".removesuffix(": ")
         return self._failed("hang", message, tuple(sorted(running)), account.detail)

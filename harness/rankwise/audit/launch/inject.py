@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 import rankwise
-from rankwise.audit.trace.spec import VARIABLE, Run
+from rankwise.audit.runs import VARIABLE, Run
 
 # The package's .pth file reads this, so a Python that has rankwise installed finds the folder without PYTHONPATH.
 _SITE_VARIABLE = "RANKWISE_AUDIT_SITE"
@@ -38,7 +38,7 @@ def environment_with_agent(run: Run) -> dict[str, str]:
     (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(package=rankwise.__file__))
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     own = {VARIABLE: str(run.folder), _SITE_VARIABLE: str(site), "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
-    if run.spec.one_gpu:
+    if run.spec.as_reference and run.spec.as_reference.one_gpu:
         own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     return {"TORCH_FR_BUFFER_SIZE": "2000", **os.environ, **own}
 

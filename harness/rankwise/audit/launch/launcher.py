@@ -3,15 +3,16 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 from rankwise.audit.launch.excuses import raise_if_excused
 from rankwise.audit.launch.failure import ScriptFailed, output_of
 from rankwise.audit.launch.inject import environment_with_agent
 from rankwise.audit.launch.originals import refuse_while_originals_wait
-from rankwise.audit.launch.watch import Outcome, Watch
-from rankwise.audit.trace.spec import Focus, Run
+from rankwise.audit.launch.watch import Watch
+from rankwise.audit.runs import Resume, Run
+from rankwise.audit.trace.messages import Progress
 from rankwise.sandbox.client import Sandbox, open_sandbox
 from rankwise.sandbox.protocol import Activity
 
@@ -37,22 +38,25 @@ class Launcher:
             notes.append("with --allow-network, the script's uploads and deletions were real, once for each run")
         return notes
 
-    def run(self, run: Run, timeout: float, show_step: Callable[[int], None]) -> tuple[Outcome, Activity]:
+    def run(
+        self, run: Run, timeout: float, show_step: Callable[[int], None]
+    ) -> tuple[Mapping[int, Progress], Activity]:
         """Run a command until every rank has taken its steps, or it ends. Its files stay until `discard`."""
         is_offline = not self._sandbox.allows_network
-        self._sandbox.start(run.spec.command, environment_with_agent(run), run.log, run.spec.focus is Focus.RESUME)
+        self._sandbox.start(run.spec.command, environment_with_agent(run), run.log, isinstance(run.spec, Resume))
         try:
             try:
-                outcome = Watch(run, self._sandbox.poll, show_step).until_done(timeout)
+                processes = Watch(run, self._sandbox.poll, show_step).until_done(timeout)
             finally:
                 activity = self._sandbox.end()
         except ScriptFailed as failure:
             raise_if_excused(failure.message, failure.detail, activity, is_offline)
+            failure.read = activity.read
             raise
-        if activity.refused and not any(progress.steps for progress in outcome.progress.values()):
+        if activity.refused and not any(progress.steps for progress in processes.values()):
             raise_if_excused("it ended before its first step", output_of(run), activity, is_offline)
         self._refused |= dict.fromkeys(activity.refused)
-        return outcome, activity
+        return processes, activity
 
     def discard(self) -> None:
         """Let the next run start from the user's files."""

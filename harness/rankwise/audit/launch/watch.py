@@ -2,49 +2,18 @@
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from rankwise.audit.launch.failure import Postmortem, has_vanished
 from rankwise.audit.launch.inject import unrecorded_torch
+from rankwise.audit.limits import BUSY_TIMEOUTS, STEPS_BEHIND
+from rankwise.audit.runs import Run
 from rankwise.audit.trace.messages import Broken, Imported, Progress, Raised, Refusal, messages
-from rankwise.audit.trace.spec import DEFAULT_STEPS, MIN_STEPS, Run
 from rankwise.records.errors import UsageError
 
 _POLL_SECONDS = 0.1
 _SEARCH_SECONDS = 0.5
 # After the ranks that train are done, or one has raised, the others get this long.
 _GRACE_SECONDS = 5
-# Compiling and writing records count as progress, but only for so many timeouts on end.
-_BUSY_TIMEOUTS = 10
-# A default run stops at one of these steps if going on to the next would take it past that much training.
-_STOPS = (MIN_STEPS, 10, 20, DEFAULT_STEPS)
-_TRAINING_SECONDS = 120
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How a run stood when it was ended."""
-
-    # By process id.
-    progress: Mapping[int, Progress]
-    # Set if it was stopped at this step, since its steps take long.
-    stopped_at: int | None = None
-
-
-class Pace:
-    """Decides whether a default run goes on. Only a few counts can result, so a busy machine rarely changes one."""
-
-    def __init__(self) -> None:
-        # The time of all steps but the first, without that for compiling and recording.
-        self.seconds = 0.0
-        self._stops = list(_STOPS)
-
-    def stop_at(self, steps: int, skipped: int = 0) -> int | None:
-        while len(self._stops) > 1 and steps - skipped >= self._stops[0]:
-            reached = self._stops.pop(0)
-            if self.seconds / (steps - 1) * self._stops[0] > _TRAINING_SECONDS:
-                return reached + skipped
-        return None
 
 
 class Watch:
@@ -55,27 +24,32 @@ class Watch:
         self.show_step = show_step
         self.progress: dict[int, Progress] = {}
         self.steps = 0
-        self._pace = Pace()
         self._importers = 0
         self._looked_at = self._changed_at = self._searched_at = time.monotonic()
         self._trouble_since: float | None = None
 
-    def until_done(self, timeout: float) -> Outcome:
-        """It raises `ScriptFailed`, or a `UsageError` for a script that the audit cannot follow."""
+    def until_done(self, timeout: float) -> Mapping[int, Progress]:
+        """How each process stood at the end, by its id.
+
+        It raises `ScriptFailed`, or a `UsageError` for a script that the audit cannot follow.
+        """
+        asked_at = 0.0
         while True:
             status = self.poll()
             self._look()
             if self._is_complete():
-                return Outcome(self.progress)
+                return self.progress
             if status is not None or self._is_over():
                 if failure := Postmortem(self.run).failure(status):
                     raise failure
-                return Outcome(self.progress)
-            skipped = max((each.skipped for each in self.progress.values()), default=0)
-            if self.run.spec.steps is None and (stop := self._pace.stop_at(self.steps, skipped)):
-                return Outcome(self.progress, stop)
-            if self._quiet_seconds > timeout * (_BUSY_TIMEOUTS if self._is_busy else 1):
-                raise Postmortem(self.run).hang(timeout)
+                return self.progress
+            if self._quiet_seconds > timeout and self._looked_at > asked_at + timeout:
+                asked_at = self._looked_at
+                postmortem = Postmortem(self.run)
+                stuck = postmortem.stuck_ranks()
+                is_waiting = all(postmortem.waits_for_others(*each) for each in stuck.items())
+                if is_waiting or not self._is_busy or self._quiet_seconds > timeout * BUSY_TIMEOUTS:
+                    raise postmortem.hang(timeout, stuck)
             time.sleep(_POLL_SECONDS)
 
     @property
@@ -90,8 +64,6 @@ class Watch:
         for refusal in messages(self.run, Refusal).values():
             raise UsageError(refusal.text)
         now = time.monotonic()
-        if self.steps and not self._is_busy:
-            self._pace.seconds += now - self._looked_at
         self._looked_at = now
         progress = messages(self.run, Progress)
         importers = self._importers if progress else len(messages(self.run, Imported))
@@ -136,7 +108,9 @@ class Watch:
         backwards = min(each.backwards for each in through)
         steps = min(each.steps for each in through)
         is_all_through = all(
-            each in through or (each.backwards >= backwards and each.steps <= steps - 2) or not each.has_optimizer
+            each in through
+            or (each.backwards >= backwards and each.steps <= steps - STEPS_BEHIND)
+            or not each.has_optimizer
             for each in self.progress.values()
         )
         return is_all_through and self._quiet_seconds > _GRACE_SECONDS

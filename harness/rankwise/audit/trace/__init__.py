@@ -1,4 +1,4 @@
 """All that crosses between the audit and the script's processes. None of it is a stored format.
 
-The audit gives a run its `RunSpec`. The processes leave `messages` for the launcher, and `events` that make a `Trace`.
+The processes leave `messages` for the launcher, and `events` that make a `Trace`.
 """

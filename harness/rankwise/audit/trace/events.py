@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rankwise.audit.trace.store import RecordedShard, Stored
+from rankwise.internals.data_flow import DataFlow
 from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Box, Key
 
@@ -39,6 +40,7 @@ class LoaderPass:
     # The loader's length, if the pass can be cut short.
     cuttable_batches: int | None = None
     is_cut: bool = False
+    workers: int = 0
     # Whether gradients were enabled at its first batch.
     with_gradients: bool = True
 
@@ -109,8 +111,9 @@ class Forward:
     indices: tuple[int, ...] = ()
     # The state that it began with, if it drew random numbers.
     random_state: RandomState | None = None
-    # Without gradients: a few projections of each row of the output.
+    # Without gradients, or of a module that is not trained: a few projections of each row of the output, and its width.
     outputs: Stored | None = None
+    width: int = 0
 
 
 @dataclass
@@ -170,6 +173,10 @@ class Features:
     compiled_function: str = ""
     dynamic_shapes: bool = False
     compiled_calls_bypassed: int = 0
+    graph_runs: int = 0
+    # What was given to torch.compile and ran in eager, with Dynamo's reason. What hit its limit, with the guard.
+    fallbacks: tuple[tuple[str, str], ...] = ()
+    recompile_limits: tuple[tuple[str, str], ...] = ()
     recomputations: int = 0
     drew: bool = False
     low_precision: bool = False
@@ -218,8 +225,8 @@ class StepBegan:
     unheld: frozenset[str] = frozenset()
     # The parameters that have stayed behind their master weights since the start.
     stale: frozenset[str] = frozenset()
-    # The checksums of the small weights, on this rank.
-    small_weights: Mapping[str, str] = field(default_factory=dict)
+    # The first few elements of each trained weight, which the script may have averaged since the last step.
+    heads: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -265,16 +272,8 @@ class State:
     weights: Sequence[RecordedShard] = ()
     optimizer: Sequence[RecordedShard] = ()
     others: Sequence[RecordedShard] = ()
-
-
-@dataclass(frozen=True)
-class DataFlow:
-    """Which parameters compute on activations that the ranks exchange on the way to the loss."""
-
-    # Those whose results are exchanged, and those among them whose inputs came from other ranks.
-    exchanged: frozenset[str] = frozenset()
-    experts: frozenset[str] = frozenset()
-    groups: frozenset[Ranks] = frozenset()
+    # The numbers of the GradScaler that is stepping, such as its scale.
+    scaler: Mapping[str, float] = field(default_factory=dict)
 
 
 class Port(Enum):

@@ -7,7 +7,7 @@ import pickle
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rankwise.audit.trace.spec import Run
+from rankwise.audit.runs import Run
 from rankwise.records.comm_log import CommState
 from rankwise.system.atomic import write_atomically
 

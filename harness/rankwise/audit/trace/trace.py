@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from rankwise.audit.runs import RunId, RunSpec
 from rankwise.audit.trace.events import (
     Activity,
     Event,
@@ -17,7 +18,6 @@ from rankwise.audit.trace.events import (
     StepBegan,
     Stepped,
 )
-from rankwise.audit.trace.spec import RunId, RunSpec
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Box, Key
@@ -144,12 +144,10 @@ class Trace:
     ranks: Mapping[int, Rank]
     # The last step that counts. Every rank has taken it.
     last_step: int
-    spec: RunSpec = field(default_factory=lambda: RunSpec(()))
+    spec: RunSpec = field(default_factory=RunSpec)
     id: RunId = 0
     # The ranks that ran backward and took no step.
     idle_ranks: tuple[int, ...] = ()
-    # Why there are no more steps, unless the limit was reached.
-    stopped_for_time: bool = False
     # Whether a second launch could load other graphs than this one compiled.
     keys_collide: bool = False
     written: Sequence[FileUse] = ()

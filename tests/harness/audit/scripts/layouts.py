@@ -8,7 +8,6 @@ import os
 import tempfile
 
 import torch
-import torch._dynamo
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn, optim

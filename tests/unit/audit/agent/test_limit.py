@@ -1,7 +1,7 @@
 import pytest
 
 from rankwise.audit.agent.limit import require_disk, steps_within_budget
-from rankwise.audit.trace.spec import RunSpec
+from rankwise.audit.runs import RunSpec
 from rankwise.records.errors import UsageError
 
 
@@ -11,6 +11,6 @@ def test_the_default_steps_fit_the_disk_budget(parameters, rows, steps):
 
 
 def test_records_that_will_not_fit_are_refused(tmp_path):
-    require_disk(tmp_path, RunSpec(()), 3, 1000, 0)
+    require_disk(tmp_path, RunSpec(), 3, 1000, 0)
     with pytest.raises(UsageError, match="set TMPDIR to a larger disk"):
-        require_disk(tmp_path, RunSpec(()), 3, 10**15, 0)
+        require_disk(tmp_path, RunSpec(), 3, 10**15, 0)

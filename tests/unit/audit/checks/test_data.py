@@ -100,7 +100,7 @@ def tensor_parallel(base, **layout):
         (Training, "pass"),
         (Epochs, "pass"),
         (Unshuffled, "pass"),
-        (OneSeedWithOwnLabels, "pass"),
+        (OneSeedWithOwnLabels, "not checked"),
         (Exchanging, "pass"),
         (OneSeed, "same_rows"),
         (NoSampler, "overlapping_rows"),

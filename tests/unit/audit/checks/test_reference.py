@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.audit.causes import Cause
+from rankwise.audit.causes import Cause, Hint
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.trace.events import NUMPY, DataFlow
 from rankwise.records.findings import TensorKind
@@ -30,7 +30,7 @@ class MicrobatchesSummed(Summed):
 
 class Clipped(Training):
     def gradient(self, step, rank, name):
-        return noise(step) / noise(step).norm() * (1.0 if self.spec.is_reference else 2.013)
+        return noise(step) / noise(step).norm() * (1.0 if self.spec.as_reference else 2.013)
 
 
 class RateTimesRanks(Training):
@@ -45,36 +45,36 @@ class ScheduleRunsFast(Training):
 
 class Scrambled(Training):
     def gradient(self, step, rank, name):
-        return noise(step, name, self.spec.is_reference)
+        return noise(step, name, bool(self.spec.as_reference))
 
 
 class Untied(Scrambled):
     def __init__(self, spec):
         super().__init__(spec)
-        with_features(self, ties=frozenset({NAMES} if spec.is_reference else ()))
+        with_features(self, ties=frozenset({NAMES} if spec.as_reference else ()))
 
 
 class LeftInEvalMode(Training):
     def began(self, step, rank):
-        in_eval_mode = frozenset({"drop"} if step > 5 and not self.spec.is_reference else ())
+        in_eval_mode = frozenset({"drop"} if step > 5 and not self.spec.as_reference else ())
         return replace(super().began(step, rank), modules=frozenset({"drop"}), in_eval_mode=in_eval_mode)
 
 
 class StaleAverage(Training):
     def others(self, step, rank):
-        is_updated = self.spec.is_reference or not step
+        is_updated = bool(self.spec.as_reference) or not step
         return [recorded(TensorKind.WEIGHT, "<Average>.up", noise(step))] if is_updated else []
 
 
 class OtherBuffer(Training):
     def others(self, step, rank):
-        return [recorded(TensorKind.BUFFER, "positions", noise(self.spec.is_reference))] if step == 1 else []
+        return [recorded(TensorKind.BUFFER, "positions", noise(bool(self.spec.as_reference)))] if step == 1 else []
 
 
 class OtherEvaluation(Training):
     def activity(self, step, rank):
         activity = super().activity(step, rank)
-        outputs = STORE.put(noise("outputs") * (1 + 0.01 * self.spec.is_reference))
+        outputs = STORE.put(noise("outputs") * (1 + 0.01 * bool(self.spec.as_reference)))
         activity.forwards += [forward(noise("held out"), with_gradients=False, outputs=outputs)] * (step == 6)
         return activity
 
@@ -82,14 +82,14 @@ class OtherEvaluation(Training):
 @pytest.mark.parametrize(
     ("training", "cause", "hints"),
     [
-        (Summed, Cause.GRADIENTS, [Cause.SUM_OVER_RANKS]),
-        (LossTimesRanks, Cause.GRADIENTS, [Cause.LOSS_TIMES_RANKS]),
-        (MicrobatchesSummed, Cause.GRADIENTS, [Cause.SUM_OVER_MICROBATCHES]),
-        (Clipped, Cause.GRADIENTS, [Cause.CLIPPED_OTHERWISE]),
+        (Summed, Cause.GRADIENTS, [Hint.SUM_OVER_RANKS]),
+        (LossTimesRanks, Cause.GRADIENTS, [Hint.LOSS_TIMES_RANKS]),
+        (MicrobatchesSummed, Cause.GRADIENTS, [Hint.SUM_OVER_MICROBATCHES]),
+        (Clipped, Cause.GRADIENTS, [Hint.CLIPPED_OTHERWISE]),
         (Scrambled, Cause.GRADIENTS, []),
-        (Untied, Cause.GRADIENTS, [Cause.TIE]),
-        (RateTimesRanks, Cause.RATE, [Cause.RATE_TIMES_RANKS]),
-        (ScheduleRunsFast, Cause.RATE, [Cause.SCHEDULE_RUNS_FAST]),
+        (Untied, Cause.GRADIENTS, [Hint.TIE]),
+        (RateTimesRanks, Cause.RATE, [Hint.RATE_TIMES_RANKS]),
+        (ScheduleRunsFast, Cause.RATE, [Hint.SCHEDULE_RUNS_FAST]),
         (LeftInEvalMode, Cause.MODE, []),
         (StaleAverage, Cause.OTHER_MODULE, []),
         (OtherBuffer, Cause.BUFFERS, []),
@@ -103,7 +103,7 @@ def test_a_fault_gets_its_cause_and_only_the_hints_that_fit(training, cause, hin
 
 class Wrapped(Training):
     def names(self, rank):
-        return NAMES if self.spec.is_reference else tuple(f"inner.{name}" for name in NAMES)
+        return NAMES if self.spec.as_reference else tuple(f"inner.{name}" for name in NAMES)
 
     def gradient(self, step, rank, name):
         return noise(step, name.removeprefix("inner."))
@@ -118,7 +118,7 @@ class Sliced(Training):
     """Each rank holds half of each of two fused parts."""
 
     def own(self, whole, rank):
-        return whole if self.spec.is_reference else whole.view(2, 2, 2, 6)[:, rank].reshape(4, 6)
+        return whole if self.spec.as_reference else whole.view(2, 2, 2, 6)[:, rank].reshape(4, 6)
 
     def start(self, rank, name):
         return self.own(noise(name), rank)
@@ -140,15 +140,15 @@ class SlicedAndSummed(Sliced):
 
 class SlicedWithoutProof(Sliced):
     def start(self, rank, name):
-        return self.own(noise(name, self.spec.is_reference), rank)
+        return self.own(noise(name, bool(self.spec.as_reference)), rank)
 
     def activity(self, step, rank):
-        return replace(super().activity(step, rank), losses=[1.0 + self.spec.is_reference])
+        return replace(super().activity(step, rank), losses=[1.0 + bool(self.spec.as_reference)])
 
 
 class OtherRows(Scrambled):
     def batch(self, step, rank):
-        return noise(step, self.spec.is_reference).chunk(len(self.ranks))[rank]
+        return noise(step, bool(self.spec.as_reference)).chunk(len(self.ranks))[rank]
 
 
 class OtherBatchSize(Summed):
@@ -163,7 +163,7 @@ class NumpyOnEachRank(Scrambled):
 
 class OtherNames(Training):
     def names(self, rank):
-        return ("left", "right") if self.spec.is_reference else NAMES
+        return ("left", "right") if self.spec.as_reference else NAMES
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_what_cannot_be_compared_is_neither_a_pass_nor_a_mismatch(training, stat
 def test_a_reference_that_fails(had_started, kind, stage):
     class Failing(Training):
         def trace(self, number):
-            if self.spec.is_reference:
+            if self.spec.as_reference:
                 raise ScriptFailed("error", "KeyError", (0,), "", had_started, self.spec.name)
             return super().trace(number)
 
@@ -208,4 +208,4 @@ def test_a_lone_reference_sees_one_gpu(command, one_gpu):
 
     source = Source(OnGpus)
     audit(OnGpus, ["reference"], source, against=command)
-    assert [spec.one_gpu for spec in source.specs] == [False, one_gpu]
+    assert [spec.as_reference.one_gpu for spec in source.specs[1:]] == [one_gpu]

@@ -82,13 +82,47 @@ class ReducedInTheStep(Unsynchronised):
 
 
 class Averaged(Unsynchronised):
+    """Before step 5, all ranks get what `joined` makes of their weights."""
+
+    joined = staticmethod(lambda first, second: (first + second) / 2)
+
     def began(self, step, rank):
-        return replace(super().began(step, rank), small_weights=dict.fromkeys(NAMES, str(rank * (step % 4 != 1))))
+        own = {name: [self.weight(step - 1, each, name) for each in self.ranks] for name in NAMES}
+        weights = {name: self.joined(*each) if step == 5 else each[rank] for name, each in own.items()}
+        heads = {name: tuple(each.flatten()[:8].tolist()) for name, each in weights.items()}
+        return replace(super().began(step, rank), heads=heads)
 
 
-class NeverAveraged(Unsynchronised):
-    def began(self, step, rank):
-        return replace(super().began(step, rank), small_weights=dict.fromkeys(NAMES, str(rank * (step > 1))))
+class LoadedFromOneRank(Averaged):
+    joined = staticmethod(lambda first, second: first)
+
+
+class LoadedFromElsewhere(Averaged):
+    joined = staticmethod(lambda first, second: noise("file"))
+
+
+class SummedInAnotherOrder(Training):
+    """Both ranks get the same rows. From step 6, `later` is added to the difference."""
+
+    first, later = 1e-7, 0.0
+
+    def batch(self, step, rank):
+        return noise("rows", step)
+
+    def gradient(self, step, rank, name):
+        return noise(step, name) + rank * (self.first + self.later * (step > 5)) * noise("order")
+
+
+class SlightlyUnreduced(SummedInAnotherOrder):
+    first = 1e-3
+
+
+class UnreducedAfterRounding(SummedInAnotherOrder):
+    later = 1.0
+
+
+class RoundedOnOtherRows(SummedInAnotherOrder):
+    batch = Training.batch
 
 
 @pytest.mark.parametrize(
@@ -100,7 +134,12 @@ class NeverAveraged(Unsynchronised):
         (ExpertsReducedOverGroups, "pass"),
         (ReducedInTheStep, "pass"),
         (Averaged, "not checked"),
-        (NeverAveraged, "never_synchronised"),
+        (LoadedFromOneRank, "never_synchronised"),
+        (LoadedFromElsewhere, "not checked"),
+        (SummedInAnotherOrder, "pass"),
+        (SlightlyUnreduced, "never_synchronised"),
+        (UnreducedAfterRounding, "never_synchronised"),
+        (RoundedOnOtherRows, "never_synchronised"),
         (Unsynchronised, "never_synchronised"),
         (UnsynchronisedLater, "no_longer_synchronised"),
         (OneBitApart, "other_steps"),
@@ -128,3 +167,8 @@ def test_an_average_that_one_rank_updates_is_a_warning(updating, warnings):
 
     verdict = audit(Averaging, ["replicas"])
     assert (verdict.status, len(verdict.warnings)) == (0, warnings)
+
+
+@pytest.mark.parametrize(("training", "status"), [(Averaged, 0), (LoadedFromElsewhere, 2)])
+def test_only_a_mean_is_taken_for_local_sgd(training, status):
+    assert audit(training).status == status

@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rankwise.audit.trace.events import State
-from rankwise.audit.trace.spec import Focus
+from rankwise.audit.launch.failure import ScriptFailed
+from rankwise.audit.recording import NoSteps
+from rankwise.audit.resume.saves import steps_to_resume_from
+from rankwise.audit.runs import First, Resume
+from rankwise.audit.trace.events import Fetch, LoaderPass, State
 from rankwise.records.findings import TensorKind
 from rankwise.sandbox.uses import FileUse
 from traces import NAMES, Training, audit, forward, noise, recorded
@@ -23,7 +26,7 @@ class Resuming(Training):
 
     @property
     def is_resumed(self):
-        return self.spec.focus is Focus.RESUME
+        return isinstance(self.spec, Resume)
 
     def at(self, step, part):
         return step + SAVED_AT * (self.is_resumed and part != self.lost)
@@ -53,6 +56,7 @@ class Resuming(Training):
             [recorded(TensorKind.WEIGHT, name, self.weight(step, rank, name)) for name in NAMES],
             [recorded(TensorKind.OPTIMIZER_STATE, "exp_avg of up.weight", moments)],
             [recorded(TensorKind.WEIGHT, "<Average>.up", noise(self.at(step, "average")))],
+            {"scale": 2.0 ** self.at(step, "scaler")},
         )
         return [state, *super().last_events(rank)]
 
@@ -71,6 +75,7 @@ def outcomes(options=None, **changes):
         ("moments", ("resume_state_zero", "pass", 1, 0)),
         ("schedule", ("resume_rate", "pass", 1, 0)),
         ("average", ("resume_module", "pass", 1, 0)),
+        ("scaler", ("resume_scaler", "pass", 1, 0)),
         ("counter", ("resume_step", "pass", 1, 0)),
         ("position", ("pass", "rows_again", 1, 0)),
         ("random state", ("pass", "pass", 0, 1)),
@@ -98,3 +103,74 @@ def test_without_a_save_that_is_read_both_are_not_checked(changes, options, stat
 
 def test_a_save_in_the_background_is_placed_by_its_weights():
     assert outcomes(written=(FileUse("/run/last.pt", 65, 10_000),)) == ("pass", "pass", 0, 0)
+
+
+def on_disk(folder, content):
+    """The changes that put the file which is written and read on a real disk."""
+    (folder / "file").write_bytes(bytes(5000) + content.numpy().tobytes())
+    return {part: (replace(getattr(Resuming, part)[0], real=str(folder / "file")),) for part in ("written", "read")}
+
+
+@pytest.mark.parametrize(("step", "expected"), [(SAVED_AT, ("resume_weights", 1)), ("data", ("not checked", 0))])
+def test_a_fresh_start_is_a_fault_only_if_the_file_held_the_weights(tmp_path, step, expected):
+    changes = on_disk(tmp_path, noise(NAMES[0], step, shape=(8, 8)))
+
+    def weight(self, step, rank, name):
+        return noise(name, step, shape=(8, 8))
+
+    def start(self, rank, name):
+        return weight(self, 0, rank, name)
+
+    resume, _, status, _ = outcomes(weight=weight, start=start, **changes)
+    assert (resume, status) == expected
+
+
+@pytest.mark.parametrize(
+    ("ending", "has_read", "expected"),
+    [
+        (ScriptFailed("error", "KeyError", (0,), "", False, "resumed"), True, ("resume_fails", 1)),
+        (ScriptFailed("error", "FileExistsError", (0,), "", False, "resumed"), False, ("not checked", 0)),
+        (NoSteps("ended"), True, ("not checked", 2)),
+        (NoSteps("ended"), False, ("not checked", 0)),
+    ],
+)
+def test_a_script_that_does_not_train_again(tmp_path, ending, has_read, expected):
+    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT, shape=(8, 8)))
+
+    def trace(self, number):
+        if self.is_resumed:
+            raise replace(ending, read=changes["read"] if has_read else ())
+        return Resuming.trace(self, number)
+
+    def weight(self, step, rank, name):
+        return noise(name, step, shape=(8, 8))
+
+    resume, _, status, _ = outcomes(trace=trace, weight=weight, **changes)
+    assert (resume, status) == expected
+
+
+@pytest.mark.parametrize(
+    ("loads", "ranks", "expected"),
+    [("own", 2, ("pass", 0)), ("first", 2, ("resume_state", 1)), ("own", 1, ("not checked", 2))],
+)
+def test_state_that_each_rank_holds_for_itself(loads, ranks, expected):
+    def last_events(self, rank):
+        state, *rest = Resuming.last_events(self, rank)
+        owner = 0 if self.is_resumed and loads == "first" else rank
+        return [replace(state, optimizer=[recorded(TensorKind.OPTIMIZER_STATE, "m of up.weight", noise(owner))]), *rest]
+
+    resume, _, status, _ = outcomes(
+        last_events=last_events, ranks=property(lambda self: range(ranks if self.is_resumed else 2))
+    )
+    assert (resume, status) == expected
+
+
+def test_a_save_inside_an_epoch_and_one_at_its_end_are_both_tried():
+    class TwoEpochs(Resuming):
+        written = tuple(FileUse("/run/last.pt", step * 10 + 5, 10_000) for step in (2, 4, 6, 8))
+
+        def activity(self, step, rank):
+            info = LoaderPass(1, 0) if step <= 6 else LoaderPass(2, 6)
+            return replace(super().activity(step, rank), fetches=[Fetch(info, 4)])
+
+    assert steps_to_resume_from(TwoEpochs(First()).trace(1)) == [4, 6]

@@ -10,7 +10,7 @@ def start_outcome(own, theirs):
             super().__init__(spec, world_size=1, steps=3)
 
         def start(self, rank, name):
-            return theirs if self.spec.is_reference else own
+            return theirs if self.spec.as_reference else own
 
         def gradient(self, step, rank, name):
             return torch.ones_like(own)

@@ -11,7 +11,6 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.process import rank_and_world_size
-from rankwise.internals.patching import wrap
 
 # The batches that are left out are still drawn, so that the sampler ends as it would have.
 _MAX_CUTTABLE_ROWS = 50_000_000
@@ -49,12 +48,6 @@ class Epochs:
         self.context = context
         self.cut = context.spec.cut
 
-    def install(self) -> None:
-        if self.cut:
-            wrap(DataLoader, "__init__", self._make_loader)
-            wrap(BatchSampler, "__len__", _shortened_length)
-            wrap(BatchSampler, "__iter__", _shortened_batches)
-
     def cuttable_batches(self, loader: DataLoader[Any]) -> int | None:
         return len(loader) if _batch_sampler(loader) else None
 
@@ -74,7 +67,7 @@ class Epochs:
         rounds = min(dropped_rows // (shares * sampler.batch_size), len(sampler) - 2 * dealt_to) // dealt_to
         setattr(sampler, _DROPPED, max(rounds, 0) * dealt_to)
 
-    def _make_loader(self, original: Callable[..., None], loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+    def make_loader(self, original: Callable[..., None], loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
         """The training's loader is cut at once, since the script may ask for its length."""
         original(loader, *args, **kwargs)
         sampler = _batch_sampler(loader)
@@ -89,12 +82,12 @@ class Epochs:
             setattr(sampler, _DROPPED, batches)
 
 
-def _shortened_length(original: Callable[..., int], sampler: BatchSampler) -> int:
+def shortened_length(original: Callable[..., int], sampler: BatchSampler) -> int:
     dropped: int = getattr(sampler, _DROPPED, 0)
     return original(sampler) - dropped
 
 
-def _shortened_batches(original: Callable[..., Iterator[list[int]]], sampler: BatchSampler) -> Iterator[list[int]]:
+def shortened_batches(original: Callable[..., Iterator[list[int]]], sampler: BatchSampler) -> Iterator[list[int]]:
     batches = original(sampler)
     dropped = getattr(sampler, _DROPPED, 0)
     if dropped:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from rankwise.audit.trace.spec import RunSpec
+from rankwise.audit.limits import ROUNDING_IN_LAST_PLACE
+from rankwise.audit.runs import Confirm, Noise, RunSpec
 from rankwise.audit.trace.store import Tensors
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.baseline import ShardStats
@@ -19,8 +20,6 @@ from rankwise.judge.sums import ErrorSums, error_sums
 from rankwise.records.findings import TensorKind
 
 _CHUNK = 1 << 20
-# A weight's last place is its update's noise. On average, rounding moves it by this fraction of that place.
-_ROUNDING_IN_LAST_PLACE = 0.25
 
 
 class Follower:
@@ -60,9 +59,11 @@ class Follower:
             _overwrite(shard, source)
 
     def _nudged(self, values: torch.Tensor) -> torch.Tensor:
-        if self.spec.measures_noise:
+        if isinstance(self.spec, Noise):
             return moved_by_rounding(values, self.spec.low_precision)
-        return nudged(values, self.spec.round, self.spec.low_precision) if self.spec.round else values
+        if isinstance(self.spec, Confirm) and self.spec.round:
+            return nudged(values, self.spec.round, self.spec.low_precision)
+        return values
 
     def compare_update(self, step: int, shard: Shard, checksum: str) -> ShardStats | None:
         """What the first run's step added to a weight, against this run's. Beside a weight, an error is tiny."""
@@ -85,7 +86,7 @@ def _update_sums(key: Key, own: torch.Tensor, leads: torch.Tensor, before: torch
     last_place = max(torch.finfo(each.dtype).eps for each in (own, leads))
     wide = torch.promote_types(leads.dtype, torch.float32)
     expected, actual = (each.to("cpu", wide) - before.to(wide) for each in (own, leads))
-    blurred = expected + leads.to(wide) * (last_place * _ROUNDING_IN_LAST_PLACE)
+    blurred = expected + leads.to(wide) * (last_place * ROUNDING_IN_LAST_PLACE)
     shard, peer, noisy = (Shard.whole(key, each) for each in (actual, expected, blurred))
     return error_sums(shard, [peer], peer, noisy, fill_tolerance=0.0)
 

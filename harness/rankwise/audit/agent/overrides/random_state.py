@@ -19,7 +19,7 @@ class RandomStates:
 
     @functools.cached_property
     def _lead_calls(self) -> list[Stepped]:
-        lead = None if self.context.spec.is_reference else self.context.lead
+        lead = None if self.context.spec.as_reference else self.context.lead
         return [call for rank in lead.trace.ranks.values() for call in rank.all(Stepped)] if lead else []
 
     def before_forward(self, module: str) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from rankwise.audit.agent.context import Context
-from rankwise.audit.trace.spec import Feature
+from rankwise.audit.runs import Feature, Rerun
 from rankwise.internals import caches
-from rankwise.internals.patching import wrap
 
 # The modules of torch's communication hooks that approximate the gradient, and of those that leave it unsynchronised.
 COMPRESSING_HOOKS = ("powerSGD_hook", "quantization_hooks")
@@ -17,35 +16,26 @@ LOCAL_SGD_HOOKS = ("post_localSGD_hook",)
 _DROPOUT_POSITION = 4
 
 
-def attention_dropout_off() -> None:
+def attention_without_dropout(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
     """A fused kernel saves `dropout_p` for backward above the dispatcher, where a dispatch mode cannot change it."""
-
-    def attend(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        if len(args) > _DROPOUT_POSITION:
-            return original(*args[:_DROPOUT_POSITION], 0.0, *args[_DROPOUT_POSITION + 1 :], **kwargs)
-        return original(*args, **kwargs | {"dropout_p": 0.0})
-
-    wrapper = wrap(torch.nn.functional, "scaled_dot_product_attention", attend)
-    torch.jit._builtins._register_builtin(wrapper, "aten::scaled_dot_product_attention")
+    if len(args) > _DROPOUT_POSITION:
+        return original(*args[:_DROPOUT_POSITION], 0.0, *args[_DROPOUT_POSITION + 1 :], **kwargs)
+    return original(*args, **kwargs | {"dropout_p": 0.0})
 
 
-def watch_comm_hooks(context: Context) -> None:
-    """Note DDP's communication hooks, and leave out the compressing ones if the spec says so."""
-
-    def register(original: Callable[..., None], model: Any, state: Any, hook: Callable[..., Any]) -> None:
-        module = getattr(hook, "__module__", "").rpartition(".")[2]
-        context.comm_hooks.add(module)
-        if not (module in COMPRESSING_HOOKS and Feature.COMPRESSION in context.spec.disable):
-            original(model, state, hook)
-
-    wrap(torch.nn.parallel.DistributedDataParallel, "register_comm_hook", register)
+def register_comm_hook(context: Context, original: Callable[..., None], model: Any, state: Any, hook: Any) -> None:
+    """Note one of DDP's communication hooks, and leave out a compressing one if the spec says so."""
+    module = getattr(hook, "__module__", "").rpartition(".")[2]
+    context.comm_hooks.add(module)
+    if not (module in COMPRESSING_HOOKS and Feature.COMPRESSION in context.spec.disable):
+        original(model, state, hook)
 
 
 def use_own_graph_cache(context: Context) -> None:
     """So a run is a first launch or a second one on purpose, and leaves nothing wrong for the user's next."""
     own = context.run.graphs / str(context.rank)
-    if context.spec.is_second_launch and context.spec.follows is not None:
-        first = context.run.other(context.spec.follows).graphs
+    if context.spec.is_second_launch and isinstance(context.spec, Rerun):
+        first = context.run.graphs_of(context.spec.follows)
         caches.fill_for_second_launch(own, first / own.name, sorted(first.iterdir()))
     caches.use_graph_caches_in(own, with_inductors=False)
 
@@ -54,15 +44,12 @@ class Switches:
     """Those that need the compiler imported. They stay as they are for as long as the process lives."""
 
     def __init__(self, disable: frozenset[Feature]) -> None:
-        import torch._inductor.config
-
         from rankwise.internals import switches
 
         self.calls = switches.CallCounts()
         self.tf32_was_on = False
         self._stack = contextlib.ExitStack()
-        # Compiled dropout then draws eager's numbers.
-        torch._inductor.config.fallback_random = True
+        switches.draw_as_eager()
         recomputation = switches.recomputation_off if Feature.RECOMPUTE in disable else switches.counting_recomputation
         self._stack.enter_context(recomputation(self.calls))
         if Feature.COMPILE in disable:

@@ -7,18 +7,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.model_averaging.averagers import ModelAverager
-from torch.distributed.tensor import _api as dtensor_api
 
-from rankwise.audit.agent import deepspeed
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.overrides.switches import COMPRESSING_HOOKS, LOCAL_SGD_HOOKS, Switches
 from rankwise.audit.agent.parameters import Parameters
 from rankwise.audit.agent.probes.forwards import Forwards
 from rankwise.audit.trace.events import Features, Layout, Ranks
-from rankwise.internals import distributed, dynamo, flight_recorder
+from rankwise.internals import deepspeed, distributed, dynamo, flight_recorder, training
+from rankwise.internals.fallbacks import Fallbacks
 from rankwise.internals.modes import is_narrow
-from rankwise.internals.patching import wrap
 from rankwise.judge.checksum import checksum
 from rankwise.records.clues import Clue
 from rankwise.system.origins import Origin, origin_of
@@ -35,6 +32,8 @@ class FeatureProbe:
         self.switches = Switches(context.spec.disable)
         self.clues: set[str] = set()
         self._graphs: set[dynamo.Graph] = set()
+        self._graph_runs = 0
+        self._fallbacks = Fallbacks()
         self._low_precision = False
         self._low_precision_reduction = False
         self._averages_models = False
@@ -46,9 +45,6 @@ class FeatureProbe:
         self._layouts: dict[Ranks, Layout] = {}
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(dynamo.watching_graphs(lambda graph: None, self._see_graph))
-        wrap(torch.autocast, "__enter__", self._enter_autocast)
-        wrap(ModelAverager, "__init__", self._make_averager)
-        wrap(dtensor_api._FromTorchTensor, "apply", self._from_local)
 
     def see_compilation(self, code: CodeType) -> None:
         if not self._compiled_function and origin_of(code.co_filename) in (Origin.USER, Origin.INSTALLED):
@@ -56,21 +52,23 @@ class FeatureProbe:
 
     def _see_graph(self, graph: dynamo.Graph, arguments: Sequence[Any]) -> None:
         self._graphs.add(graph)
+        self._graph_runs += 1
+        self._fallbacks.see_graph_run()
         self._low_precision |= graph.low_precision
         if any(isinstance(each, distributed.AsyncCollectiveTensor) for each in arguments):
             self.clues.add(Clue.PENDING_INPUT)
 
-    def _enter_autocast(self, original: Callable[..., Any], autocast: Any) -> Any:
+    def enter_autocast(self, original: Callable[..., Any], autocast: Any) -> Any:
         result = original(autocast)
         if not torch.compiler.is_compiling():
             self._low_precision |= torch.is_autocast_enabled(autocast.device)
         return result
 
-    def _make_averager(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def make_averager(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._averages_models = True
         original(*args, **kwargs)
 
-    def _from_local(self, original: Callable[..., Any], local: Any, mesh: Any, placements: Any, *rest: Any) -> Any:
+    def from_local(self, original: Callable[..., Any], local: Any, mesh: Any, placements: Any, *rest: Any) -> Any:
         """A TP plan declares each input's layout here, in eager and as the compiler traces."""
         context = self.context
         is_activation = not isinstance(local, torch.nn.Parameter) and (context.in_forward or context.is_tracing())
@@ -83,14 +81,7 @@ class FeatureProbe:
 
     def see_autograd_graph(self, outputs: Sequence[Any]) -> None:
         """A model may cast by hand, which no autocast and no parameter shows."""
-        pending = [getattr(output, "grad_fn", None) for output in outputs]
-        seen = set()
-        while pending and not self._low_precision:
-            node = pending.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                self._low_precision = any(is_narrow(metadata.dtype) for metadata in node._input_metadata)
-                pending += [following for following, _ in node.next_functions]
+        self._low_precision = self._low_precision or any(map(is_narrow, training.dtypes_in_backward(outputs)))
 
     def read(self) -> Features:
         if dist.is_available() and dist.is_initialized():
@@ -112,12 +103,15 @@ class FeatureProbe:
             tensor_groups=self._tensor_groups,
             layouts=tuple(self._layouts.values()),
             ties=frozenset(each.names for each in self.parameters.all if each.is_tied),
-            graphs=len(self._graphs),
+            graphs=len(self._graphs) + self._fallbacks.unseen_graphs,
+            graph_runs=self._graph_runs,
             compile_backends=frozenset(graph.backend for graph in self._graphs),
             compiled_modules=tuple(m.plain(path) for m in models for path, _ in dynamo.compiled_modules(m.root)),
             compiled_function=self._compiled_function,
             dynamic_shapes=any(graph.symbols for graph in self._graphs),
             compiled_calls_bypassed=calls.compiled,
+            fallbacks=tuple(self._fallbacks.found().items()),
+            recompile_limits=tuple(self._fallbacks.limits.items()),
             recomputations=calls.checkpointed + sum(graph.checkpointed for graph in self._graphs),
             drew=self.forwards.drew,
             low_precision=self._low_precision or any(map(is_narrow, dtypes)),
@@ -130,7 +124,10 @@ class FeatureProbe:
 
     def _read_groups(self) -> None:
         """While the process group lives. The script may have destroyed it by the time that it ends."""
-        self._group_backend = str(dist.get_backend())
+        # A group that was made without a backend has one for each kind of device.
+        backends = dict(pair.split(":") for pair in str(dist.get_backend_config()).split(","))
+        device = next((each.tensor.device.type for each in self.parameters.all), "cpu")
+        self._group_backend = backends.get(device, str(dist.get_backend()))
         if self.context.step <= _STEPS_WITH_REDUCTIONS_READ:
             self._low_precision_reduction |= flight_recorder.has_reduced_in_half_precision()
             models = self.parameters.trained_models

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.models import Model
@@ -15,6 +14,7 @@ from rankwise.audit.agent.probes.fingerprints import MIXER, content_fingerprint,
 from rankwise.audit.agent.probes.randomness import random_state
 from rankwise.audit.trace.events import TORCH, Argument, Forward, RandomState
 from rankwise.audit.trace.store import Store
+from rankwise.internals import training
 from rankwise.internals.trees import tensors
 
 # Between two steps. A long evaluation shows nothing more after so many batches.
@@ -23,14 +23,14 @@ _MAX_ARGUMENTS = 16
 # Fingerprints stay in the trace when a run's large tensors are released.
 _IN_MEMORY = Store()
 
-# Entered around each recorded call, with the module's name and its tensor arguments.
-AroundForward = Callable[[str, list[torch.Tensor]], contextlib.AbstractContextManager[None]]
+# Entered around each recorded call, with its tensor arguments.
+AroundForward = Callable[[Forward, list[torch.Tensor]], contextlib.AbstractContextManager[None]]
 
 
 def plain_tensors(value: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """This rank's part of each tensor that has values of the usual kind."""
     for path, tensor in tensors(value):
-        local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+        local = training.local_tensor(tensor)
         is_dense = local.layout == torch.strided and not local.is_nested and not local.is_meta
         # A wrapper subclass, such as a pending collective, has no memory of its own.
         if is_dense and local.numel() and type(local).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
@@ -50,6 +50,8 @@ class Forwards:
         # The tensors that the latest call got.
         self.inputs: list[torch.Tensor] = []
         self._names: dict[nn.Module, str] = {}
+        # Those of a teacher or a moving average. Their calls count as evaluation, with gradients or without.
+        self._untrained: set[nn.Module] = set()
         # The passes that fed the latest call with gradients, and the latest without.
         self._passes: dict[bool, tuple[int, ...]] = {True: (), False: ()}
         # Of the call that is running.
@@ -62,9 +64,10 @@ class Forwards:
         """Hook the model inside and outside its wrappers. One that is entered through its parts gets those hooked."""
         names = {module: name for _, name, module in model.walk()}
         outer = [module for module, name in names.items() if name == model.prefix]
+        self._untrained.update(() if model.is_trained else names)
         is_lightning = hasattr(outer[-1], "training_step")
         entries = outer[-1:] if is_lightning else outer
-        if is_lightning or (first_called in names and first_called not in outer):
+        if is_lightning or not model.is_trained or (first_called in names and first_called not in outer):
             entries += [module for module in (first_called, *outer[-1].children()) if module in names]
         for module in entries:
             if module is not None and module not in self._names and not (is_lightning and module in outer[:-1]):
@@ -103,25 +106,31 @@ class Forwards:
         context = self.context
         if context.is_tracing() or not context.process.is_reporting:
             return
-        with_gradients = torch.is_grad_enabled()
+        is_trained = module not in self._untrained
+        with_gradients = torch.is_grad_enabled() and is_trained
         with context.own_work():
             arguments = named_arguments(args, kwargs)
+            if is_trained:
+                self._see_passes(with_gradients)
             forward = self._describe(self._names[module], with_gradients, arguments)
             context.process.tick()
         self.inputs = list(arguments.values())
         stack = contextlib.ExitStack()
         stack.enter_context(context.other_draws.accounted_for((TORCH,)))
-        stack.enter_context(self.around(forward.module, self.inputs))
+        stack.enter_context(self.around(forward, self.inputs))
         self._call = module, forward, random_state(), stack
         context.in_forward = True
 
-    def _describe(self, name: str, with_gradients: bool, arguments: dict[str, torch.Tensor]) -> Forward:
+    def _see_passes(self, with_gradients: bool) -> None:
         context = self.context
         if context.fresh_passes:
             self._passes[with_gradients] = tuple(dict.fromkeys(context.fresh_passes))
             context.fresh_passes.clear()
         for number in self._passes[with_gradients]:
             context.pass_trains[number] = with_gradients or context.pass_trains.get(number, False)
+
+    def _describe(self, name: str, with_gradients: bool, arguments: dict[str, torch.Tensor]) -> Forward:
+        context = self.context
         forward = Forward(name, with_gradients, passes=self._passes[with_gradients], indices=context.latest_indices)
         if not with_gradients and len(context.activity.forwards) >= _MAX_EVALUATION_FORWARDS:
             return forward
@@ -158,6 +167,7 @@ class Forwards:
             if not forward.with_gradients and forward.rows:
                 batches = (tensor for _, tensor in plain_tensors(output) if tensor.shape[:1] == forward.rows.shape)
                 if (batch := next((each for each in batches if each.is_floating_point()), None)) is not None:
-                    forward = replace(forward, outputs=_IN_MEMORY.put(projections(batch.reshape(len(batch), -1))))
+                    flat = batch.detach().reshape(len(batch), -1)
+                    forward = replace(forward, outputs=_IN_MEMORY.put(projections(flat)), width=flat.shape[1])
             if forward.with_gradients or forward.rows:
                 context.activity.forwards.append(forward)

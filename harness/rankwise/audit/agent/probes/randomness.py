@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from rankwise.audit.trace.events import NUMPY, PYTHON, TORCH, RandomState
-from rankwise.internals.imports import after_import
-from rankwise.internals.patching import wrap
 from rankwise.judge.checksum import raw_bytes
 
 _MAX_GENERATORS = 32
@@ -43,12 +41,12 @@ class OtherDraws:
 
     def __init__(self) -> None:
         self._generators: deque[Any] = deque(maxlen=_MAX_GENERATORS)
-        self._states: dict[str, int] = {}
+        # By the library, and the id of the generator or 0 for the global one.
+        self._states: dict[tuple[str, int], int] = {}
         self._seed = 0
-        self._moved: set[str] = set()
-        after_import("numpy.random", lambda module: wrap(module, "default_rng", self._make_generator))
+        self._moved: set[tuple[str, int]] = set()
 
-    def _make_generator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def make_generator(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         generator = original(*args, **kwargs)
         self._generators.append(generator)
         return generator
@@ -74,11 +72,13 @@ class OtherDraws:
             yield
         finally:
             if self._states:
-                self._states |= {name: state for name, state in self._read().items() if name in libraries}
+                self._states |= {key: state for key, state in self._read().items() if key[0] in libraries}
 
     def take(self) -> dict[str, int]:
+        """For each library, a checksum of the generators that have drawn. One that stands still may differ by rank."""
         self._look()
-        moved = {name: self._states[name] for name in self._moved}
+        states = [(key[0], state) for key, state in self._states.items() if key in self._moved]
+        moved = {name: hash(frozenset(state for own, state in states if own == name)) for name, _ in states}
         self._moved.clear()
         return moved
 
@@ -86,15 +86,17 @@ class OtherDraws:
         if not self._states:
             return
         states = self._read()
-        moved = {name for name, state in states.items() if state != self._states.get(name, state)}
+        moved = {key for key, state in states.items() if state != self._states.get(key, state)}
+        # A generator that is made anew for each step has drawn by the time that it is first seen.
+        moved |= states.keys() - self._states.keys() - {(NUMPY, 0)}
         was_seeded = torch.initial_seed() != self._seed
-        self._moved |= moved - {TORCH} if was_seeded else moved
+        self._moved |= moved - {(TORCH, 0)} if was_seeded else moved
         self._seed = torch.initial_seed()
         self._states = states
 
-    def _read(self) -> dict[str, int]:
-        states = global_states()
+    def _read(self) -> dict[tuple[str, int], int]:
+        states = {(name, 0): state for name, state in global_states().items()}
         for generator in self._generators:
             own = generator.bit_generator.state if hasattr(generator, "bit_generator") else generator.get_state()
-            states[NUMPY] = zlib.crc32(pickle.dumps(own), states[NUMPY])
+            states[NUMPY, id(generator)] = zlib.crc32(pickle.dumps(own))
         return states

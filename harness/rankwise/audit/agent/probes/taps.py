@@ -8,20 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils import _pytree
 
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.models import Model
 from rankwise.audit.agent.probes.fingerprints import content_fingerprint, projections
 from rankwise.audit.trace.events import Port, Tap, Taps
 from rankwise.capture.source import SourceLines
-from rankwise.internals import distributed, dynamo
-from rankwise.internals.patching import wrap
-from rankwise.internals.trees import tensors
+from rankwise.internals import distributed, dynamo, training
+from rankwise.internals.trees import map_tensors, tensors
 
 _MAX_VECTORS = 8192
 _MAX_TENSORS = 4
-_LOSSES = ("cross_entropy", "nll_loss", "mse_loss", "l1_loss", "binary_cross_entropy_with_logits")
 
 
 class TapProbe:
@@ -37,9 +34,6 @@ class TapProbe:
         self._labels: list[int] = []
         # In the order of their first calls: the width, the vectors of all calls, and whether all were finite.
         self._seen: dict[tuple[str, Port, str], tuple[int, torch.Tensor, bool]] = {}
-        if not compiled_only:
-            for name in _LOSSES:
-                wrap(nn.functional, name, self._see_loss)
 
     def attach(self, model: Model) -> None:
         if self.compiled_only:
@@ -83,7 +77,7 @@ class TapProbe:
         if not self.is_on or not torch.is_grad_enabled():
             return None
         alias = functools.cache(lambda tensor: tensor.view_as(tensor))
-        aliased = _pytree.tree_map_only(torch.Tensor, lambda t: alias(t) if _can_alias(t) else t, (args, kwargs))
+        aliased = map_tensors(lambda t: alias(t) if _can_alias(t) else t, (args, kwargs))
         if self._is_recording:
             self._tap(name, Port.INPUT, Port.INPUT_GRAD, aliased)
         return aliased
@@ -103,8 +97,7 @@ class TapProbe:
         if tensor is None or (isinstance(tensor, DTensor) and any(each.is_partial() for each in tensor.placements)):
             return
         with self.context.own_work():
-            local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            local = distributed.local_shard(local).values
+            local = distributed.local_shard(training.local_tensor(tensor)).values
             if not local.numel():
                 return
             width, vectors, is_finite = self._seen.get((name, port, path), (local.shape[-1], None, True))
@@ -115,7 +108,7 @@ class TapProbe:
             is_finite = is_finite and bool(local.float().max() < torch.inf)
             self._seen[name, port, path] = width, longest, is_finite
 
-    def _see_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def see_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         labels = args[1] if len(args) > 1 else kwargs.get("target")
         if self._is_recording and type(labels) is torch.Tensor and not labels.is_floating_point():
             with self.context.own_work():

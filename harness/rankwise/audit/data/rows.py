@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from rankwise.audit.replay import training_passes
+from rankwise.audit.data.replay import training_passes
 from rankwise.audit.trace.events import Forward, Shuffle
 from rankwise.audit.trace.trace import Step, Trace
 
@@ -75,11 +75,31 @@ def order_is_random(trace: Trace) -> bool:
 
 
 def is_end_of_epoch(trace: Trace, step: int) -> bool:
-    return step in epoch_starts(trace) or (step == trace.last_step and _has_exhausted_a_loader(trace, step))
+    return step in epoch_starts(trace) or (step == trace.last_step and has_exhausted_a_loader(trace))
 
 
-def _has_exhausted_a_loader(trace: Trace, step: int) -> bool:
-    """Or has as good as done so: its last batch came in this step."""
+def epoch_steps(trace: Trace) -> tuple[int, bool]:
+    """The steps of the first epoch, and whether that is all of them. If not, the epoch is at least that long."""
+    if starts := epoch_starts(trace):
+        return starts[0], True
+    if has_exhausted_a_loader(trace):
+        return trace.last_step, True
+    for rank in trace.ranks.values():
+        for info in training_passes(rank):
+            fetched = [sum(each.loader_pass == info for each in rank.at(step).activity.fetches) for step in trace.steps]
+            if info.cuttable_batches and (usual := statistics.median_high(fetched)):
+                return info.cuttable_batches // usual, True
+    return trace.last_step, False
+
+
+def epoch_slack(trace: Trace) -> int:
+    """By how many steps equal epochs may differ: the last batch of a loader, or of each worker, may be dropped."""
+    passes = [info for rank in trace.ranks.values() for info in training_passes(rank)]
+    return max([1, *(info.workers for info in passes if info.dataset_length is None)])
+
+
+def has_exhausted_a_loader(trace: Trace) -> bool:
+    """Whether a loader that feeds the training has given its last batch."""
     for rank in trace.ranks.values():
         if any(not fetch.rows and fetch.loader_pass.number in rank.training_passes for fetch in rank.activity.fetches):
             return True
@@ -97,6 +117,8 @@ class Difference:
     ranks: list[int]
     # Whether the rows have other lengths, so that padding alone could be the difference.
     may_be_padding: bool
+    # Whether it has a row for each row of the batch. Others, such as offsets, depend on how the batch is split.
+    has_rows: bool
 
 
 def differing_argument(subject: Trace, reference: Trace, step: int) -> Difference | None:
@@ -110,11 +132,12 @@ def differing_argument(subject: Trace, reference: Trace, step: int) -> Differenc
         expected = set().union(*(_argument_rows(forwards, name) for forwards in theirs.values()))
         content, expected_content = (_content(each.values(), name) for each in (own, theirs))
         if set().union(*rows.values()) != expected and not (content and content == expected_content):
-            forwards = itertools.chain(*own.values(), *theirs.values())
-            widths = {each.arguments[name].width for each in forwards if name in each.arguments}
+            forwards = [each for each in itertools.chain(*own.values(), *theirs.values()) if name in each.arguments]
+            widths = {each.arguments[name].width for each in forwards}
+            has_rows = all(each.rows and each.rows.shape == each.arguments[name].rows.shape for each in forwards)
             ranks = [rank for rank in rows if not rows[rank] <= expected] or list(rows)
-            differences.append(Difference(name, ranks, len(widths) > 1))
-    return min(differences, key=lambda each: each.may_be_padding, default=None)
+            differences.append(Difference(name, ranks, len(widths) > 1, has_rows))
+    return min(differences, key=lambda each: (not each.has_rows, each.may_be_padding), default=None)
 
 
 def _argument_names(ranks: Iterable[list[Forward]]) -> list[str]:

@@ -1,15 +1,14 @@
-"""A `RunSpec`: one way to run a command. It imports no torch."""
+"""The kinds of run that an audit makes, and a run's folder. It imports no torch."""
 
 import os
 import pickle
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 from pathlib import Path
+from typing import ClassVar
 
 # It names the run's folder, in every process of the command.
 VARIABLE = "RANKWISE_AUDIT"
-# The range of a default audit's steps.
-MIN_STEPS, DEFAULT_STEPS = 3, 50
 
 RunId = int
 
@@ -22,22 +21,6 @@ class Feature(StrEnum):
     RANDOMNESS = "randomness"
     # torch's hooks that approximate DDP's gradients, such as PowerSGD.
     COMPRESSION = "compression"
-
-
-class Focus(Enum):
-    """What a run records besides its rows and its learning rates."""
-
-    # Gradients and weights, at every step.
-    TRAINING = auto()
-    # Which parameters compute on activations that the ranks exchange.
-    DATA_FLOW = auto()
-    # The inputs and outputs of every module, or of the compiled ones, in the last step.
-    MODULES = auto()
-    COMPILED_MODULES = auto()
-    # The state before the last step, which is not taken. The script's files stay for the next run.
-    SAVE = auto()
-    # The state before the first step, and the weights after each. The run starts on the files of a `SAVE` run.
-    RESUME = auto()
 
 
 @dataclass(frozen=True)
@@ -73,48 +56,103 @@ class Alignment:
     own_prefix: str = ""
     reference_prefix: str = ""
     joins: tuple[Join, ...] = ()
+    # The parameters whose gradients the optimizer reduces itself. Only their updates can be compared.
+    unreduced: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
-class RunSpec:
-    """The runner runs equal specs only once."""
+class AsReference:
+    """How the command of `--against` follows the audited one: by whole tensors, and not rank by rank."""
 
-    command: tuple[str, ...]
-    name: str = field(default="as given", compare=False)
-    # None for as many as the disk budget allows.
-    steps: int | None = None
-    focus: Focus = Focus.TRAINING
-    disable: frozenset[Feature] = frozenset()
-    # Each step starts from that run's weights, trains on its rows, and takes its gradients.
-    follows: RunId | None = None
-    # Whether the audit has a reference, which takes some more recording.
-    has_reference: bool = False
-    cut: Cut | None = None
-    # Whether to stop early if the epoch is too long to be seen, so that another run can cut it.
-    scouts: bool = False
-
-    # The reference follows whole tensors. In any other run, each rank follows itself.
-    is_reference: bool = False
     alignment: Alignment = Alignment()
-    # For each rank of a reference, which part of the global batch it takes. Without this, only a lone rank replays.
+    # For each of its ranks, which part of the global batch it takes. Without this, only a lone rank replays.
     parts: tuple[int, ...] = ()
     one_gpu: bool = False
 
-    # Move the weights by one rounding error, to measure the noise.
-    measures_noise: bool = False
-    # Above 0, nudge the weights for that round of confirmation.
-    round: int = 0
-    low_precision: bool = False
-    # Start with what the ranks of the followed run have left in the compile cache.
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    """A command as it is launched. A rerun inherits these fields, and its class says what it is for."""
+
+    command: tuple[str, ...] = ()
+    name: str = field(default="as given", compare=False)
+    # None for as many as the disk budget allows.
+    steps: int | None = None
+    disable: frozenset[Feature] = frozenset()
+    cut: Cut | None = None
+    # Whether the audit has a reference, which takes some more recording.
+    has_reference: bool = False
+    as_reference: AsReference | None = None
+    # Whether it starts with what the first run's ranks have left in the compile cache.
     is_second_launch: bool = False
-    # So that the same numbers can really be run again.
-    repeat: int = 0
-    # If given, the only gradients whose values are kept, each by its step and name.
-    only: frozenset[tuple[int, str]] | None = None
+    keeps_gradients: ClassVar[bool] = False
 
     @property
-    def is_nudged(self) -> bool:
-        return self.measures_noise or self.round > 0
+    def alignment(self) -> Alignment:
+        return (self.as_reference or AsReference()).alignment
+
+
+@dataclass(frozen=True, kw_only=True)
+class First(RunSpec):
+    """The run that is audited. It keeps its rows, gradients and weights."""
+
+    # Whether to stop early if the epoch is too long to be seen, so that another run can cut it.
+    scouts: bool = False
+    keeps_gradients = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rerun(RunSpec):
+    """Each step starts from the followed run's weights, trains on its rows, and takes its gradients."""
+
+    follows: RunId
+
+
+class Compared(Rerun):
+    """With a feature switched off, as the reference, or as a second launch. It also judges the first run's updates."""
+
+    keeps_gradients = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise(Rerun):
+    """On weights that are moved by one rounding error."""
+
+    low_precision: bool
+    keeps_gradients = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Confirm(Rerun):
+    """On weights that are nudged for one round of confirmation. Round 0 runs the same numbers again."""
+
+    round: int
+    low_precision: bool
+    # The only gradients whose values are kept, each by its step and name.
+    only: frozenset[tuple[int, str]]
+    keeps_gradients = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tapped(Rerun):
+    """It records the inputs and outputs of every module, or of the compiled ones, in its last step."""
+
+    compiled_only: bool = False
+
+
+class Flow(Rerun):
+    """It finds the parameters that compute on activations which the ranks exchange."""
+
+
+class Save(Rerun):
+    """It records the state before its last step, which is not taken. The script's files stay for the next run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(RunSpec):
+    """It starts on the files of a `Save`, and records the state before its first step."""
+
+    save: RunId
 
 
 @dataclass(frozen=True)
@@ -137,8 +175,8 @@ class Run:
         """It has a folder for each rank, with that rank's graph cache."""
         return self.folder / "graphs"
 
-    def other(self, number: RunId) -> "Run":
-        return Run(self.spec, self.folder.with_name(f"run{number}"))
+    def graphs_of(self, other: RunId) -> Path:
+        return self.folder.with_name(f"run{other}") / self.graphs.name
 
     @property
     def lead(self) -> Path:

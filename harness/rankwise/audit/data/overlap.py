@@ -11,11 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-# Chance must be less likely than this.
-_SIGNIFICANCE = 1e-6
-# Pairs of equal rows depend on each other, so a rate must also be this many times what chance gives.
-_RATE_MULTIPLE = 3
-_MOSTLY = 0.5
+from rankwise.audit.limits import OVERLAP_MULTIPLE, SIGNIFICANCE
 
 
 @dataclass(frozen=True)
@@ -54,9 +50,9 @@ class Overlap:
     def is_beyond_chance(self) -> bool:
         if not self.equal_between or not self.pairs_within:
             return False
-        is_frequent = self.equal_between / self.pairs_between > _RATE_MULTIPLE * self.equal_within / self.pairs_within
+        is_frequent = self.equal_between / self.pairs_between > OVERLAP_MULTIPLE * self.equal_within / self.pairs_within
         chance_of_between = self.pairs_between / (self.pairs_between + self.pairs_within)
-        return is_frequent and _is_unlikely(
+        return is_frequent and is_unlikely(
             self.equal_between, self.equal_between + self.equal_within, chance_of_between
         )
 
@@ -66,14 +62,14 @@ def are_the_same(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) 
     pairs = [(own, other) for own, other in zip(first, second, strict=True) if own.shape == other.shape]
     places = sum(len(own) for own, _ in pairs)
     equal = sum(int((own == other).sum()) for own, other in pairs)
-    if equal <= _MOSTLY * places:
+    if 2 * equal <= places:
         return False
     stream = torch.cat(list(first))
     by_duplicates = (_equal_pairs(stream) + 1) / (math.comb(len(stream), 2) + 1)
     # Such as positions, or a prompt that every batch begins with.
     successive = [(own == later).float().mean() for own, later in itertools.pairwise(first) if own.shape == later.shape]
     by_place = float(torch.stack(successive).mean()) if successive else 0.0
-    return _is_unlikely(equal, places, max(by_duplicates, by_place))
+    return is_unlikely(equal, places, max(by_duplicates, by_place))
 
 
 def _equal_pairs(stream: torch.Tensor) -> int:
@@ -81,7 +77,7 @@ def _equal_pairs(stream: torch.Tensor) -> int:
     return int((counts * (counts - 1) // 2).sum())
 
 
-def _is_unlikely(hits: int, trials: int, chance: float) -> bool:
+def is_unlikely(hits: int, trials: int, chance: float, significance: float = SIGNIFICANCE) -> bool:
     """By Chernoff's bound on the binomial tail."""
     rate = hits / trials
     if rate <= chance:
@@ -89,4 +85,4 @@ def _is_unlikely(hits: int, trials: int, chance: float) -> bool:
     divergence = rate * math.log(rate / chance)
     if rate < 1:
         divergence += (1 - rate) * math.log((1 - rate) / (1 - chance))
-    return trials * divergence > -math.log(_SIGNIFICANCE)
+    return trials * divergence > -math.log(significance)

@@ -4,19 +4,14 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
-from rankwise.audit import rows
-from rankwise.audit.causes import Cause, Statement, say
-from rankwise.audit.pair import Pair
+from rankwise.audit.causes import Hint, Statement, say
+from rankwise.audit.compare.pair import Pair
+from rankwise.audit.data import rows
+from rankwise.audit.limits import CLIPPED_WITHIN, FACTOR_FIT, RATE_TOLERANCE
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.audit.trace.trace import Trace
 from rankwise.records.findings import Finding
 from rankwise.records.patterns import CommonFactor, Pattern
-
-# A factor fits a count if it is this close to it.
-_FIT = 0.02
-# A norm this close to a number of two digits was clipped to that.
-_CLIPPED = 3e-5
-_RATE_FIT = 1e-6
 
 
 def hints_for_gradients(
@@ -37,7 +32,9 @@ def apart_from_common_factor(findings: Sequence[Finding], patterns: Sequence[Pat
         if isinstance(pattern, CommonFactor) and 2 * pattern.count > pattern.total
     ]
     return [
-        each for each in findings if not any(math.isclose(each.factor or 0, factor, rel_tol=_FIT) for factor in common)
+        each
+        for each in findings
+        if not any(math.isclose(each.factor or 0, factor, rel_tol=FACTOR_FIT) for factor in common)
     ]
 
 
@@ -46,7 +43,7 @@ def _ties(pair: Pair, wrong: set[str]) -> Iterator[Statement]:
     for names in sorted(own ^ theirs):
         if wrong.intersection(names):
             tied, untied = ("here", pair.called) if names in own else (pair.called, "here")
-            yield say(Cause.TIE, names=" and ".join(names), tied=tied, untied=untied)
+            yield say(Hint.TIE, names=" and ".join(names), tied=tied, untied=untied)
 
 
 def _norm(shards: Iterable[RecordedShard]) -> float:
@@ -57,7 +54,7 @@ def _norm(shards: Iterable[RecordedShard]) -> float:
 
 
 def _is_clipped(norm: float) -> bool:
-    return 0 < norm < math.inf and math.isclose(norm, float(f"{norm:.2g}"), rel_tol=_CLIPPED)
+    return 0 < norm < math.inf and math.isclose(norm, float(f"{norm:.2g}"), rel_tol=CLIPPED_WITHIN)
 
 
 def _clipping(pair: Pair, step: int) -> Iterator[Statement]:
@@ -65,15 +62,15 @@ def _clipping(pair: Pair, step: int) -> Iterator[Statement]:
         _norm(shard for own in trace.at(step).values() for shard in own.gradients)
         for trace in (pair.subject, pair.reference)
     )
-    if math.isclose(norm, expected, rel_tol=_CLIPPED):
+    if math.isclose(norm, expected, rel_tol=CLIPPED_WITHIN):
         return
     largest_on_a_rank = max(_norm(own.gradients) for own in pair.subject.at(step).values())
-    if _is_clipped(expected) and largest_on_a_rank <= expected * (1 + _CLIPPED) < norm:
-        yield say(Cause.CLIPPED_PER_RANK, limit=expected, norm=norm)
+    if _is_clipped(expected) and largest_on_a_rank <= expected * (1 + CLIPPED_WITHIN) < norm:
+        yield say(Hint.CLIPPED_PER_RANK, limit=expected, norm=norm)
     elif _is_clipped(norm) or _is_clipped(expected):
         who = {(True, True): "each", (True, False): "the former", (False, True): "the latter"}
         yield say(
-            Cause.CLIPPED_OTHERWISE, norm=norm, expected=expected, who=who[_is_clipped(norm), _is_clipped(expected)]
+            Hint.CLIPPED_OTHERWISE, norm=norm, expected=expected, who=who[_is_clipped(norm), _is_clipped(expected)]
         )
 
 
@@ -100,7 +97,7 @@ def _counts(pair: Pair, step: int, factor: float) -> Iterator[Statement]:
     """A wrong count of micro-batches scales the loss. A wrong reduction over the ranks leaves the loss as it is."""
 
     def fits(number: float, value: float | None = factor) -> bool:
-        return value is not None and number != 1 and math.isclose(value, number, rel_tol=_FIT)
+        return value is not None and number != 1 and math.isclose(value, number, rel_tol=FACTOR_FIT)
 
     ratio = loss_ratio(pair, step)
     loss_is_scaled = fits(factor, ratio)
@@ -109,17 +106,17 @@ def _counts(pair: Pair, step: int, factor: float) -> Iterator[Statement]:
     # A pipeline scales its gradients, and not its losses.
     is_pipeline = len({frozenset(each.rates) for each in pair.subject.at(step).values()}) > 1
     if fits(own / theirs) and own > theirs and (loss_is_scaled or ratio is None or is_pipeline):
-        yield say(Cause.SUM_OVER_MICROBATCHES, count=round(own / theirs))
+        yield say(Hint.SUM_OVER_MICROBATCHES, count=round(own / theirs))
     elif fits(own / (usual := _microbatches(pair.subject, max(step - 1, 1)))):
-        yield say(Cause.SHORT_WINDOW, count=own, usual=usual)
+        yield say(Hint.SHORT_WINDOW, count=own, usual=usual)
     elif fits(1 / own) and (loss_is_scaled or not any(fits(1 / each) for each in ranks)):
-        yield say(Cause.DIVIDED_BY_MICROBATCHES, count=own)
+        yield say(Hint.DIVIDED_BY_MICROBATCHES, count=own)
     else:
         for number in ranks:
             if fits(number):
-                yield say(Cause.LOSS_TIMES_RANKS if loss_is_scaled else Cause.SUM_OVER_RANKS, ranks=number)
+                yield say(Hint.LOSS_TIMES_RANKS if loss_is_scaled else Hint.SUM_OVER_RANKS, ranks=number)
             elif fits(1 / number):
-                yield say(Cause.DIVIDED_BY_RANKS, ranks=number)
+                yield say(Hint.DIVIDED_BY_RANKS, ranks=number)
 
 
 def hints_for_rate(pair: Pair, step: int, name: str) -> list[Statement]:
@@ -132,8 +129,12 @@ def hints_for_rate(pair: Pair, step: int, name: str) -> list[Statement]:
     for number, units in counts.items():
         scaled = zip(own, (rate * number for rate in theirs), strict=False)
         hurried = list(zip(own, theirs[::number], strict=False))
-        if "rank" in units and all(math.isclose(*rates, rel_tol=_RATE_FIT) for rates in scaled):
-            hints.append(say(Cause.RATE_TIMES_RANKS, ranks=number))
-        elif number > 1 and len(hurried) >= step and all(math.isclose(*rates, rel_tol=_RATE_FIT) for rates in hurried):
-            hints.append(say(Cause.SCHEDULE_RUNS_FAST, times=number, unit=" or ".join(units)))
+        if "rank" in units and all(math.isclose(*rates, rel_tol=RATE_TOLERANCE) for rates in scaled):
+            hints.append(say(Hint.RATE_TIMES_RANKS, ranks=number))
+        elif (
+            number > 1
+            and len(hurried) >= step
+            and all(math.isclose(*rates, rel_tol=RATE_TOLERANCE) for rates in hurried)
+        ):
+            hints.append(say(Hint.SCHEDULE_RUNS_FAST, times=number, unit=" or ".join(units)))
     return hints

@@ -1,4 +1,4 @@
-"""See the command's tensors as the reference has them: under its names, and with slices by hand joined."""
+"""Find how the command's tensors correspond to the reference's: by a prefix of their names, and by joining slices."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -6,14 +6,17 @@ from dataclasses import replace
 
 import torch
 
-from rankwise.audit.results import CannotCheck
-from rankwise.audit.trace.events import Event, Finished, Started, StepBegan, Stepped, Taps
-from rankwise.audit.trace.spec import Alignment, Join
+from rankwise.audit.causes import Obstacle
+from rankwise.audit.results import (
+    CannotCheck,
+    cannot_tell,
+)
+from rankwise.audit.runs import Alignment, Join
+from rankwise.audit.trace.aligned import aligned, placed, reference_name
 from rankwise.audit.trace.store import RecordedShard, Tensors
-from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.audit.trace.trace import Trace
 from rankwise.capture.ignore import Ignored
 from rankwise.judge.checksum import checksum
-from rankwise.judge.shard import Box, Key
 from rankwise.records.findings import TensorKind
 
 _SHOWN_NAMES = 3
@@ -52,12 +55,14 @@ def _prefixes(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
     for own_prefix in _common_prefixes(own_trained):
         for their_prefix in _common_prefixes(their_trained):
             alignment = Alignment(own_prefix, their_prefix)
-            trained, everything = ({_renamed(name, alignment) for name in each} for each in (own_trained, own_all))
+            trained, everything = (
+                {reference_name(name, alignment) for name in each} for each in (own_trained, own_all)
+            )
             if trained <= their_all and their_trained <= everything:
                 return alignment
     only = {"the command": own_trained - their_all, "the reference": their_trained - own_all}
     lacks = [f"only {who} has {', '.join(sorted(names)[:_SHOWN_NAMES])}" for who, names in only.items() if names]
-    raise CannotCheck(f"the names of the trained parameters do not match: {'; '.join(lacks)}", is_needed=True)
+    raise CannotCheck(cannot_tell(Obstacle.OTHER_NAMES, difference="; ".join(lacks)))
 
 
 def _common_prefixes(names: Iterable[str]) -> list[str]:
@@ -65,13 +70,6 @@ def _common_prefixes(names: Iterable[str]) -> list[str]:
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
     common = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     return ["".join(f"{part}." for part in common[:length]) for length in range(len(common) + 1)]
-
-
-def _renamed(name: str, alignment: Alignment) -> str:
-    """For a tensor's name and a module's alike."""
-    if name.startswith("<") or not f"{name}.".startswith(alignment.own_prefix):
-        return name
-    return (alignment.reference_prefix + f"{name}.".removeprefix(alignment.own_prefix)).strip(".")
 
 
 def _join(subject: Trace, expected: RecordedShard) -> Join:
@@ -86,11 +84,7 @@ def _join(subject: Trace, expected: RecordedShard) -> Join:
     are_plain = all(shard.is_whole for holders in slices.values() for _, shard in holders)
     dims = [dim for dim in range(len(expected.shape)) if are_plain and _add_up(shapes, dim, expected.shape)]
     if not dims:
-        raise CannotCheck(
-            f"{key.name} has shape {shapes[0]}, and {expected.shape} in the reference, and the ranks' tensors are no"
-            " slices of that",
-            is_needed=True,
-        )
+        raise CannotCheck(cannot_tell(Obstacle.NO_SLICES, name=key.name, shape=shapes[0], expected=expected.shape))
     offsets = []
     offset = 0
     for holders in slices.values():
@@ -100,7 +94,7 @@ def _join(subject: Trace, expected: RecordedShard) -> Join:
     for groups in _FUSED_PARTS:
         join = replace(plain, groups=groups, is_proven=True)
         if all(shape[join.dim] % groups == 0 for shape in shapes) and expected.is_whole and expected.tensor:
-            parts = (part for holders in slices.values() for part in _placed(holders[0][1], join, holders[0][0]))
+            parts = (part for holders in slices.values() for part in placed(holders[0][1], join, holders[0][0]))
             whole = Tensors(parts).counterpart(expected).values
             if isinstance(whole, torch.Tensor) and checksum(whole) == expected.tensor.checksum:
                 return join
@@ -122,90 +116,3 @@ def _with_groups_of_siblings(joins: Sequence[Join]) -> tuple[Join, ...]:
         most[module] = max(most.get(module, 1), join.groups)
     is_bias = {join.name: join.name.endswith(".bias") for join in joins}
     return tuple(replace(join, groups=most[join.name[:-5]]) if is_bias[join.name] else join for join in joins)
-
-
-def _placed(shard: RecordedShard, join: Join, rank: int) -> list[RecordedShard]:
-    """A rank's plain slice, as shards of the joined tensor."""
-    if not (stored := shard.tensor):
-        return [shard]
-    dim = join.dim
-    length = shard.shape[dim] // join.groups
-
-    def along(values: Sequence[int], value: int) -> tuple[int, ...]:
-        return (*values[:dim], value, *values[dim + 1 :])
-
-    parts = []
-    for group in range(join.groups):
-        start = (group * join.length + dict(join.offsets)[rank]) // join.groups
-        part = stored
-        if join.groups > 1:
-            squares = stored.squares / join.groups
-            part = stored._replace(
-                checksum=f"{stored.checksum}/{group}", squares=squares, part=(dim, group * length, length)
-            )
-        box = Box(along(shard.box.offset, start), along(shard.shape, length))
-        parts.append(RecordedShard(shard.key, along(shard.shape, join.length), box, part))
-    return parts
-
-
-def aligned(trace: Trace, alignment: Alignment) -> Trace:
-    if alignment == Alignment():
-        return trace
-    ranks = {number: _Aligner(alignment, number).rank(rank) for number, rank in trace.ranks.items()}
-    return replace(trace, ranks=ranks)
-
-
-class _Aligner:
-    def __init__(self, alignment: Alignment, rank: int) -> None:
-        self.alignment = alignment
-        self.number = rank
-        self.joins = {join.name: join for join in alignment.joins}
-
-    def rank(self, rank: Rank) -> Rank:
-        return Rank([self._event(event) for event in rank.events])
-
-    def _name(self, name: str) -> str:
-        return _renamed(name, self.alignment)
-
-    def _key(self, key: Key) -> Key:
-        return Key(key.kind, self._name(key.name))
-
-    def _shards(self, shards: Iterable[RecordedShard]) -> list[RecordedShard]:
-        result = []
-        for shard in shards:
-            renamed = shard._replace(key=self._key(shard.key))
-            join = self.joins.get(renamed.key.name)
-            result += _placed(renamed, join, self.number) if join else [renamed]
-        return result
-
-    def _event(self, event: Event) -> Event:
-        if isinstance(event, StepBegan | Finished):
-            ties = frozenset(tuple(map(self._name, names)) for names in event.features.ties)
-            event = replace(event, features=replace(event.features, ties=ties))
-        match event:
-            case Started():
-                moments = {(self._key(key), box): value for (key, box), value in event.moments.items()}
-                weights, others = self._shards(event.weights), self._shards(event.others)
-                return replace(event, weights=weights, others=others, moments=moments)
-            case StepBegan():
-                in_eval_mode, modules = (
-                    frozenset(map(self._name, each)) for each in (event.in_eval_mode, event.modules)
-                )
-                return replace(event, others=self._shards(event.others), in_eval_mode=in_eval_mode, modules=modules)
-            case Stepped():
-                rates = {self._name(name): rate for name, rate in event.rates.items()}
-                return replace(
-                    event, gradients=self._shards(event.gradients), weights=self._shards(event.weights), rates=rates
-                )
-            case Taps():
-                taps = [replace(tap, module=self._name(tap.module)) for tap in event.taps]
-                return replace(
-                    event, taps=taps, sources={self._name(name): line for name, line in event.sources.items()}
-                )
-            case _:
-                return event
-
-
-def own_name(name: str, alignment: Alignment) -> str:
-    """The command's name for what the reference calls `name`."""
-    return _renamed(name, Alignment(alignment.reference_prefix, alignment.own_prefix))

@@ -3,13 +3,13 @@
 import torch
 from torch.nn.functional import normalize
 
+from rankwise.audit.limits import UNMATCHED_VECTORS
 from rankwise.audit.trace.events import Port, Tap, Taps
 from rankwise.audit.trace.trace import Trace
 from rankwise.records.verdict import Location
 
-# So many of a tap's longest vectors are looked for in the other run. It differs if this fraction is not found.
+# So many of a tap's longest vectors are looked for in the other run.
 _QUERIES = 256
-_UNMATCHED_FRACTION = 0.02
 _INT64 = 1 << 64
 
 _TapKey = tuple[str, Port, str]
@@ -112,4 +112,4 @@ class TapComparison:
             return not others.any()
         distances = torch.cdist(vectors[positions], others, compute_mode="donot_use_mm_for_euclid_dist").amin(1)
         allowed = self.tolerance * lengths.clamp(min=float(lengths.mean()))
-        return float((distances > allowed).float().mean()) < _UNMATCHED_FRACTION
+        return float((distances > allowed).float().mean()) < UNMATCHED_VECTORS

@@ -1,22 +1,31 @@
 """Hold one run against another, step by step, and find the first problem."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
-from rankwise.audit import rows
-from rankwise.audit.alignment import aligned, own_name
-from rankwise.audit.causes import Cause, say
-from rankwise.audit.doubts import Doubt, doubt_about
-from rankwise.audit.hints import hints_for_gradients, hints_for_rate
-from rankwise.audit.locate import with_place
-from rankwise.audit.pair import Pair
-from rankwise.audit.results import CannotCheck, NotChecked, Passed, Problem, Result, count
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Obstacle, Statement, say
+from rankwise.audit.compare.doubts import ABOUT_THE_END, doubt_about
+from rankwise.audit.compare.hints import hints_for_gradients, hints_for_rate
+from rankwise.audit.compare.locate import with_place
+from rankwise.audit.compare.pair import IN_EVALUATION, Pair
+from rankwise.audit.compare.soundness import first_nonfinite_step, trained_by_other_means
+from rankwise.audit.data import rows
+from rankwise.audit.results import (
+    CannotCheck,
+    Inconclusive,
+    Passed,
+    Problem,
+    Result,
+    cannot_tell,
+    count,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.soundness import first_nonfinite_step, trained_by_other_means
-from rankwise.audit.trace.spec import MIN_STEPS
+from rankwise.audit.runs import Confirm, Noise
+from rankwise.audit.trace.aligned import aligned, own_name
 from rankwise.audit.trace.trace import Trace
-from rankwise.judge.compare import Comparison, findings_in
+from rankwise.judge.compare import Comparison, Judgement, findings_in
 from rankwise.judge.confirm import DISAGREEMENTS_TO_CONFIRM, MAX_ROUNDS, confirm
 from rankwise.judge.patterns import patterns_in
 from rankwise.judge.rule import FULL, Level, Measure
@@ -26,45 +35,43 @@ from rankwise.records.findings import TensorKind
 from rankwise.records.patterns import CommonFactor
 
 ByStep = dict[int, Comparison]
-# Two schedules that compute one rate in different ways agree to this.
-_RATE_TOLERANCE = 1e-6
-# An error is far off if it is this fraction of the tensor, or this multiple of what is allowed.
-_FAR_OFF_FRACTION = 0.1
-_FAR_OFF_MULTIPLE = 1000
 
 
 def compare_runs(
     runner: Runner, subject: Trace, reference: Trace, called: str, locates: bool = True
 ) -> Iterator[Result]:
     """`called` is how a sentence names the reference, such as "with compile off"."""
-    is_needed = reference.spec.is_reference
-    if trained_by_other_means(runner.first):
-        raise CannotCheck("some parameters are trained by something that is no torch optimizer", is_needed)
+    if names := trained_by_other_means(runner.first):
+        raise CannotCheck(cannot_tell(Obstacle.OTHER_MEANS, count=count(len(names), "parameter"), name=min(names)))
     runner.keep_only(subject, reference)
     first, own = (aligned(trace, reference.spec.alignment) for trace in (runner.first, subject))
     pair = Pair(first, own, reference, called, runner.ignored.covers)
     by_step, pair = _judged(runner, pair)
     doubts = _doubts(pair, by_step)
-    by_step = {step: comparison for step, comparison in by_step.items() if step not in doubts}
+    # After a doubt the rows are out of step, unless it is about a last batch and the next epochs begin together.
+    goes_on = rows.epoch_starts(own) == rows.epoch_starts(reference)
+    ends = [step - 1 for step, doubt in doubts.items() if not (goes_on and doubt.cause in ABOUT_THE_END)]
+    steps = range(1, min([own.last_step, reference.last_step, *ends]) + 1)
+    by_step = {step: each for step, each in by_step.items() if step in steps and step not in doubts}
     # From here on, the subject's summaries are enough.
-    others = {step: pair.other_modules(step) for step in pair.subject.steps if step <= reference.last_step}
+    others = {step: pair.other_modules(step) for step in steps}
     runner.keep_only(reference, *pair.noise or ())
     by_step = _confirmed(runner, subject, pair, by_step)
     runner.keep_only(reference)
 
-    if problem := next(_problems(runner, subject, pair, by_step, others, doubts), None):
+    for problem in _problems(runner, subject, pair, by_step, others):
         has_place = locates and problem.cause in (Cause.GRADIENTS, Cause.LOST_GRADIENTS, Cause.BUFFERS)
-        yield with_place(runner, subject, pair, problem) if has_place else problem
-    elif doubt := next(
-        (each for each in doubts.values() if not each.is_about_the_end or len(by_step) < MIN_STEPS), None
-    ):
-        yield NotChecked(doubt.reason, is_needed)
-    elif not any(has_gradients(each) and not is_all_nonfinite(each, TensorKind.GRAD) for each in by_step.values()):
-        yield NotChecked("no step has finite gradients in both runs", is_needed)
-    elif reference.last_step < min(subject.last_step, MIN_STEPS):
-        yield NotChecked(f"the run {called} ended after {count(reference.last_step, 'step')}", is_needed)
+        yield with_place(runner, subject, pair, problem) if has_place and not runner.accepts(problem) else problem
+    is_enough = len(by_step) >= limits.MIN_STEPS
+    has_finite = any(has_gradients(each) and not is_all_nonfinite(each, TensorKind.GRAD) for each in by_step.values())
+    if doubt := next((each for each in doubts.values() if not (is_enough and each.cause in ABOUT_THE_END)), None):
+        yield Inconclusive(doubt)
+    elif not (has_finite or (by_step and reference.spec.alignment.unreduced)):
+        yield cannot_tell(Obstacle.NO_FINITE_STEP)
+    elif reference.last_step < min(subject.last_step, limits.MIN_STEPS):
+        yield cannot_tell(Obstacle.ENDED_EARLY, reference=called, steps=count(reference.last_step, "step"))
     else:
-        left_out = "".join(f"; not step {step}: {doubt.reason}" for step, doubt in list(doubts.items())[:1])
+        left_out = "".join(f"; not step {step}: {doubt}" for step, doubt in list(doubts.items())[:1])
         yield Passed(f"{count(len(by_step), 'step')} agree with those {called}{left_out}")
 
 
@@ -76,11 +83,18 @@ def _judged(runner: Runner, pair: Pair) -> tuple[ByStep, Pair]:
     if not disagreeing:
         return by_step, pair
     low_precision = pair.precision is not FULL
-    noise = runner.rerun(
-        pair.reference, "weights nudged", measures_noise=True, low_precision=low_precision, steps=disagreeing[-1]
-    )
+    noise = runner.rerun(pair.reference, Noise, "weights nudged", low_precision=low_precision, steps=disagreeing[-1])
     pair = replace(pair, noise=(pair.reference, noise))
-    return by_step | {step: pair.gradients_and_buffers(step) for step in disagreeing}, pair
+    by_step |= {step: pair.gradients_and_buffers(step) for step in disagreeing}
+    # A small tensor is a poor sample of its own noise. One that was all noise in some step is so while it stays dust.
+    noisy = {key for step in disagreeing for key, each in by_step[step].items() if each.agrees and each.measure.noisy}
+    for step in disagreeing:
+        for key in pair.dust(step) & replace(pair, reference=pair.subject).dust(step) & by_step[step].keys():
+            if not (each := by_step[step][key]).agrees and each.measure.error is not None:
+                excused = replace(each.measure, level=Level.AGREES, error=None, noisy=True)
+                measure = excused if key in noisy else replace(each.measure, level=Level.SUSPECT)
+                by_step[step][key] = replace(each, measure=measure)
+    return by_step, pair
 
 
 def _comparable_steps(first: Trace, pair: Pair) -> list[int]:
@@ -96,9 +110,9 @@ def _comparable_steps(first: Trace, pair: Pair) -> list[int]:
     return [step for step in steps if not any(trace.overflowed(step) for trace in both)]
 
 
-def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Doubt]:
+def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Statement]:
     """Up to the first step that differs beyond doubt, since the later ones then do not matter."""
-    doubts: dict[int, Doubt] = {}
+    doubts: dict[int, Statement] = {}
     for step, comparison in by_step.items():
         if not findings_in(comparison):
             continue
@@ -113,13 +127,11 @@ def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Doubt]:
 
 def _confirmed(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep) -> ByStep:
     """With no suspect left before the first step that is wrong. One series of runs serves the suspects of all steps."""
-    by_step = _with_steady_suspects_wrong(by_step)
+    by_step = _with_steady_suspects_wrong(by_step, pair)
     levels = {step: {each.measure.level for each in comparison.values()} for step, comparison in by_step.items()}
-    if wrong := [step for step in by_step if Level.WRONG in levels[step]]:
-        kept = {
-            step: comparison for step, comparison in by_step.items() if max(levels[step], default=0) == Level.AGREES
-        }
-        return kept | {wrong[0]: confirm(by_step[wrong[0]], lambda _: {})}
+    if any(Level.WRONG in each for each in levels.values()):
+        decided = (step for step in by_step if max(levels[step], default=0) != Level.SUSPECT)
+        return {step: confirm(by_step[step], lambda _: {}) for step in decided}
     suspects = {
         step: {key for key, judgement in comparison.items() if not judgement.agrees}
         for step, comparison in by_step.items()
@@ -130,21 +142,27 @@ def _confirmed(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep) -> B
     alignment = pair.reference.spec.alignment
     names = {(step, key.name) for step, keys in suspects.items() for key in keys}
     only = frozenset(names | {(step, own_name(name, alignment)) for step, name in names})
+    runner.tell(f"tensors differ {pair.called}; up to {2 * MAX_ROUNDS + 2} runs will tell whether rounding explains it")
+    # A scaler may skip a step on nudged weights. That step is then not compared.
+    skipped: set[int] = set()
 
     def repeat(number: int) -> Comparison:
-        changes = {"round": number, "repeat": 1, "low_precision": pair.precision is not FULL, "only": only}
+        changes = {"round": number, "low_precision": pair.precision is not FULL, "only": only}
         own, theirs = (
-            runner.rerun(trace, f"{trace.spec.name}, confirming", steps=max(suspects), **changes)
+            runner.rerun(trace, Confirm, f"{trace.spec.name}, confirming", steps=max(suspects), **changes)
             for trace in (subject, pair.reference)
         )
         again = replace(pair, subject=aligned(own, alignment), reference=theirs)
-        steps = [step for step in suspects if not own.overflowed(step) and not theirs.overflowed(step)]
+        skipped.update(step for step in suspects if own.overflowed(step) or theirs.overflowed(step))
+        steps = suspects.keys() - skipped
         result = _flattened({step: again.gradients_and_buffers(step, suspects[step]) for step in steps})
         runner.keep_only(*pair.noise or ())
-        return result
+        agreeing = Judgement(Measure(Level.AGREES), ())
+        return result | {_at(step, key): agreeing for step in skipped for key in suspects[step] if number}
 
     confirmed = confirm(_flattened({step: by_step[step] for step in suspects}), repeat)
-    return by_step | {step: {key: confirmed[_at(step, key)] for key in by_step[step]} for step in suspects}
+    by_step = by_step | {step: {key: confirmed[_at(step, key)] for key in by_step[step]} for step in suspects}
+    return {step: comparison for step, comparison in by_step.items() if step not in skipped}
 
 
 def _at(step: int, key: Key) -> Key:
@@ -155,14 +173,15 @@ def _flattened(by_step: ByStep) -> Comparison:
     return {_at(step, key): each for step, comparison in by_step.items() for key, each in comparison.items()}
 
 
-def _with_steady_suspects_wrong(by_step: ByStep) -> ByStep:
+def _with_steady_suspects_wrong(by_step: ByStep, pair: Pair) -> ByStep:
     """Each step has other numbers, as a round of confirmation has. So a suspect that stays needs no further runs."""
     measures: dict[Key, list[Measure]] = {}
     for comparison in by_step.values():
         for key, judgement in comparison.items():
             if key in measures or not judgement.agrees:
                 measures.setdefault(key, []).append(judgement.measure)
-    steady = {key for key, own in measures.items() if _is_steady(own)}
+    dust = set.intersection(*map(pair.dust, by_step)) if measures else set()
+    steady = {key for key, own in measures.items() if _is_steady(own) and key not in dust}
     return {
         step: {
             key: replace(each, measure=replace(each.measure, level=Level.WRONG))
@@ -179,56 +198,66 @@ def _is_steady(measures: list[Measure]) -> bool:
     suspect = [each for each in measures if each.level > Level.AGREES]
     if len(measures) >= MAX_ROUNDS and len(suspect) * MAX_ROUNDS >= len(measures) * DISAGREEMENTS_TO_CONFIRM:
         return True
-    plain = [m for m in suspect if m.factor or m.ratio > _FAR_OFF_MULTIPLE or (m.error or 1) > _FAR_OFF_FRACTION]
-    return len(plain) == len(measures) >= MIN_STEPS
+    plain = [
+        m for m in suspect if m.factor or m.ratio > limits.FAR_OFF_MULTIPLE or (m.error or 1) > limits.FAR_OFF_FRACTION
+    ]
+    return len(plain) == len(measures) >= limits.MIN_STEPS
 
 
-def _problems(
-    runner: Runner, subject: Trace, pair: Pair, by_step: ByStep, others: ByStep, doubts: Mapping[int, Doubt]
-) -> Iterator[Problem]:
-    """In the order in which they arise. The first is the one to report, since it may cause the others."""
+def _problems(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep, others: ByStep) -> Iterator[Problem]:
+    """In the order in which they arise. An earlier one may cause the others."""
     # A rerun compares its updates with the first run's. If that is not the subject, another check has judged them.
     judges_updates = subject is runner.first or not pair.is_same_command
     for step in others:
-        if step in doubts and not doubts[step].is_about_the_end:
-            return
-        if step in doubts and rows.epoch_starts(pair.subject) != rows.epoch_starts(pair.reference):
-            return
         yield from _other_mode(pair, step)
         comparison = by_step.get(step, {})
         for each in (comparison, others[step]):
             runner.tally.add(each, pair.called)
-        if findings_in(comparison):
-            yield _wrong_tensors(pair, step, comparison)
+        evaluation = pair.evaluation(step)
+        runner.tally.add(evaluation, pair.called)
         if findings := findings_in(others[step], pair.called):
             module = findings[0].name.partition(".")[0].strip("<>")
             yield Problem(say(Cause.OTHER_MODULE, module=module, reference=pair.called), step, findings)
-        evaluation = pair.evaluation(step)
-        runner.tally.add(evaluation, pair.called)
-        if findings := findings_in(evaluation, pair.called):
-            yield Problem(say(Cause.EVALUATION, reference=pair.called), step, findings)
+        # A teacher's wrong output makes the gradients wrong.
+        for finding in findings_in(evaluation, pair.called):
+            cause = Cause.EVALUATION if finding.name == IN_EVALUATION else Cause.OTHER_OUTPUTS
+            yield Problem(say(cause, module=finding.name, reference=pair.called), step, [finding])
+        yield from _wrong_tensors(pair, step, comparison)
         yield from _other_rate(pair, step)
         # DeepSpeed decides by itself what to skip, and the optimizers' states part there.
         judges_updates &= len({_skipped(trace, step) for trace in (pair.subject, pair.reference)}) == 1
         updates = pair.updates(step) if judges_updates else {}
         runner.tally.add(updates, pair.called)
-        if findings := findings_in(updates, pair.called):
-            yield Problem(say(Cause.UPDATES), step, findings, patterns=patterns_in(updates, {}))
+        findings = findings_in(updates, pair.called)
+        unreduced = pair.reference.spec.alignment.unreduced
+        if unreduced and findings and pair.precision is not FULL:
+            # In half precision one element of a small tensor may change its sign, but not in two steps in a row.
+            lasting = {each.name for each in findings_in(pair.updates(step - 1))}
+            findings = [each for each in findings if each.name in lasting or each.name not in unreduced]
+        if findings:
+            cause = Cause.UPDATES_AFTER_REDUCING if findings[0].name in unreduced else Cause.UPDATES
+            yield Problem(say(cause), step, findings, patterns=patterns_in(updates, {}))
 
 
 def _skipped(trace: Trace, step: int) -> bool:
     return any(call.skipped for own in trace.at(step).values() for call in own.calls)
 
 
-def _wrong_tensors(pair: Pair, step: int, comparison: Comparison) -> Problem:
+def _wrong_tensors(pair: Pair, step: int, comparison: Comparison) -> Iterator[Problem]:
+    """Each problem also lists the tensors of the later ones."""
     # A lost gradient changes the norm, and so under clipping scales all others.
     findings = sorted(findings_in(comparison, pair.called), key=lambda finding: finding.factor != 0)
-    gradients = [finding for finding in findings if finding.kind is TensorKind.GRAD]
-    what = say(Cause.GRADIENTS if gradients else Cause.BUFFERS, reference=pair.called)
-    if lost := [finding.name for finding in gradients if finding.factor == 0]:
-        what = say(Cause.LOST_GRADIENTS, count=count(len(lost), "parameter"), name=lost[0])
-    patterns = patterns_in(comparison, {})
-    return Problem(what, step, findings, patterns=patterns, hints=hints_for_gradients(pair, step, findings, patterns))
+    lost = [each.name for each in findings if each.kind is TensorKind.GRAD and each.factor == 0]
+    others = [each for each in findings if each.name not in lost]
+    buffers = [each for each in others if each.kind is not TensorKind.GRAD]
+    for is_there, what, own in (
+        (lost, say(Cause.LOST_GRADIENTS, count=count(len(lost), "parameter"), name=next(iter(lost), "")), findings),
+        (others != buffers, say(Cause.GRADIENTS, reference=pair.called), others),
+        (buffers, say(Cause.BUFFERS, reference=pair.called), buffers),
+    ):
+        if is_there:
+            patterns = patterns_in(comparison, {})
+            yield Problem(what, step, own, patterns=patterns, hints=hints_for_gradients(pair, step, own, patterns))
 
 
 def _other_mode(pair: Pair, step: int) -> Iterator[Problem]:
@@ -248,7 +277,9 @@ def _other_rate(pair: Pair, step: int) -> Iterator[Problem]:
     theirs = pair.reference.rates(step)
     for name, rate in pair.subject.rates(step).items():
         expected = theirs.get(name, rate)
-        if not math.isclose(rate, expected, rel_tol=_RATE_TOLERANCE) and not pair.ignores(Key(TensorKind.GRAD, name)):
+        if not math.isclose(rate, expected, rel_tol=limits.RATE_TOLERANCE) and not pair.ignores(
+            Key(TensorKind.GRAD, name)
+        ):
             yield Problem(
                 say(Cause.RATE, rate=rate, expected=expected, reference=pair.called),
                 step,

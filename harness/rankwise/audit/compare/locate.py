@@ -5,43 +5,49 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rankwise.audit import rows
-from rankwise.audit.alignment import aligned, own_name
-from rankwise.audit.causes import Cause, Statement, say
-from rankwise.audit.hints import loss_ratio
+from rankwise.audit import limits
+from rankwise.audit.causes import Cause, Hint, Statement, say
+from rankwise.audit.compare.hints import loss_ratio
+from rankwise.audit.compare.pair import Pair
+from rankwise.audit.compare.taps import TapComparison
+from rankwise.audit.data import rows
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.pair import Pair
 from rankwise.audit.recording import NoSteps
-from rankwise.audit.results import CannotCheck, Problem
+from rankwise.audit.results import (
+    CannotCheck,
+    Problem,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.tap_comparison import TapComparison
+from rankwise.audit.runs import Feature, Tapped
+from rankwise.audit.trace.aligned import aligned, own_name
 from rankwise.audit.trace.events import Port, Taps
-from rankwise.audit.trace.spec import Feature, Focus
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.rule import FULL
 from rankwise.records.mesh import name_ranks
 from rankwise.records.patterns import CommonFactor
 from rankwise.records.verdict import Location
 
-# Two vectors are the same if they are this close, as a fraction of their length.
-_TOLERANCE, _TOLERANCE_IN_LOW_PRECISION = 2e-4, 0.1
+# The hints whose evidence lies between backward and the step.
+_AFTER_BACKWARD = (Hint.SUM_OVER_RANKS, Hint.DIVIDED_BY_RANKS, Hint.CLIPPED_PER_RANK, Hint.CLIPPED_OTHERWISE)
 
 
 def with_place(runner: Runner, subject: Trace, pair: Pair, problem: Problem) -> Problem:
     """The problem with what is known of its place. If a run with taps fails, it stands as it is."""
+    runner.announce(problem)
     step = problem.step or 1
     differing = None if pair.is_same_command else rows.differing_argument(pair.subject, pair.reference, step)
+    differing = differing if differing and differing.has_rows else None
     if differing and not differing.may_be_padding:
         return _with(problem, _input_differs(differing))
     is_compiled = bool(subject.features.graphs)
     if is_compiled and not subject.features.compiled_modules:
-        return _with(problem, say(Cause.IN_COMPILED_FUNCTION, function=subject.features.compiled_function))
+        return _with(problem, say(Hint.IN_COMPILED_FUNCTION, function=subject.features.compiled_function))
     try:
         own, theirs = (_tapped(runner, trace, step, is_compiled) for trace in (subject, pair.reference))
     except (ScriptFailed, NoSteps, CannotCheck):
         return problem
     alignment = pair.reference.spec.alignment
-    tolerance = _TOLERANCE if pair.precision is FULL else _TOLERANCE_IN_LOW_PRECISION
+    tolerance = limits.TAP_TOLERANCE if pair.precision is FULL else limits.TAP_TOLERANCE_IN_LOW_PRECISION
     taps = TapComparison(aligned(own, alignment), theirs, tolerance)
     if differing and taps.differs_from_the_start:
         return _with(problem, _input_differs(differing))
@@ -56,20 +62,20 @@ def with_place(runner: Runner, subject: Trace, pair: Pair, problem: Problem) -> 
 
 
 def _input_differs(differing: rows.Difference) -> Statement:
-    return say(Cause.INPUT_DIFFERS, argument=differing.argument, ranks=name_ranks(differing.ranks))
+    return say(Hint.INPUT_DIFFERS, argument=differing.argument, ranks=name_ranks(differing.ranks))
 
 
 def _at(problem: Problem, place: Location, ranks: Sequence[int]) -> Problem:
     """What one module gets wrong is not explained by a count of ranks, or by clipping."""
-    ties = [hint for hint in problem.hints if hint.cause is Cause.TIE]
-    return replace(problem, hints=[*ties, say(Cause.PLACE, place=place, ranks=name_ranks(ranks))], place=place)
+    ties = [hint for hint in problem.hints if hint.cause is Hint.TIE]
+    return replace(problem, hints=[*ties, say(Hint.PLACE, place=place, ranks=name_ranks(ranks))], place=place)
 
 
 def first_nonfinite_module(runner: Runner, step: int) -> tuple[Location, int] | None:
     """The first module whose output, or in backward whose input's gradient, is not finite, and its rank."""
     with contextlib.suppress(ScriptFailed, NoSteps, CannotCheck):
-        changes = {"focus": Focus.MODULES, "steps": step, "disable": frozenset({Feature.COMPILE})}
-        for number, rank in runner.rerun(runner.first, "tapping modules", **changes).ranks.items():
+        trace = runner.rerun(runner.first, Tapped, "tapping modules", steps=step, disable=frozenset({Feature.COMPILE}))
+        for number, rank in trace.ranks.items():
             taps = rank.last(Taps) or Taps()
             for port, before, what in (
                 (Port.OUTPUT, Port.INPUT, "output"),
@@ -83,8 +89,7 @@ def first_nonfinite_module(runner: Runner, step: int) -> tuple[Location, int] | 
 
 
 def _tapped(runner: Runner, trace: Trace, step: int, compiled_only: bool) -> Trace:
-    focus = Focus.COMPILED_MODULES if compiled_only else Focus.MODULES
-    return runner.rerun(trace, f"{trace.spec.name}, tapping modules", focus=focus, steps=step)
+    return runner.rerun(trace, Tapped, f"{trace.spec.name}, tapping modules", compiled_only=compiled_only, steps=step)
 
 
 def _with(problem: Problem, hint: Statement | None) -> Problem:
@@ -99,11 +104,19 @@ def _region_of(problem: Problem, compiled: Iterable[str]) -> str | None:
 def _outside_the_modules(taps: TapComparison, pair: Pair, problem: Problem) -> Statement | None:
     if not taps.has_gradients or not any(finding.kind.is_gradient for finding in problem.findings):
         return None
-    if problem.cause is Cause.LOST_GRADIENTS or any(hint.cause is Cause.TIE for hint in problem.hints):
+    if problem.cause is Cause.LOST_GRADIENTS or any(hint.cause is Hint.TIE for hint in problem.hints):
         return None
     if ranks := taps.ranks_with_other_loss():
-        return say(Cause.LABELS_DIFFER) if taps.labels_differ else say(Cause.LOSS_DIFFERS, ranks=name_ranks(ranks))
+        return say(Hint.LABELS_DIFFER) if taps.labels_differ else say(Hint.LOSS_DIFFERS, ranks=name_ranks(ranks))
     ratio = loss_ratio(pair, problem.step or 1)
     factors = [pattern.factor for pattern in problem.patterns if isinstance(pattern, CommonFactor)]
-    is_the_loss = ratio is not None and any(math.isclose(ratio, factor, rel_tol=0.01) for factor in factors)
-    return say(Cause.LOSS_IS_SCALED if is_the_loss else Cause.AFTER_BACKWARD)
+    is_the_loss = ratio is not None and any(
+        math.isclose(ratio, factor, rel_tol=limits.FACTOR_FIT) for factor in factors
+    )
+    if is_the_loss:
+        return say(Hint.LOSS_IS_SCALED)
+    # A loss that differs, or a micro-batch that is lost, leaves all modules right too.
+    is_after = ratio is not None and math.isclose(ratio, 1, rel_tol=limits.FACTOR_FIT)
+    return say(
+        Hint.AFTER_BACKWARD if is_after and any(h.cause in _AFTER_BACKWARD for h in problem.hints) else Hint.NO_PLACE
+    )

@@ -3,17 +3,12 @@
 Every function here is a collective. DeepSpeed is imported only if the script has imported it.
 """
 
-import contextlib
 import importlib
 import math
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-
-from rankwise.internals.imports import after_import
-from rankwise.internals.patching import wrap
 
 # DeepSpeed's own guard against dividing by a norm of zero.
 _CLIP_EPSILON = 1e-6
@@ -110,27 +105,9 @@ class Engine:
         return {name: _utils().safe_get_full_optimizer_state(parameter, name) for name in names}
 
 
-def watch_engines(
-    setting_up: Callable[[], contextlib.AbstractContextManager[None]],
-    see_engine: Callable[[Engine], None],
-    around_step: Callable[[Engine], contextlib.AbstractContextManager[None]],
-) -> None:
-    """`setting_up` is entered while an engine is made. The others are called only for one that partitions."""
-    engines: dict[int, Engine] = {}
+# The module that has the engine's class, and the method that takes a step.
+MODULE, STEP = "deepspeed.runtime.engine", "_take_model_step"
 
-    def make(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        with setting_up():
-            original(engine, *args, **kwargs)
-        if hasattr(engine.optimizer, "optimizer") and any(map(is_partitioned, engine.module.parameters())):
-            engines[id(engine)] = Engine(engine)
-            see_engine(engines[id(engine)])
 
-    def step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        with around_step(engines[id(engine)]) if id(engine) in engines else contextlib.nullcontext():
-            original(engine, *args, **kwargs)
-
-    def install(module: Any) -> None:
-        wrap(module.DeepSpeedEngine, "__init__", make)
-        wrap(module.DeepSpeedEngine, "_take_model_step", step)
-
-    after_import("deepspeed.runtime.engine", install)
+def partitions(engine: Any) -> bool:
+    return hasattr(engine.optimizer, "optimizer") and any(map(is_partitioned, engine.module.parameters()))

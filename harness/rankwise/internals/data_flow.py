@@ -1,25 +1,31 @@
 """Follow the activations of one step, to learn which parameters may rightly differ between ranks."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rankwise.audit.agent.parameters import Parameter
-from rankwise.audit.trace.events import DataFlow, Ranks
-from rankwise.internals.distributed import AsyncCollectiveTensor
-
+Ranks = tuple[int, ...]
 _GATHERING = ("allgather", "all_gather")
 _ALL_TO_ALL = ("alltoall", "all_to_all")
 # So few numbers are a loss, a norm or a count of tokens.
 _MAX_STATISTICS = 4
 _NO_EXCHANGE = ("wait_tensor", "barrier", "_wrap_tensor_autograd")
+
+
+@dataclass(frozen=True)
+class DataFlow:
+    """Which parameters compute on activations that the ranks exchange on the way to the loss."""
+
+    # Those whose results are exchanged, and those among them whose inputs came from other ranks.
+    exchanged: frozenset[str] = frozenset()
+    experts: frozenset[str] = frozenset()
+    groups: frozenset[Ranks] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -47,14 +53,20 @@ def _plain_tensors(value: Any) -> list[torch.Tensor]:
 class FlowProbe(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
+    def __init__(self, parameters: Mapping[tuple[str, ...], torch.Tensor]) -> None:
+        """It takes each parameter by all its names."""
+        # Not at the top: whoever only reads a `DataFlow` need not wait for DTensor's import.
+        from torch.distributed.tensor import DTensor
+
+        from rankwise.internals.distributed import AsyncCollectiveTensor
+
+        self._wrappers = DTensor, AsyncCollectiveTensor
         super().__init__()  # type: ignore[no-untyped-call]
-        plain = [parameter for parameter in parameters if _plain_tensors(parameter.tensor)]
+        plain = {names: tensor for names, tensor in parameters.items() if _plain_tensors(tensor)}
         # What each bit stands for.
-        self._things: list[tuple[str, ...] | Ranks] = [parameter.names for parameter in plain]
+        self._things: list[tuple[str, ...] | Ranks] = list(plain)
         self._parameter_bits: dict[int, int] = {}
-        for number, parameter in enumerate(plain):
-            memory = _memory(parameter.tensor)
+        for number, memory in enumerate(map(_memory, plain.values())):
             self._parameter_bits[memory] = self._parameter_bits.get(memory, 0) | 1 << number
         self._activations: dict[int, _Activation] = {}
         self._met_received = 0
@@ -81,7 +93,7 @@ class FlowProbe(TorchDispatchMode):
         return DataFlow(names(self._reached_loss), names(self._reached_loss & self._met_received), groups)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, DTensor | AsyncCollectiveTensor) for kind in types):
+        if any(issubclass(kind, self._wrappers) for kind in types):
             return NotImplemented  # These run the operator on their plain tensors, which then come here.
         result = func(*args, **(kwargs or {}))
         inputs = _plain_tensors((args, kwargs))

@@ -3,12 +3,12 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from rankwise.audit.trace.events import Forward
+from rankwise.audit import limits
 from rankwise.audit.trace.store import RecordedShard, Tensors
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.baseline import ShardStats
@@ -18,12 +18,13 @@ from rankwise.judge.shard import Key, Shard
 from rankwise.judge.sums import ErrorSums, error_sums
 from rankwise.records.findings import TensorKind
 
-# Equal gradients give equal steps, but for the rounding in an optimizer's own kernels.
-_UPDATES = replace(FULL, floor=1e-3, suspect_scaling=1e-3, caught_scaling=2e-3)
-# An evaluation's noise is not measured, so these leave room for a deep model's.
-_EVALUATION = _UPDATES
-_EVALUATION_IN_LOW_PRECISION = replace(HALF, floor=0.05, suspect_scaling=0.05, caught_scaling=0.1)
 
+def _within(tolerance: float, precision: Precision = FULL) -> Precision:
+    """The rule for tensors whose noise is not measured."""
+    return replace(precision, floor=tolerance, suspect_scaling=tolerance, caught_scaling=2 * tolerance)
+
+
+IN_EVALUATION = "in evaluation"
 # The same tensors from two runs that differ only by rounding.
 Noise = tuple[Tensors, Tensors]
 
@@ -61,7 +62,7 @@ class Pair:
     @property
     def is_same_command(self) -> bool:
         """If so, each rank is held against itself."""
-        return not self.reference.spec.is_reference
+        return not self.reference.spec.as_reference
 
     @property
     def precision(self) -> Precision:
@@ -76,7 +77,8 @@ class Pair:
         """Weights that are frozen count as buffers."""
 
         def is_judged(key: Key) -> bool:
-            return not self.ignores(key) and (only is None or key in only)
+            is_unreduced = key.kind.is_gradient and key.name in self.reference.spec.alignment.unreduced
+            return not (self.ignores(key) or is_unreduced) and (only is None or key in only)
 
         def gradients(trace: Trace, rank: int) -> list[RecordedShard]:
             return trace.ranks[rank].at(step).gradients
@@ -116,7 +118,13 @@ class Pair:
         stats = {
             rank: [each for each in own.updates if not self._ignores_update(each.key)] for rank, own in ranks.items()
         }
-        comparison = compare(by_rank(stats), _UPDATES)
+        comparison = compare(by_rank(stats), _within(limits.UPDATE_TOLERANCE))
+        if unreduced := self.reference.spec.alignment.unreduced:
+            # The reference has stepped on its own gradients. Adam makes a full step of one that is all rounding.
+            loose = compare(by_rank(stats), _within(limits.step_tolerance(self.precision.suspect_scaling)))
+            dust = {key.name for key in self.dust(step)}
+            comparison = {key: loose[key] if key.name in unreduced else each for key, each in comparison.items()}
+            comparison = {key: each for key, each in comparison.items() if key.name not in unreduced & dust}
         if self.is_same_command:
             return comparison
         # The reference's ranks say nothing of the command's.
@@ -126,15 +134,25 @@ class Pair:
         }
 
     def evaluation(self, step: int) -> Comparison:
-        """The outputs without gradients before this step, for the rows that both runs evaluated."""
+        """Each module's outputs that train nothing, before this step, for the rows that it got in both runs."""
         own, theirs = (_evaluated(trace, step) for trace in (self.subject, self.reference))
-        rows = [row for row in own if row in theirs]
-        key = Key(TensorKind.OUTPUT, "in evaluation")
-        if not rows or self.ignores(key):
-            return {}
-        actual, expected = (Shard.whole(key, torch.tensor([each[row] for row in rows])) for each in (own, theirs))
-        stats = ShardStats(key, actual.shape, actual.box, error_sums(actual, [expected], expected, expected, 0.0))
-        return compare([[stats]], _evaluation_precision(self.precision))
+        stats = []
+        for key, outputs in own.items():
+            if (rows := [row for row in outputs if row in theirs.get(key, ())]) and not self.ignores(key):
+                actual, peer = (
+                    Shard.whole(key, torch.tensor([each[key][row] for row in rows])) for each in (own, theirs)
+                )
+                stats.append(ShardStats(key, actual.shape, actual.box, error_sums(actual, [peer], peer, peer, 0.0)))
+        return compare([stats], _evaluation_precision(self.precision))
+
+    def dust(self, step: int) -> set[Key]:
+        """The reference's gradients that lie below the rule's floor of its largest, as one does that should be zero."""
+        shards = Tensors(shard for own in self.reference.at(step).values() for shard in own.gradients)
+        largest = {
+            key: max((each.tensor.largest for each in own.values() if each.tensor), default=0)
+            for key, own in shards.shards.items()
+        }
+        return {key for key, size in largest.items() if size < self.precision.floor * max(largest.values())}
 
     def _common_scaling(self, step: int) -> float:
         """How much longer the usual gradient is than the reference's. The summaries give it for all, kept or not."""
@@ -158,7 +176,7 @@ class Pair:
         """Those of `keys`. What a rerun has not changed is the first run's start, and was not stored again."""
         shards = [shard for shard in trace.ranks[rank].others_before(step) if shard.key in keys] if keys else []
         unchanged = {shard.key for shard in shards if not shard.is_kept}
-        sources = self.first.ranks.values() if trace.spec.is_reference else [self.first.ranks[rank]]
+        sources = self.first.ranks.values() if trace.spec.as_reference else [self.first.ranks[rank]]
         starts = [shard for source in sources for shard in source.started.others if shard.key in unchanged]
         return [shard for shard in shards if shard.is_kept] + starts
 
@@ -201,24 +219,28 @@ def _gradient_squares(trace: Trace, step: int) -> dict[Key, float]:
 
 
 def _evaluation_precision(precision: Precision) -> Precision:
-    return _EVALUATION if precision is FULL else _EVALUATION_IN_LOW_PRECISION
+    return (
+        _within(limits.UPDATE_TOLERANCE)
+        if precision is FULL
+        else _within(limits.EVALUATION_TOLERANCE_IN_LOW_PRECISION, HALF)
+    )
 
 
-def _evaluated(trace: Trace, step: int) -> dict[int, list[float]]:
+def _evaluated(trace: Trace, step: int) -> dict[Key, dict[tuple[int, int], list[float]]]:
     """Each row's output. A row that one rank evaluates twice may meet another state each time, and is left out."""
-    outputs: dict[int, list[float]] = {}
+    outputs: dict[Key, dict[tuple[int, int], list[float]]] = {}
     repeated = set()
     for own in trace.at(step).values():
         seen = set()
-        for row, output in (pair for forward in own.activity.forwards for pair in _rows_and_outputs(forward)):
-            if row in seen:
-                repeated.add(row)
-            seen.add(row)
-            outputs.setdefault(row, output)
-    return {row: output for row, output in outputs.items() if row not in repeated}
-
-
-def _rows_and_outputs(forward: Forward) -> Iterable[tuple[int, list[float]]]:
-    if not (forward.rows and forward.outputs):
-        return ()
-    return zip(forward.rows.load().tolist(), forward.outputs.load().tolist(), strict=True)
+        for forward in own.activity.forwards:
+            if not (forward.rows and forward.outputs):
+                continue
+            key = Key(TensorKind.OUTPUT, forward.module if trace.is_of_other_module(forward.module) else IN_EVALUATION)
+            for fingerprint, output in zip(forward.rows.load().tolist(), forward.outputs.load().tolist(), strict=True):
+                # An output's width may depend on the batch, as that of similarities does.
+                row = fingerprint, forward.width
+                if (key, row) in seen:
+                    repeated.add((key, row))
+                seen.add((key, row))
+                outputs.setdefault(key, {}).setdefault(row, output)
+    return {key: {row: own[row] for row in own if (key, row) not in repeated} for key, own in outputs.items()}

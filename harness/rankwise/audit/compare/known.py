@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
-from rankwise.audit.causes import Cause
-from rankwise.audit.hints import apart_from_common_factor
-from rankwise.audit.results import Problem
+from rankwise.audit.causes import Hint
+from rankwise.audit.compare.hints import apart_from_common_factor
+from rankwise.audit.results import (
+    Problem,
+)
 from rankwise.audit.trace.events import Features
 from rankwise.records.clues import Clue
 from rankwise.records.known_bugs import describe_bugs, known_bugs, matching_bugs
@@ -16,9 +18,9 @@ def bugs_behind_mismatch(verdict: Verdict, features: Features, problem: Problem)
     has_tp = bool(features.tensor_groups)
     has_dp = bool(features.wrappers - {"TP"})
     clues = set(features.clues)
-    if any(hint.cause is Cause.TIE and hint.facts["untied"] == "here" for hint in problem.hints):
+    if any(hint.cause is Hint.TIE and hint.facts["untied"] == "here" for hint in problem.hints):
         clues |= {Clue.BROKEN_TIE, Clue.UNTIED_BY_SHARDING if "FSDP1" in features.wrappers else Clue.UNTIED_BY_PLAN}
-    if any(hint.cause is Cause.CACHE for hint in problem.hints):
+    if any(hint.cause is Hint.CACHE for hint in problem.hints):
         clues.add(Clue.SHARED_CACHE)
     recipe = {
         "mesh": f"dp={1 + has_dp},tp={1 + has_tp}",

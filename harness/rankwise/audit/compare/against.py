@@ -2,15 +2,21 @@
 
 import contextlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rankwise.audit import rows
-from rankwise.audit.alignment import find_alignment
+from rankwise.audit.causes import Lack
+from rankwise.audit.compare.alignment import find_alignment
+from rankwise.audit.compare.ownership import divergence
+from rankwise.audit.data import rows
+from rankwise.audit.data.replay import parts_of
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.replay import parts_of
-from rankwise.audit.results import CannotCheck
+from rankwise.audit.results import (
+    CannotCheck,
+    lacks,
+)
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.spec import Alignment, Feature
+from rankwise.audit.runs import AsReference, Compared, Feature
+from rankwise.audit.trace.aligned import reference_name
 from rankwise.audit.trace.trace import Trace
 
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec", "fabric"}
@@ -27,7 +33,7 @@ class Against:
 
 def against(runner: Runner) -> Against:
     if not runner.options.against:
-        raise CannotCheck("give --against, with the same training in one process")
+        raise CannotCheck(lacks(Lack.NO_REFERENCE))
     subject = runner.without(Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION)
     # Randomness is switched off around the forward, which neither compiled code nor recomputation would follow.
     is_plain = not subject.features.graphs and (
@@ -39,15 +45,21 @@ def against(runner: Runner) -> Against:
     reference = _first_attempt(runner, subject)
 
     alignment = find_alignment(runner.first, reference, runner.ignored)
-    changes: dict[str, object] = {} if alignment == Alignment() else {"alignment": alignment}
+    found = runner.once(divergence)
+    if not found.weights and any(rate for step in subject.steps for rate in subject.rates(step).values()):
+        alignment = replace(alignment, unreduced=frozenset(reference_name(name, alignment) for name in found.gradients))
+    assert reference.spec.as_reference
+    fitted = replace(reference.spec.as_reference, alignment=alignment)
     has_other_rows = any(
         rows.differing_argument(subject, reference, step) for step in _common_steps(subject, reference)
     )
     if len(reference.ranks) > 1 and (has_other_rows or not _draw_alike(subject, reference)):
-        changes["parts"] = parts_of(reference)
-    if changes:
+        fitted = replace(fitted, parts=parts_of(reference))
+    if fitted != reference.spec.as_reference:
         runner.keep_only(subject)
-        reference = runner.rerun(reference, "against, aligned", **changes)
+        reference = runner.rerun(
+            reference, Compared, "against, aligned", as_reference=fitted, steps=reference.spec.steps
+        )
     return Against(subject, reference)
 
 
@@ -61,9 +73,14 @@ def _first_attempt(runner: Runner, subject: Trace) -> Trace:
         {Feature.RECOMPUTE} if features.recomputations and Feature.RECOMPUTE not in subject.spec.disable else set()
     )
     disable = subject.spec.disable | {Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION} - needed
+    # If the command has ended with its only epoch, a few steps more show whether the reference's goes on.
+    first = runner.first
+    has_one_epoch = first.ended_by_itself and not rows.epoch_starts(first) and rows.has_exhausted_a_loader(first)
+    steps = first.last_step + has_one_epoch * (rows.epoch_slack(subject) + 1)
 
     def attempt(one_gpu: bool) -> Trace:
-        return runner.rerun(subject, "against", command=command, disable=disable, is_reference=True, one_gpu=one_gpu)
+        own = {"command": command, "disable": disable, "steps": steps, "as_reference": AsReference(one_gpu=one_gpu)}
+        return runner.rerun(subject, Compared, "against", **own)
 
     # A lone process that sees several GPUs may use them all, as Trainer does, and so multiply its batch.
     has_launcher = any(os.path.basename(word) in _LAUNCHERS or word in _LAUNCHER_MODULES for word in command)

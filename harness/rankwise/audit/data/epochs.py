@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from rankwise.audit.runs import Cut
 from rankwise.audit.trace.events import Finished
-from rankwise.audit.trace.spec import Cut
 from rankwise.audit.trace.trace import Trace
 
 # The short epoch ends this fraction of the steps before the audit does. A script of one epoch still shows most steps.

@@ -1,0 +1,1 @@
+"""Hold runs, and the replicas within one, against each other."""

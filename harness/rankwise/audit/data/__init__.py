@@ -1,0 +1,1 @@
+"""The rows and the epochs of a run."""

@@ -1,0 +1,1 @@
+"""Find a save, and start the script again on it."""
