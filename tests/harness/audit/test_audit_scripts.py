@@ -9,6 +9,7 @@ import pytest
 
 from audits import GROUPS, SCRIPTS, assert_gets_its_answer, audit
 from marks import on_2_13
+from rankwise.audit.options import CheckName
 
 # Between them, these make every kind of run but that of confirmation.
 BY_DEFAULT = {
@@ -32,17 +33,36 @@ BY_DEFAULT = {
     "healthy-fused-slices": ["as given", "following activations", "against", "against, aligned"],
     "dies-behind-a-pipe": ["as given"],
 }
+# For each check, a script that it must fail.
+FAULTY = {
+    "finite": "never-initialised",
+    "optimizer": "zeroed-before-step",
+    "replicas": "reloads-best",
+    "data": "same-rows",
+    "compile": "compile-fell-back",
+    "recompute": "recomputed-dropout",
+    "start": "pretrained-not-loaded",
+    "reference": "wrong-backward",
+    "resume": "resume-loses-the-scaler",
+    "resume-data": "resume-skips-an-epoch",
+}
 CASES = [
     pytest.param(
         name,
         expected,
         id=name,
-        marks=[pytest.mark.periodic] * (name not in BY_DEFAULT) + [on_2_13] * ("torch_bug" in expected),
+        marks=[pytest.mark.periodic] * (name not in {*BY_DEFAULT, *FAULTY.values()})
+        + [on_2_13] * ("torch_bug" in expected),
     )
     for group, own in GROUPS.items()
     if group != "deepspeed"
     for name, expected in own.items()
 ]
+
+
+def test_each_check_has_a_faulty_script_by_default():
+    answers = {name: expected for own in GROUPS.values() for name, expected in own.items()}
+    assert [answers[name]["fails"] for name in FAULTY.values()] == [[check] for check in CheckName]
 
 
 @pytest.mark.parametrize(("name", "expected"), CASES)

@@ -170,3 +170,16 @@ def test_given_steps_are_not_cut():
 def test_bad_options_are_refused_before_anything_runs(flags, words):
     done = rankwise_in_process("audit", *flags, "--", "python", "train.py")
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--require", "compiled"], "--require 'compiled' is no check; there are finite, "),
+        (["--accept", "place"], "--accept 'place' is no cause; there are nonfinite_start, "),
+        (["--require", "data", "--skip", "data"], "data is both skipped and required"),
+    ],
+)
+def test_names_that_make_no_sense_are_refused(options, words):
+    done = rankwise_in_process("audit", *options, "--", "true")
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
