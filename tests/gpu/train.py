@@ -22,7 +22,7 @@ if size > 1:
     dist.init_process_group(backend)
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-for batch in torch.randn(6, 8, 8):
+for batch in torch.utils.data.DataLoader(torch.randn(48, 8), 8, pin_memory=device == "cuda"):
     with model.no_sync() if "--never-synchronise" in sys.argv else contextlib.nullcontext():
         model(batch[rank::size].to(device)).square().mean().backward()
     optimizer.step()

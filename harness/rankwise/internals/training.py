@@ -87,6 +87,11 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def is_flat(tensor: torch.Tensor) -> bool:
+    """Whether it is one of FSDP1's flat parameters."""
+    return hasattr(tensor, "_param_infos")
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

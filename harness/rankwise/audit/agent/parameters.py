@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from rankwise.audit.agent.models import Model, find_models, outermost
 from rankwise.capture import live
-from rankwise.internals import deepspeed, distributed
+from rankwise.internals import deepspeed, distributed, training
 from rankwise.internals.distributed import LocalShard
 from rankwise.judge.shard import Key, Shard
 from rankwise.records.findings import TensorKind
@@ -41,7 +41,7 @@ class Parameter:
 
     @property
     def is_tied(self) -> bool:
-        return len(self.names) > 1 and not hasattr(self.tensor, "_param_infos")
+        return len(self.names) > 1 and not training.is_flat(self.tensor)
 
     @property
     def whole_bytes(self) -> int:
