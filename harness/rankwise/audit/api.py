@@ -8,6 +8,7 @@ from dataclasses import replace
 from rankwise.audit.causes import Lack, Obstacle, say
 from rankwise.audit.checks import CHECKS, Check
 from rankwise.audit.compare.soundness import unheld_names
+from rankwise.audit.data import rows
 from rankwise.audit.data.epochs import is_cut, plan_cut, scouted_steps
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.launch.launcher import Launcher
@@ -73,16 +74,18 @@ def _without_doubts_about_the_cut(runner: Runner, results: Results) -> Results:
             name: [unsure if isinstance(each, Problem) and each.may_be_the_cut else each for each in own]
             for name, own in results.items()
         }
+    end = min(rows.epoch_starts(runner.first), default=runner.first.last_step)
     runner.keep_only()
     runner.release(runner.first)
     _begin(runner, runner.run(_as_given(runner.options)))
-    # What whole epochs no longer reach, such as a save, stays in doubt.
-    return {
-        name: [cannot_tell(Obstacle.PERHAPS_THE_CUT)]
-        if _has(results[name], Problem) and _has(own, NotApplicable)
-        else own
-        for name, own in _results(runner).items()
-    }
+    again = _results(runner)
+    # What whole epochs no longer reach, such as a save or an epoch's end, stays in doubt.
+    for name, own in results.items():
+        doubted = [each for each in own if isinstance(each, Problem | Inconclusive) and each.may_be_the_cut]
+        is_later = any(isinstance(each, Problem) and (each.step or 0) > end for each in doubted)
+        if (doubted and _has(again[name], NotApplicable)) or (is_later and not rows.epoch_starts(runner.first)):
+            again[name].append(cannot_tell(Obstacle.PERHAPS_THE_CUT))
+    return again
 
 
 def _has(results: list[Result], kind: type[Result]) -> bool:
@@ -162,4 +165,5 @@ def _run_check(runner: Runner, check: Check) -> list[Result]:
         else:
             why = say(Obstacle.RUN_FAILED, run=failure.run, error=failure.message.splitlines()[0])
             results.append(Inconclusive(why, may_be_the_cut=True, failure=failure))
-    return [*results, Passed("no fault but the accepted one")] if accepted else results
+    is_excused = accepted and not _has(results, NotApplicable)
+    return [*results, Passed("no fault but the accepted one")] if is_excused else results

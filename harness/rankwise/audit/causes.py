@@ -174,6 +174,8 @@ class Obstacle(Enum):
 
     NO_RESUME = "--resume-with did not resume: {why}"
     DID_NOT_GO_ON = "it read {file}, but did not train again ({error}); give --resume-with, or skip the check"
+    SECOND_SAVE = "one save resumes, but the one after step {step} does not: {why}"
+    LOADED_LATE = "it loads {file} only after a backward and a step on gradients of zero; set those without a backward"
     STATE_OF_OTHER_RANKS = "each rank has its own {name}, which cannot be followed to another number of ranks"
     NO_ROWS_AFTER_RESUME = "no rows were seen after the resume; a model that is called inside compiled code hides them"
     OTHER_BATCH_AFTER_RESUME = "the resumed run has {rows} rows in a step, and not {expected}; none of them come again"

@@ -12,7 +12,7 @@ from rankwise.audit.limits import MAX_RUNS, RUNS_AFTER_A_FAULT
 from rankwise.audit.options import Options
 from rankwise.audit.recording import NoSteps
 from rankwise.audit.results import CannotCheck, Problem, cannot_tell
-from rankwise.audit.runs import Compared, Feature, Rerun, RunId, RunSpec
+from rankwise.audit.runs import Compared, Confirm, Feature, Noise, Rerun, RunId, RunSpec
 from rankwise.audit.trace.aligned import aligned
 from rankwise.audit.trace.lead import Lead
 from rankwise.audit.trace.trace import Trace
@@ -44,6 +44,7 @@ class Runner:
         self._source = source
         self._runs: dict[RunSpec, Trace | ScriptFailed | NoSteps] = {}
         self._values: dict[tuple[object, ...], Any] = {}
+        self._made = 0
         self._max_runs = MAX_RUNS
         self._has_fault = False
 
@@ -56,8 +57,9 @@ class Runner:
     def run(self, spec: RunSpec) -> Trace:
         """It raises `ScriptFailed` or `NoSteps`, each time that it is asked for such a run."""
         if spec not in self._runs:
-            if len(self._runs) >= self._max_runs:
+            if self._made >= self._max_runs:
                 raise CannotCheck(cannot_tell(Obstacle.RUN_LIMIT, runs=self._max_runs))
+            self._made += 1
             try:
                 self._runs[spec] = self._source.record(spec, self._leads(spec))
             except (ScriptFailed, NoSteps) as failure:
@@ -80,8 +82,8 @@ class Runner:
         """Tell the first fault at once, and let few runs follow it."""
         if not (self._has_fault or self.accepts(problem) or (problem.may_be_the_cut and self.first.spec.cut)):
             self._has_fault = True
-            self._max_runs = min(self._max_runs, len(self._runs) + RUNS_AFTER_A_FAULT)
-            left = self._max_runs - len(self._runs)
+            self._max_runs = min(self._max_runs, self._made + RUNS_AFTER_A_FAULT)
+            left = self._max_runs - self._made
             self.tell(f"mismatch: {problem.what}\nat most {left} runs follow, for its place and the other checks")
 
     def switched_off(self, trace: Trace, feature: Feature) -> Trace:
@@ -109,11 +111,13 @@ class Runner:
 
     def release(self, trace: Trace) -> None:
         self._source.release(trace.id)
+        if isinstance(trace.spec, Noise | Confirm):  # These are of no use without their tensors.
+            del self._runs[trace.spec]
 
     def keep_only(self, *traces: Trace) -> None:
         """Free the tensors of all runs but these and the first. This is what bounds the disk."""
         kept = {self.first.id, *(trace.id for trace in traces)}
-        for outcome in self._runs.values():
+        for outcome in list(self._runs.values()):
             if isinstance(outcome, Trace) and outcome.id not in kept:
                 self.release(outcome)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from rankwise.audit.causes import Cause, Lack, Statement, say
 from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, divergence_of, own_tensors, why_rejoined
@@ -35,6 +36,9 @@ def check(runner: Runner) -> Iterator[Result]:
     while problem := _problem(trace, found, apart):
         yield problem
         apart -= {finding.name for finding in problem.findings}
+        # Another start does not explain other gradients, which a reduction makes equal.
+        if problem.cause is Cause.OTHER_START and any(each.name in found.gradients for each in problem.findings):
+            yield replace(problem, what=say(Cause.NEVER_SYNCHRONISED))
     yield from filter(None, (_among_own_tensors(runner, own), _other_rates(trace), _other_state(trace, found)))
     replicated = _replicated_names(trace) - own - found.rounded
     facts = [f"{count(len(replicated), 'tensor')} are equal" if replicated else "no tensor is replicated"]

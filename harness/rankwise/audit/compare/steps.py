@@ -47,16 +47,22 @@ def compare_runs(
     first, own = (aligned(trace, reference.spec.alignment) for trace in (runner.first, subject))
     pair = Pair(first, own, reference, called, runner.ignored.covers)
     by_step, pair = _judged(runner, pair)
+    # What the user accepts needs no confirmation, and must not cut short that of the rest.
+    accepted = {
+        step: {key: each for key, each in own.items() if not each.agrees and _cause(key, each) in runner.options.accept}
+        for step, own in by_step.items()
+    }
+    by_step = {step: {key: own[key] for key in own if key not in accepted[step]} for step, own in by_step.items()}
     doubts = _doubts(pair, by_step)
     # After a doubt the rows are out of step, unless it is about a last batch and the next epochs begin together.
-    goes_on = rows.epoch_starts(own) == rows.epoch_starts(reference)
+    goes_on = rows.epoch_starts(own) == rows.epoch_starts(reference) and not reference.spec.alignment.unreduced
     ends = [step - 1 for step, doubt in doubts.items() if not (goes_on and doubt.cause in ABOUT_THE_END)]
     steps = range(1, min([own.last_step, reference.last_step, *ends]) + 1)
     by_step = {step: each for step, each in by_step.items() if step in steps and step not in doubts}
     # From here on, the subject's summaries are enough.
     others = {step: pair.other_modules(step) for step in steps}
     runner.keep_only(reference, *pair.noise or ())
-    by_step = _confirmed(runner, subject, pair, by_step)
+    by_step = {step: accepted[step] | own for step, own in _confirmed(runner, subject, pair, by_step).items()}
     runner.keep_only(reference)
 
     for problem in _problems(runner, subject, pair, by_step, others):
@@ -73,6 +79,12 @@ def compare_runs(
     else:
         left_out = "".join(f"; not step {step}: {doubt}" for step, doubt in list(doubts.items())[:1])
         yield Passed(f"{count(len(by_step), 'step')} agree with those {called}{left_out}")
+
+
+def _cause(key: Key, judgement: Judgement) -> Cause:
+    if key.kind is not TensorKind.GRAD:
+        return Cause.BUFFERS
+    return Cause.LOST_GRADIENTS if judgement.measure.factor == 0 else Cause.GRADIENTS
 
 
 def _judged(runner: Runner, pair: Pair) -> tuple[ByStep, Pair]:
@@ -113,7 +125,8 @@ def _comparable_steps(first: Trace, pair: Pair) -> list[int]:
 def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Statement]:
     """Up to the first step that differs beyond doubt, since the later ones then do not matter."""
     doubts: dict[int, Statement] = {}
-    for step, comparison in by_step.items():
+    for step, tensors in by_step.items():
+        comparison = tensors | pair.updates(step) if pair.reference.spec.alignment.unreduced else tensors
         if not findings_in(comparison):
             continue
         factors = [each for each in patterns_in(comparison, {}) if isinstance(each, CommonFactor)]

@@ -12,7 +12,7 @@ from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.recording import NoSteps
 from rankwise.audit.results import CannotCheck, NotApplicable, Problem, cannot_tell, lacks
 from rankwise.audit.resume.saves import (
-    files_with_weights,
+    files_of_saves,
     is_large_enough,
     moving_weights,
     name_of,
@@ -62,10 +62,14 @@ def resumptions(runner: Runner) -> Iterator[Resumption]:
         outcome = runner.once(_resumed_after, step)
         if isinstance(outcome, Resumption):
             yield outcome
-        elif not isinstance(outcome, NotApplicable):
+        elif isinstance(outcome, Exception):
             raise outcome
-        elif step == steps[0]:
+        elif outcome and step == steps[0]:
             raise _no_resume(runner, outcome)
+        elif outcome:
+            raise CannotCheck(
+                cannot_tell(Obstacle.SECOND_SAVE, True, step=step, why=str(outcome.why).partition(";")[0])
+            )
 
 
 @dataclass
@@ -83,12 +87,13 @@ def _no_resume(runner: Runner, lack: NotApplicable) -> CannotCheck:
     )
 
 
-def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | Unloadable:
+def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | Unloadable | None:
+    """None if the script goes back to the save that was tried before."""
     first = runner.first
     saved = name_of(saves_of(first)[step])
     runner.keep_only()
     stopped = _stopped_after(runner, step)
-    with_weights = files_with_weights(first, stopped)
+    of_saves, beside = files_of_saves(first, stopped)
     command = runner.options.resume_with or first.spec.command
     spec = Resume(command=command, name="resumed", steps=first.last_step - step, cut=first.spec.cut, save=stopped.id)
     ending: Trace | ScriptFailed | NoSteps
@@ -103,25 +108,34 @@ def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | Ca
     read = list(
         {use.path: use for use in ending.read if began <= use.modified_ns <= launched and use.at_ns < trains}.values()
     )
-    checkpoint = [use for use in read if use.real in with_weights]
+    checkpoint = [use for use in read if use.real in of_saves]
 
     if not isinstance(ending, Trace):
         error = ending.message.splitlines()[0]
-        if not checkpoint and (with_weights or not is_large_enough(read, first)):
+        # A format that hides the weights' bytes is known only by its size.
+        if not (any(use.real in beside for use in read) if beside else is_large_enough(read, first)):
             return lacks(Lack.NO_RESTART, file=saved, error=error)
         if not checkpoint or isinstance(ending, NoSteps) or ending.is_out_of_memory:
             return CannotCheck(cannot_tell(Obstacle.DID_NOT_GO_ON, True, file=name_of(read), error=error))
         # It may look for its place in an epoch that is not as long as it thinks.
         may_be_the_cut = ending.had_started or "StopIteration" in error
         return Unloadable(
-            Problem(say(Cause.RESUME_FAILS, file=name_of(checkpoint), error=error), may_be_the_cut=may_be_the_cut)
+            Problem(
+                say(Cause.RESUME_FAILS, file=name_of(checkpoint), error=error), step + 1, may_be_the_cut=may_be_the_cut
+            )
         )
-    if not checkpoint and not is_large_enough(read, first):
+    gradients = [shard.tensor for own in ending.at(1).values() for shard in own.gradients]
+    is_dummy = not any(each and each.largest for each in gradients)
+    if not checkpoint and is_dummy and any(use.real in of_saves for use in ending.read):
+        return CannotCheck(cannot_tell(Obstacle.LOADED_LATE, file=saved))
+    if not is_large_enough(read, first):
         return lacks(Lack.SAVE_NOT_READ, file=saved)
     # A save in the background is seen later than it was made.
     loaded = _step_of_weights(first, ending, step)
     if not checkpoint and (loaded == 0 or (loaded is None and first.features.seed != ending.features.seed)):
         return lacks(Lack.ONLY_A_CACHE, file=name_of(read))
+    if loaded and loaded <= steps_to_resume_from(first)[0] < step:
+        return None
     if loaded and loaded != step:
         runner.keep_only(ending)
         stopped = _stopped_after(runner, loaded)

@@ -63,13 +63,20 @@ def moving_weights(trace: Trace, step: int, shards: Sequence[RecordedShard]) -> 
     return sorted(filter(sizes.get, sizes), key=sizes.__getitem__)
 
 
-def files_with_weights(first: Trace, stopped: Trace) -> set[str]:
-    """Of a stopped run's files, which must still be there. A cache of data is none of them."""
-    found: set[str] = set()
+def files_of_saves(first: Trace, stopped: Trace) -> tuple[set[str], set[str]]:
+    """Of a stopped run's files, which must still be there: those of a save, and all that were written with one.
+
+    A save is a file with the weights' bytes, and the others in a folder of its own. A cache of data is none.
+    """
+    saves: set[str] = set()
+    beside: set[str] = set()
     for step, uses in saves_of(stopped).items():
-        searches = ({use.real for use in uses if _contains(use, probe)} for probe in _probes(first, step))
-        found |= next(filter(None, searches), set())
-    return found
+        searches = ([use for use in uses if _contains(use, probe)] for probe in _probes(first, step))
+        if found := next(filter(None, searches), None):
+            folders = {os.path.dirname(use.path) for use in found} - {os.getcwd()}
+            saves.update(use.real for use in uses if use in found or os.path.dirname(use.path) in folders)
+            beside.update(use.real for use in uses)
+    return saves, beside
 
 
 def _probes(first: Trace, latest: int) -> Iterator[bytes]:

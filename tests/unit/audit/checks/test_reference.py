@@ -5,8 +5,11 @@ import pytest
 from rankwise.audit.causes import Cause, Hint
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.trace.events import NUMPY, DataFlow
+from rankwise.judge.baseline import ShardStats
+from rankwise.judge.shard import Key, Shard
+from rankwise.judge.sums import error_sums
 from rankwise.records.findings import TensorKind
-from traces import NAMES, STORE, Source, Training, audit, forward, noise, recorded, with_features
+from traces import NAMES, STORE, Source, Training, audit, forward, noise, outcome, recorded, with_features
 
 
 def verdict_of(training, source=None):
@@ -209,3 +212,24 @@ def test_a_lone_reference_sees_one_gpu(command, one_gpu):
     source = Source(OnGpus)
     audit(OnGpus, ["reference"], source, against=command)
     assert [spec.as_reference.one_gpu for spec in source.specs[1:]] == [one_gpu]
+
+
+def test_an_optimizer_that_reduces_is_not_blamed_for_other_data():
+    class Reducing(Training):
+        def gradient(self, step, rank, name):
+            return noise(step, name, rank)
+
+        def weight(self, step, rank, name):
+            return super().weight(step, 0, name)
+
+        def stepped(self, step, rank):
+            own, other = (Shard.whole(Key(TensorKind.UPDATE, NAMES[0]), noise(seed)) for seed in range(2))
+            stats = ShardStats(own.key, own.shape, own.box, error_sums(own, [other], other, other, 0.0))
+            return replace(super().stepped(step, rank), updates=[stats])
+
+    class OnOtherRows(Reducing):
+        def batch(self, step, rank):
+            return noise(step, len(self.ranks)).chunk(len(self.ranks))[rank]
+
+    results = [outcome(each, "reference", against=("alone",)) for each in (Reducing, OnOtherRows)]
+    assert results == ["updates_after_reducing", "not checked"]

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise.audit.causes import Cause
 from rankwise.audit.trace.events import DataFlow
 from rankwise.records.findings import TensorKind
 from traces import NAMES, Training, audit, noise, outcome, recorded
@@ -172,3 +173,7 @@ def test_an_average_that_one_rank_updates_is_a_warning(updating, warnings):
 @pytest.mark.parametrize(("training", "status"), [(Averaged, 0), (LoadedFromElsewhere, 2)])
 def test_only_a_mean_is_taken_for_local_sgd(training, status):
     assert audit(training).status == status
+
+
+def test_an_accepted_start_hides_no_missing_reduction():
+    assert outcome(SeedPerRank, "replicas", accept=frozenset({Cause.OTHER_START})) == "never_synchronised"

@@ -135,7 +135,9 @@ def test_no_spec_runs_twice_and_few_runs_keep_their_tensors():
     source = Source(Accidents)
     verdict = audit(Accidents, source=source, against=("alone",))
     assert (verdict.status, source.most_alive) == (0, 5)
-    assert 20 < len(set(source.specs)) == len(source.specs) <= MAX_RUNS
+    # A run whose tensors are freed at once must be made again for another check.
+    lasting = [spec for spec in source.specs if not isinstance(spec, Noise | Confirm)]
+    assert (len(set(lasting)), 20 < len(source.specs) <= MAX_RUNS) == (len(lasting), True)
 
 
 def test_steps_that_overflow_in_one_run_are_left_out():
@@ -225,3 +227,21 @@ def test_nan_that_goes_away_with_compile_off_is_the_compilers():
 
     verdict = audit(NotANumber)
     assert (verdict.stage, verdict.checks["finite"].result) == ("compiled", "mismatch")
+
+
+@pytest.mark.parametrize(("training", "expected"), [(InOneStep, "gradients"), (Accident, "pass")])
+def test_an_accepted_fault_leaves_the_others_to_be_confirmed(training, expected):
+    class AlsoLost(training):
+        def gradient(self, step, rank, name):
+            return super().gradient(step, rank, name) * (name == "up.weight" or Feature.COMPILE in self.spec.disable)
+
+    assert outcome(AlsoLost, "compile", accept=frozenset({Cause.LOST_GRADIENTS})) == expected
+
+
+def test_an_accepted_fallback_does_not_meet_a_requirement():
+    class AllEager(Training):
+        def __init__(self, spec):
+            super().__init__(spec)
+            with_features(self, fallbacks=(("block", "the reason"),))
+
+    assert audit(AllEager, accept=frozenset({Cause.FELL_BACK}), require=frozenset({"compile"})).status == 2

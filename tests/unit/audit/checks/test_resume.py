@@ -174,3 +174,20 @@ def test_a_save_inside_an_epoch_and_one_at_its_end_are_both_tried():
             return replace(super().activity(step, rank), fetches=[Fetch(info, 4)])
 
     assert steps_to_resume_from(TwoEpochs(First()).trace(1)) == [4, 6]
+
+
+@pytest.mark.parametrize(("folder", "status"), [("/run", 1), ("/elsewhere", 2)])
+def test_a_failure_on_another_file_of_the_save_is_no_pass(tmp_path, folder, status):
+    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT, shape=(8, 8)))
+    index = FileUse(f"{folder}/.metadata", SAVED_AT * 10 + 5, 10, real=str(tmp_path / "index"))
+
+    def trace(self, number):
+        if self.is_resumed:
+            read = [replace(index, at_ns=1000, modified_ns=index.at_ns)]
+            raise ScriptFailed("error", "Missing key", (0,), "", False, "resumed", read=read)
+        return Resuming.trace(self, number)
+
+    def weight(self, step, rank, name):
+        return noise(name, step, shape=(8, 8))
+
+    assert outcomes(trace=trace, weight=weight, written=(*changes["written"], index))[2] == status
