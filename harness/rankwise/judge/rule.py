@@ -81,6 +81,8 @@ class Measure:
     noise: float | None = None
     # Whether a small error could hide in the noise.
     noisy: bool = False
+    # Whether it is taken to be zero in exact arithmetic.
+    is_all_noise: bool = False
     size: float | None = None
     # False if the reference holds only NaN, so that agreeing with it shows nothing.
     informative: bool = True
@@ -168,6 +170,7 @@ def _measure_floats(sums: ErrorSums, precision: Precision, kind_size: float) -> 
         allowed=allowed / unit,
         noise=noise / unit,
         noisy=bool(noise) if is_all_noise else not is_sensitive,
+        is_all_noise=is_all_noise and bool(noise),
         size=size,
     )
     if not (error > allowed or test.is_suspect):

@@ -4,15 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from commands import ROOT, rankwise, with_json
 from rankwise.records.clues import SECOND_LAUNCH
+from rankwise.records.known_bugs import known_bugs
 
 CASE = Path(__file__).with_name("replicated_gain.py")
 RECIPE = ["--mesh=tp=2", "--ac=none"]
+BUG = known_bugs()["rank-missing-from-cache-key"]
+pytestmark = pytest.mark.skipif(not BUG.affects(version("torch")), reason="the case shows a bug that this torch lacks")
 
 
 def test_the_cache_is_named_as_the_cause(command, tmp_path):

@@ -99,7 +99,7 @@ def _judged(runner: Runner, pair: Pair) -> tuple[ByStep, Pair]:
     pair = replace(pair, noise=(pair.reference, noise))
     by_step |= {step: pair.gradients_and_buffers(step) for step in disagreeing}
     # A small tensor is a poor sample of its own noise. One that was all noise in some step is so while it stays dust.
-    noisy = {key for step in disagreeing for key, each in by_step[step].items() if each.agrees and each.measure.noisy}
+    noisy = {key for step in disagreeing for key, each in by_step[step].items() if each.measure.is_all_noise}
     for step in disagreeing:
         for key in pair.dust(step) & replace(pair, reference=pair.subject).dust(step) & by_step[step].keys():
             if not (each := by_step[step][key]).agrees and each.measure.error is not None:
