@@ -7,14 +7,7 @@ from dataclasses import replace
 from rankwise.audit.causes import Cause, Hint, Lack, Obstacle, say
 from rankwise.audit.compare.steps import compare_runs
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.results import (
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-    lacks,
-)
+from rankwise.audit.results import Passed, Problem, Result, cannot_tell, count, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Compared, Feature
 from rankwise.audit.trace.trace import Trace

@@ -12,16 +12,7 @@ from rankwise.audit.compare.ownership import data_flow
 from rankwise.audit.data import rows
 from rankwise.audit.data.overlap import Overlap, are_the_same
 from rankwise.audit.data.replay import all_passes, training_passes
-from rankwise.audit.results import (
-    Caution,
-    Inconclusive,
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-    lacks,
-)
+from rankwise.audit.results import Caution, Inconclusive, Passed, Problem, Result, cannot_tell, count, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature
 from rankwise.audit.trace.events import Fetch, Forward, Layout, LoaderPass, Ranks, Shuffle

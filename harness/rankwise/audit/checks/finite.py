@@ -7,13 +7,7 @@ from rankwise.audit.causes import Cause, Hint, say
 from rankwise.audit.compare.locate import first_nonfinite_module
 from rankwise.audit.compare.soundness import is_nonfinite
 from rankwise.audit.data import rows
-from rankwise.audit.results import (
-    Passed,
-    Problem,
-    Result,
-    count,
-    findings_for,
-)
+from rankwise.audit.results import Passed, Problem, Result, count, findings_for
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.judge.shard import Key

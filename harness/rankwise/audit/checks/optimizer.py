@@ -7,15 +7,7 @@ import torch
 from rankwise.audit import limits
 from rankwise.audit.causes import Cause, Obstacle, say
 from rankwise.audit.compare.soundness import trained_by_other_means, unheld_names
-from rankwise.audit.results import (
-    Inconclusive,
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-    findings_for,
-)
+from rankwise.audit.results import Inconclusive, Passed, Problem, Result, cannot_tell, count, findings_for
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import Stepped
 from rankwise.audit.trace.store import RecordedShard

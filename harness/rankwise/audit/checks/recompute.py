@@ -4,11 +4,7 @@ from collections.abc import Iterator
 
 from rankwise.audit.causes import Lack, Obstacle
 from rankwise.audit.compare.steps import compare_runs
-from rankwise.audit.results import (
-    Result,
-    cannot_tell,
-    lacks,
-)
+from rankwise.audit.results import Result, cannot_tell, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature
 

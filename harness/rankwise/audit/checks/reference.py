@@ -10,13 +10,7 @@ from rankwise.audit.compare.ownership import divergence, own_tensors, why_rejoin
 from rankwise.audit.compare.steps import compare_runs
 from rankwise.audit.data import rows
 from rankwise.audit.data.epochs import is_cut
-from rankwise.audit.results import (
-    CannotCheck,
-    Inconclusive,
-    Problem,
-    Result,
-    cannot_tell,
-)
+from rankwise.audit.results import CannotCheck, Inconclusive, Problem, Result, cannot_tell
 from rankwise.audit.runner import Runner, is_in_effect
 from rankwise.audit.runs import Feature
 from rankwise.audit.trace.aligned import own_name

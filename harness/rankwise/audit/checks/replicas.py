@@ -7,14 +7,7 @@ from dataclasses import replace
 from rankwise.audit.causes import Cause, Lack, Statement, say
 from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, divergence_of, own_tensors, why_rejoined
 from rankwise.audit.compare.soundness import unequal_replicas
-from rankwise.audit.results import (
-    Caution,
-    Passed,
-    Problem,
-    Result,
-    count,
-    lacks,
-)
+from rankwise.audit.results import Caution, Passed, Problem, Result, count, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.trace import Trace
 from rankwise.records.findings import Finding, Reason, TensorKind

@@ -10,14 +10,7 @@ from rankwise.audit.causes import Cause, Obstacle, say
 from rankwise.audit.compare.pair import by_rank, shard_stats
 from rankwise.audit.compare.soundness import unequal_replicas
 from rankwise.audit.data import rows
-from rankwise.audit.results import (
-    Caution,
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-)
+from rankwise.audit.results import Caution, Passed, Problem, Result, cannot_tell, count
 from rankwise.audit.resume.resumption import Resumption, Unloadable, resumptions
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import State

@@ -6,14 +6,7 @@ from rankwise.audit import limits
 from rankwise.audit.causes import Cause, Obstacle, say
 from rankwise.audit.data import rows
 from rankwise.audit.data.overlap import is_unlikely
-from rankwise.audit.results import (
-    Caution,
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-)
+from rankwise.audit.results import Caution, Passed, Problem, Result, cannot_tell, count
 from rankwise.audit.resume.resumption import Resumption, Unloadable, resumptions
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import Forward

@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from rankwise.audit import limits
 from rankwise.audit.causes import Cause, Obstacle, say
 from rankwise.audit.compare.against import against
-from rankwise.audit.results import (
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-)
+from rankwise.audit.results import Passed, Problem, Result, cannot_tell, count
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.aligned import aligned
 from rankwise.audit.trace.events import Moments

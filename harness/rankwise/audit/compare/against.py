@@ -10,10 +10,7 @@ from rankwise.audit.compare.ownership import divergence
 from rankwise.audit.data import rows
 from rankwise.audit.data.replay import parts_of
 from rankwise.audit.launch.failure import ScriptFailed
-from rankwise.audit.results import (
-    CannotCheck,
-    lacks,
-)
+from rankwise.audit.results import CannotCheck, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import AsReference, Compared, Feature
 from rankwise.audit.trace.aligned import reference_name

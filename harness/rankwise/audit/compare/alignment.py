@@ -7,10 +7,7 @@ from dataclasses import replace
 import torch
 
 from rankwise.audit.causes import Obstacle
-from rankwise.audit.results import (
-    CannotCheck,
-    cannot_tell,
-)
+from rankwise.audit.results import CannotCheck, cannot_tell
 from rankwise.audit.runs import Alignment, Join
 from rankwise.audit.trace.aligned import aligned, placed, reference_name
 from rankwise.audit.trace.store import RecordedShard, Tensors

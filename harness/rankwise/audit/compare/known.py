@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from rankwise.audit.causes import Hint
 from rankwise.audit.compare.hints import apart_from_common_factor
-from rankwise.audit.results import (
-    Problem,
-)
+from rankwise.audit.results import Problem
 from rankwise.audit.trace.events import Features
 from rankwise.records.clues import Clue
 from rankwise.records.known_bugs import describe_bugs, known_bugs, matching_bugs

@@ -13,10 +13,7 @@ from rankwise.audit.compare.taps import TapComparison
 from rankwise.audit.data import rows
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.recording import NoSteps
-from rankwise.audit.results import (
-    CannotCheck,
-    Problem,
-)
+from rankwise.audit.results import CannotCheck, Problem
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature, Tapped
 from rankwise.audit.trace.aligned import aligned, own_name

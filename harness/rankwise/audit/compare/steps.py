@@ -12,15 +12,7 @@ from rankwise.audit.compare.locate import with_place
 from rankwise.audit.compare.pair import IN_EVALUATION, Pair
 from rankwise.audit.compare.soundness import first_nonfinite_step, trained_by_other_means
 from rankwise.audit.data import rows
-from rankwise.audit.results import (
-    CannotCheck,
-    Inconclusive,
-    Passed,
-    Problem,
-    Result,
-    cannot_tell,
-    count,
-)
+from rankwise.audit.results import CannotCheck, Inconclusive, Passed, Problem, Result, cannot_tell, count
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Confirm, Noise
 from rankwise.audit.trace.aligned import aligned, own_name
