@@ -24,8 +24,8 @@ if "RANK" in os.environ:
     model = torch.nn.parallel.DistributedDataParallel(net)
 optimizer = None if mode == "no optimizer" else torch.optim.SGD(net.parameters(), 0.1)
 if mode == "saves" and rank == 0:
+    open("run.lock", "x").close()  # This stops a resumed run before it reads its save.
     assert open("last.pt").read() == "the real last.pt\\n"
-    open("run.lock", "x").close()
 rows = torch.utils.data.DataLoader(torch.ones(4000, 4), 2, num_workers=int(mode == "saves"))
 for step, x in enumerate(rows):
     model(x).sum().backward()

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 import mmap
 import os
 import re
@@ -83,11 +84,15 @@ def _probes(first: Trace, latest: int) -> Iterator[bytes]:
     """The start of one weight, in the formats that a save may have. One in the background is a few steps late."""
     for step in range(latest, max(latest - MIN_STEPS, 0), -1):
         weights = moving_weights(first, step, next(iter(first.ranks.values())).weights_after(step))
-        # A row lies in one piece, however the tensor is sharded.
-        wide = (each.tensor for each in weights if each.tensor and each.box.extent[-1:] >= (_TELLING_BYTES // 2,))
-        if stored := next(wide, None):
+        if stored := next((each.tensor for each in weights if _leading_run(each) >= _TELLING_BYTES // 2), None):
             for dtype in dict.fromkeys((stored.dtype, torch.bfloat16, torch.float16, torch.float32)):
                 yield bytes(raw_bytes(stored.load().flatten()[:_TELLING_BYTES].to(dtype)))[:_TELLING_BYTES]
+
+
+def _leading_run(shard: RecordedShard) -> int:
+    """How many of its first elements lie in one piece in the whole tensor too."""
+    extent = shard.box.extent
+    return math.prod(extent) if extent[1:] == shard.shape[1:] else extent[-1]
 
 
 def _contains(use: FileUse, probe: bytes) -> bool:

@@ -113,10 +113,10 @@ def on_disk(folder, content):
 
 @pytest.mark.parametrize(("step", "expected"), [(SAVED_AT, ("resume_weights", 1)), ("data", ("not checked", 0))])
 def test_a_fresh_start_is_a_fault_only_if_the_file_held_the_weights(tmp_path, step, expected):
-    changes = on_disk(tmp_path, noise(NAMES[0], step, shape=(8, 8)))
+    changes = on_disk(tmp_path, noise(NAMES[0], step))
 
     def weight(self, step, rank, name):
-        return noise(name, step, shape=(8, 8))
+        return noise(name, step)
 
     def start(self, rank, name):
         return weight(self, 0, rank, name)
@@ -135,7 +135,7 @@ def test_a_fresh_start_is_a_fault_only_if_the_file_held_the_weights(tmp_path, st
     ],
 )
 def test_a_script_that_does_not_train_again(tmp_path, ending, has_read, expected):
-    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT, shape=(8, 8)))
+    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT))
 
     def trace(self, number):
         if self.is_resumed:
@@ -143,7 +143,7 @@ def test_a_script_that_does_not_train_again(tmp_path, ending, has_read, expected
         return Resuming.trace(self, number)
 
     def weight(self, step, rank, name):
-        return noise(name, step, shape=(8, 8))
+        return noise(name, step)
 
     resume, _, status, _ = outcomes(trace=trace, weight=weight, **changes)
     assert (resume, status) == expected
@@ -178,7 +178,7 @@ def test_a_save_inside_an_epoch_and_one_at_its_end_are_both_tried():
 
 @pytest.mark.parametrize(("folder", "status"), [("/run", 1), ("/elsewhere", 2)])
 def test_a_failure_on_another_file_of_the_save_is_no_pass(tmp_path, folder, status):
-    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT, shape=(8, 8)))
+    changes = on_disk(tmp_path, noise(NAMES[0], SAVED_AT))
     index = FileUse(f"{folder}/.metadata", SAVED_AT * 10 + 5, 10, real=str(tmp_path / "index"))
 
     def trace(self, number):
@@ -188,6 +188,6 @@ def test_a_failure_on_another_file_of_the_save_is_no_pass(tmp_path, folder, stat
         return Resuming.trace(self, number)
 
     def weight(self, step, rank, name):
-        return noise(name, step, shape=(8, 8))
+        return noise(name, step)
 
     assert outcomes(trace=trace, weight=weight, written=(*changes["written"], index))[2] == status
