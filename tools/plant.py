@@ -13,7 +13,7 @@ import sys
 import tempfile
 import tomllib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mutants import Mutant, mutants_of
@@ -27,19 +27,22 @@ REGRESSIONS: dict[str, dict[str, str]] = tomllib.loads(Path(__file__).with_name(
 TRIVIAL_ERROR = re.compile(r"NameError|UnboundLocalError|undefined local variable|NoneType")
 
 
-def failures_with(file: str, source: str, selections: Sequence[Sequence[str]]) -> list[Result]:
-    """With `source` in place of torch's `file`: the failures of the first selection of tests that has any."""
+def failures_with(sources: Mapping[str, str], selections: Sequence[Sequence[str]]) -> list[Result]:
+    """With `sources` in place of torch's files: the failures of the first selection of tests that has any."""
     with tempfile.TemporaryDirectory() as folder:
         overlay, results = Path(folder, "overlay"), Path(folder, "results.jsonl")
-        make_overlay(overlay, [file])
-        (overlay / file).write_text(source, encoding="utf-8")
+        make_overlay(overlay, sources)
+        for file, source in sources.items():
+            (overlay / file).write_text(source, encoding="utf-8")
         for selection in selections:
             command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--ranks-results={results}"]
             environment = isolated_environment(Path(folder), overlay)
             done = subprocess.run([*command, *selection], cwd=ROOT, env=environment, capture_output=True, text=True)
             ran = read_results(results) if results.exists() else []
             # A fault that keeps tests from even starting would prove nothing about them.
-            if failed := [result for result in ran if result.outcome == "failed"]:
+            failed = [result for result in ran if result.outcome == "failed"]
+            # An unexpected pass reads as a fix.
+            if failed := [result for result in failed if "XPASS" not in result.message]:
                 return failed
             if done.returncode:
                 print(f"pytest ended with status {done.returncode}:", done.stdout[-1000:], done.stderr[-1000:])
@@ -60,7 +63,7 @@ def plant_regressions(names: Sequence[str], all_tests: bool) -> int:
         if source.count(old) != 1:
             raise SystemExit(f"{file} holds the text to replace {source.count(old)} times; this needs torch 2.13.0")
         selections = [["tests/distributed", *more] for more in ([[]] if all_tests else [["-k", first], ["-x"]])]
-        failed = failures_with(file, source.replace(old, new), selections)
+        failed = failures_with({file: source.replace(old, new)}, selections)
         missed += not failed
         print(f"{'caught' if failed else 'MISSED'} {name}: {what}")
         show(failed)
@@ -94,7 +97,7 @@ def fate_of(mutant: Mutant, reach: Reach, seconds: float) -> tuple[str, list[Res
         return "not reached", []
     # Collecting all files takes longer than the first few tests, which catch most mutants.
     selections = [["-x", "-m", "", "--ranks-timeout=120", *part] for part in (chosen[:6], chosen[6:]) if part]
-    failed = failures_with(mutant.file, source, selections)
+    failed = failures_with({mutant.file: source}, selections)
     if not failed:
         return "survived", []
     return "trivial" if TRIVIAL_ERROR.search(failed[0].message) else "caught", failed
