@@ -39,6 +39,7 @@ def launch(mesh, placement, cache):
     (x @ weight).sum().backward()
     pairs = (result, x @ weight), (placed.grad.full_tensor(), weight.grad)
     dist.barrier()
+    # A sum of 512 terms of order 1 may round by 512 × 2⁻²⁴ × 30. Another rank's slice is off by about 20.
     return all(torch.allclose(*pair, atol=1e-3) for pair in pairs), counters["aot_autograd"]["autograd_cache_hit"] > 0
 
 

@@ -16,9 +16,10 @@ from rankwise.records.known_bugs import known_bugs
 CASE = Path(__file__).with_name("replicated_gain.py")
 RECIPE = ["--mesh=tp=2", "--ac=none"]
 BUG = known_bugs()["rank-missing-from-cache-key"]
-pytestmark = pytest.mark.skipif(not BUG.affects(version("torch")), reason="the case shows a bug that this torch lacks")
+needs_the_bug = pytest.mark.skipif(not BUG.affects(version("torch")), reason="the case shows a bug that this torch lacks")
 
 
+@needs_the_bug
 def test_the_cache_is_named_as_the_cause(command, tmp_path):
     status, text = command("", "check", CASE, *RECIPE, "--json", tmp_path / "out.json")
     verdict = json.loads((tmp_path / "out.json").read_text())
@@ -34,6 +35,7 @@ def test_each_workaround_passes(command, tmp_path, monkeypatch, way_round):
 
 
 @pytest.mark.periodic
+@needs_the_bug
 def test_explain_keeps_the_fault_and_its_script_launches_twice(tmp_path):
     done, found = with_json(tmp_path, "explain", CASE, *RECIPE, "--repro", tmp_path / "repro.py")
     assert (found["first_bad_backend"], found["culprit"], bool(found["known_bugs"])) == ("inductor", None, True)
@@ -41,7 +43,10 @@ def test_explain_keeps_the_fault_and_its_script_launches_twice(tmp_path):
     assert ("the first launch is right" in script.stdout, "FAULT: output" in script.stderr) == (True, True), done.stdout
 
 
-@pytest.mark.parametrize(("way_round", "status"), [("", 1), pytest.param("sharded", 0, marks=pytest.mark.periodic)])
+@pytest.mark.parametrize(
+    ("way_round", "status"),
+    [pytest.param("", 1, marks=needs_the_bug), pytest.param("sharded", 0, marks=pytest.mark.periodic)],
+)
 def test_an_audit_launches_again(tmp_path, way_round, status):
     command = [sys.executable, ROOT / "tests/support/fork_ranks.py", 2, CASE]
     done = rankwise("audit", "--", *command, cwd=tmp_path, env=os.environ | {"MISTAKE": way_round})

@@ -92,7 +92,8 @@ def _rounded(trace: Trace, found: Divergence) -> set[str]:
 def _distance(name: str, shards: Iterable[RecordedShard]) -> tuple[float, float]:
     """The sums of squares of the farthest replica's difference from the first, and of the first."""
     own = [shard for shard in shards if shard.key.name == name]
-    sums = [shard_stats(shard, Tensors(own)).sums for shard in own]
+    firsts = Tensors(own)
+    sums = [shard_stats(shard, firsts).sums for shard in own]
     errors = [math.inf if each.reason or each.nonfinite_actual else sum(each.error_squares) for each in sums]
     return max(errors, default=0.0), max((each.expected_squares for each in sums), default=0.0)
 

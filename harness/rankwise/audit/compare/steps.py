@@ -1,6 +1,7 @@
 """Hold one run against another, step by step, and find the first problem."""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,13 +21,14 @@ from rankwise.audit.trace.trace import Trace
 from rankwise.judge.compare import Comparison, Judgement, findings_in
 from rankwise.judge.confirm import DISAGREEMENTS_TO_CONFIRM, MAX_ROUNDS, confirm
 from rankwise.judge.patterns import patterns_in
-from rankwise.judge.rule import FULL, Level, Measure
+from rankwise.judge.rule import FULL, NOISE_MULTIPLE, Level, Measure
 from rankwise.judge.shard import Key
 from rankwise.judge.tally import has_gradients, is_all_nonfinite
-from rankwise.records.findings import TensorKind
+from rankwise.records.findings import Reason, TensorKind
 from rankwise.records.patterns import CommonFactor
 
 ByStep = dict[int, Comparison]
+_AGREEING = Judgement(Measure(Level.AGREES), ())
 
 
 def compare_runs(
@@ -160,14 +162,25 @@ def _confirmed(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep) -> B
         again = replace(pair, subject=aligned(own, alignment), reference=theirs)
         skipped.update(step for step in suspects if own.overflowed(step) or theirs.overflowed(step))
         steps = suspects.keys() - skipped
-        result = _flattened({step: again.gradients_and_buffers(step, suspects[step]) for step in steps})
+        judged = {step: again.gradients_and_buffers(step, suspects[step]) for step in steps}
+        result = _flattened({step: _by_usual_noise(own, by_step) if number else own for step, own in judged.items()})
         runner.keep_only(*pair.noise or ())
-        agreeing = Judgement(Measure(Level.AGREES), ())
-        return result | {_at(step, key): agreeing for step in skipped for key in suspects[step] if number}
+        return result | {_at(step, key): _AGREEING for step in skipped for key in suspects[step] if number}
 
     confirmed = confirm(_flattened({step: by_step[step] for step in suspects}), repeat)
     by_step = by_step | {step: {key: confirmed[_at(step, key)] for key in by_step[step]} for step in suspects}
     return {step: comparison for step, comparison in by_step.items() if step not in skipped}
+
+
+def _by_usual_noise(comparison: Comparison, by_step: ByStep) -> Comparison:
+    """Judge a round on nudged weights. Its step's own noise came from other numbers, and may be low by chance."""
+
+    def is_usual(key: Key, measure: Measure) -> bool:
+        noises = [noise for own in by_step.values() if key in own and (noise := own[key].measure.noise)]
+        allowed = NOISE_MULTIPLE * statistics.median(noises or [0])
+        return measure.reason is Reason.VALUES and (measure.error or math.inf) <= allowed
+
+    return {key: _AGREEING if is_usual(key, each.measure) else each for key, each in comparison.items()}
 
 
 def _at(step: int, key: Key) -> Key:

@@ -52,6 +52,22 @@ class ComesAndGoes(Healthy):
         return 1e-3 * (step == 7 and isinstance(self.spec, First))
 
 
+class UnluckyNoise(Healthy):
+    """As with ReLUs in half precision: some change their sign in every run but one, that of step 7's noise."""
+
+    def error(self, step):
+        return 1e-3
+
+    def gradient(self, step, rank, name):
+        is_flipped = isinstance(self.spec, Noise) and step != 7
+        return super().gradient(step, rank, name) + 1e-3 * is_flipped * noise("flips")
+
+
+class BeyondTheUsualNoise(UnluckyNoise):
+    def error(self, step):
+        return 1e-2 if step == 7 else 1e-3
+
+
 class Gross(Healthy):
     def error(self, step):
         return float(step == 9)
@@ -88,10 +104,12 @@ def failing(message):
         (Training, "not checked"),
         (Healthy, "pass"),
         (Accident, "pass"),
+        (UnluckyNoise, "pass"),
         (InRecomputation, "pass"),
         (Steady, "gradients"),
         (InOneStep, "gradients"),
         (ComesAndGoes, "gradients"),
+        (BeyondTheUsualNoise, "gradients"),
         (Gross, "gradients"),
         (Unseeded, "not checked"),
         (OwnStance, "not checked"),
