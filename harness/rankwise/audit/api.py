@@ -14,7 +14,7 @@ from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.launch.launcher import Launcher
 from rankwise.audit.options import Options
 from rankwise.audit.recording import NoSteps, Recordings
-from rankwise.audit.report import AuditVerdict, Results, failure_verdict, verdict_of, with_launches
+from rankwise.audit.report import AuditVerdict, Results, failure_verdict, verdict_of
 from rankwise.audit.results import (
     CannotCheck,
     Caution,
@@ -43,7 +43,8 @@ def audit(
         verdict = run_checks(Runner(options, recordings, tell))
     finally:
         launcher.discard()
-    return with_launches(verdict, recordings.launches, sorted(launcher.files), launcher.notes)
+    notes = (*verdict.notes, *launcher.notes)
+    return replace(verdict, runs=tuple(recordings.launches), files=tuple(sorted(launcher.files)), notes=notes)
 
 
 def run_checks(runner: Runner) -> AuditVerdict:

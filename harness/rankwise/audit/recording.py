@@ -95,7 +95,6 @@ def read_trace(run: Run, number: RunId, processes: Mapping[int, Progress], activ
     most_steps = max((progress.steps for progress in processes.values()), default=0)
     most_backwards = max((progress.backwards for progress in processes.values()), default=0)
     ranks = {}
-    steps = []
     idle = []
     for pid, progress in sorted(processes.items(), key=lambda pair: pair[1].rank):
         is_behind = progress.steps <= most_steps - STEPS_BEHIND and progress.backwards >= most_backwards - 1
@@ -103,10 +102,9 @@ def read_trace(run: Run, number: RunId, processes: Mapping[int, Progress], activ
             idle.append(progress.rank)
         if progress.steps:
             ranks[progress.rank] = Rank(read_events(run.folder / str(pid)))
-            steps.append(progress.steps)
     return Trace(
         ranks,
-        min(steps, default=0),
+        min((progress.steps for progress in processes.values() if progress.steps), default=0),
         run.spec,
         number,
         idle_ranks=tuple(idle),

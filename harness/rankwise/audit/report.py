@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
@@ -59,10 +59,6 @@ class AuditVerdict(Verdict):
     @property
     def status(self) -> int:
         return {"pass": 0, "incomplete": 2}.get(self.verdict, 1)
-
-    @property
-    def outputs_agree(self) -> bool:
-        return False
 
     @property
     def headline(self) -> str:
@@ -181,12 +177,6 @@ def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
     return replace(verdict, notes=tuple(bugs_behind_error(verdict)))
 
 
-def with_launches(
-    verdict: AuditVerdict, runs: Iterable[Launch], files: Iterable[str], notes: Iterable[str]
-) -> AuditVerdict:
-    return replace(verdict, runs=tuple(runs), files=tuple(files), notes=(*verdict.notes, *notes))
-
-
 def _recipe(options: Options) -> dict[str, str | None]:
     commands = {"command": options.command, "against": options.against, "resume_with": options.resume_with}
     return {name: shlex.join(command) if command else None for name, command in commands.items()}
@@ -277,10 +267,7 @@ def _notes(first: Trace, results: Results) -> Iterator[str]:
         yield "TF32 was switched off in all runs, since its noise would hide small faults"
     if "inductor" in features.compile_backends:
         yield "Inductor's fallback_random was set, so that compiled dropout draws eager's numbers"
-    if (features.low_precision or features.low_precision_reduction) and _has_compared(results):
-        yield "the script computes in half precision, so the rule's wider limits apply"
-
-
-def _has_compared(results: Results) -> bool:
     comparing = (CheckName.COMPILE, CheckName.RECOMPUTE, CheckName.REFERENCE)
-    return any(isinstance(each, Passed) for name in comparing for each in results[name])
+    has_compared = any(isinstance(each, Passed) for name in comparing for each in results[name])
+    if has_compared and (features.low_precision or features.low_precision_reduction):
+        yield "the script computes in half precision, so the rule's wider limits apply"

@@ -155,38 +155,23 @@ class Resume(RunSpec):
     save: RunId
 
 
-@dataclass(frozen=True)
 class Run:
     """A spec, and the folder in which its processes leave their records."""
 
-    spec: RunSpec
-    folder: Path
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "output.log"
-
-    @property
-    def tensors(self) -> Path:
-        return self.folder / "tensors"
-
-    @property
-    def graphs(self) -> Path:
-        """It has a folder for each rank, with that rank's graph cache."""
-        return self.folder / "graphs"
+    def __init__(self, spec: RunSpec, folder: Path) -> None:
+        self.spec = spec
+        self.folder = folder
+        self.log = folder / "output.log"
+        self.tensors = folder / "tensors"
+        # It has a folder for each rank, with that rank's graph cache.
+        self.graphs = folder / "graphs"
+        # The folder with what this run follows.
+        self.lead = folder / "lead"
+        # A file to remove when the disk is full, which makes room for the message that says so.
+        self.reserve = folder / "reserve"
 
     def graphs_of(self, other: RunId) -> Path:
         return self.folder.with_name(f"run{other}") / self.graphs.name
-
-    @property
-    def lead(self) -> Path:
-        """The folder with what this run follows."""
-        return self.folder / "lead"
-
-    @property
-    def reserve(self) -> Path:
-        """A file to remove when the disk is full, which makes room for the message that says so."""
-        return self.folder / "reserve"
 
     def own_folder(self) -> Path:
         folder = self.folder / str(os.getpid())

@@ -17,44 +17,39 @@ _MAX_BYTES = 1 << 28
 _CALLER_DEPTH = 3
 
 
-class Draws:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+def draw(context: Context, name: str, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    site = _site(context, name, args, kwargs)
+    if site is None:
+        return original(*args, **kwargs)
+    with context.other_draws.accounted_for((TORCH,)):
+        values = original(*args, **kwargs)
+    if type(values) is torch.Tensor and not values.is_meta and 0 < values.nbytes <= _MAX_BYTES:
+        torch.compiler.disable(_record)(context, site, values)
+    return values
 
-    def draw(self, name: str, original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        site = self._site(name, args, kwargs)
-        if site is None:
-            return original(*args, **kwargs)
-        with self.context.other_draws.accounted_for((TORCH,)):
-            values = original(*args, **kwargs)
-        if type(values) is torch.Tensor and not values.is_meta and 0 < values.nbytes <= _MAX_BYTES:
-            torch.compiler.disable(self._record)(site, values)
-        return values
 
-    def _site(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | None:
-        """None for a draw that makes no rows, such as a sampler's, an initialiser's or the model's own."""
-        context = self.context
-        if not (context.process.is_reporting and context.process.progress.has_optimizer) or context.is_tracing():
-            return None
-        if context.in_forward or context.in_backward or context.loader.is_inside or context.in_optimizer:
-            return None
-        frame = sys._getframe(_CALLER_DEPTH)
-        while frame.f_globals.get("__name__", "").startswith("torch.distributions") and frame.f_back:
-            frame = frame.f_back
-        if frame.f_globals.get("__name__", "").startswith(
-            ("torch.", "rankwise.")
-        ) or frame.f_code.co_filename.startswith("<eval"):
-            return None
-        arguments = (*args, kwargs.get("low"), kwargs.get("high"))
-        bounds = tuple(each for each in arguments if isinstance(each, int)) if name.startswith("randint") else ()
-        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-        return Site(name, line, torch.is_grad_enabled(), bounds)
+def _site(context: Context, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | None:
+    """None for a draw that makes no rows, such as a sampler's, an initialiser's or the model's own."""
+    if not (context.process.is_reporting and context.process.progress.has_optimizer) or context.is_tracing():
+        return None
+    if context.in_forward or context.in_backward or context.loader.is_inside or context.in_optimizer:
+        return None
+    frame = sys._getframe(_CALLER_DEPTH)
+    while frame.f_globals.get("__name__", "").startswith("torch.distributions") and frame.f_back:
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    if module.startswith(("torch.", "rankwise.")) or frame.f_code.co_filename.startswith("<eval"):
+        return None
+    arguments = (*args, kwargs.get("low"), kwargs.get("high"))
+    bounds = tuple(each for each in arguments if isinstance(each, int)) if name.startswith("randint") else ()
+    line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return Site(name, line, torch.is_grad_enabled(), bounds)
 
-    def _record(self, site: Site, values: torch.Tensor) -> None:
-        context = self.context
-        with context.own_work():
-            stored = context.store.put(values, keep=isinstance(context.spec, First))
-            replayed = context.replay.draw(site, values) if context.replay else None
-            if replayed:
-                values.data.copy_(replayed[1])
-            context.activity.draws.append(Draw(site, stored, replayed[0] if replayed else None))
+
+def _record(context: Context, site: Site, values: torch.Tensor) -> None:
+    with context.own_work():
+        stored = context.store.put(values, keep=isinstance(context.spec, First))
+        replayed = context.replay.draw(site, values) if context.replay else None
+        if replayed:
+            values.data.copy_(replayed[1])
+        context.activity.draws.append(Draw(site, stored, replayed[0] if replayed else None))

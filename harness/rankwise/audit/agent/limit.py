@@ -57,7 +57,7 @@ class StepLimit:
                 return True
         # A step that a scaler skips does not count, except where the followed run has counted already.
         skipped = 0 if isinstance(self.spec, Rerun) else min(len(self._skipped), MAX_SKIPPED_STEPS)
-        process.update(steps=step, skipped=skipped, limit=self.steps + skipped)
+        process.update(steps=step, limit=self.steps + skipped)
         return step >= self.steps + skipped
 
 

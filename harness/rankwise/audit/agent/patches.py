@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
 from rankwise.audit.agent.context import Context
-from rankwise.audit.agent.draws import Draws
+from rankwise.audit.agent.draws import draw
 from rankwise.audit.agent.loaders import Loaders, note_indices
 from rankwise.audit.agent.overrides.epochs import Epochs, shortened_batches, shortened_length
 from rankwise.audit.agent.overrides.switches import attention_without_dropout, register_comm_hook
@@ -55,12 +55,11 @@ def install(process: Process) -> None:
     wrap(*training.FETCH, note_indices)
 
     # Random numbers.
-    draws = Draws(context)
     training.remember_factories()
     for name in (*_DRAWS, *_DRAWS_LIKE):
-        training.tell_torchscript(wrap(torch, name, functools.partial(draws.draw, name)))
+        training.tell_torchscript(wrap(torch, name, functools.partial(draw, context, name)))
     for name in _DRAWS_IN_PLACE:
-        wrap(torch.Tensor, name, functools.partial(draws.draw, name))
+        wrap(torch.Tensor, name, functools.partial(draw, context, name))
     after_import("numpy.random", lambda module: wrap(module, "default_rng", context.other_draws.make_generator))
     if Feature.RANDOMNESS in context.spec.disable:
         training.tell_torchscript(wrap(nn.functional, "scaled_dot_product_attention", attention_without_dropout))

@@ -2,31 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.optimizers import AnyOptimizer, rates_of, tensors_of
 from rankwise.internals import deepspeed, training
 
-
-class Listener(Protocol):
-    context: Context
-
-    def see_optimizer(self, optimizer: AnyOptimizer) -> None: ...
-    def follows_a_skip(self, optimizer: AnyOptimizer) -> bool | None: ...
-    def begin_call(self, optimizer: AnyOptimizer, skipped: bool = False, overflowed: bool = False) -> None: ...
-    def see_inner_call(self, optimizer: AnyOptimizer) -> None: ...
-    def end_call(self) -> None: ...
+if TYPE_CHECKING:
+    from rankwise.audit.agent.recorder import Recorder
 
 
 class StepHooks:
-    def __init__(self, listener: Listener) -> None:
-        self.listener = listener
-        self.context = listener.context
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder = recorder
+        self.context = recorder.context
         # The ids of the optimizers whose `zero_grad` was called since the last backward.
         self.zeroed: set[int] = set()
         self._outermost: Optimizer | None = None
@@ -55,7 +47,7 @@ class StepHooks:
         if self._is_ignoring:
             return None
         if self._outermost is not None:
-            self.listener.see_inner_call(optimizer)
+            self.recorder.see_inner_call(optimizer)
             return None
         if self.context.is_tracing():
             self.context.process.refuse("the optimizer's step is captured in a CUDA graph, where audit cannot see it")
@@ -69,7 +61,7 @@ class StepHooks:
             return None
         self._outermost = optimizer
         if not callable(closure):
-            self.listener.begin_call(optimizer, overflowed=self._overflowed)
+            self.recorder.begin_call(optimizer, overflowed=self._overflowed)
             return None
         has_begun = False
 
@@ -79,7 +71,7 @@ class StepHooks:
             loss = closure()
             if not has_begun:
                 has_begun = True
-                self.listener.begin_call(optimizer)
+                self.recorder.begin_call(optimizer)
             return loss
 
         return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": evaluate})
@@ -88,7 +80,7 @@ class StepHooks:
         if optimizer is self._outermost:
             self._outermost = None
             self._backwards_at_last_step[id(optimizer)] = self.context.process.progress.backwards
-            self.listener.end_call()
+            self.recorder.end_call()
 
     def scaled_step(self, original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """Gradients near the limit may overflow in one run and not in another, so a rerun skips as the first did."""
@@ -96,7 +88,7 @@ class StepHooks:
             return original(scaler, optimizer, *args, **kwargs)
         self.scaler = training.scaler_state(scaler)
         overflowed = any(flag.item() for flag in flags)
-        followed = self.listener.follows_a_skip(optimizer)
+        followed = self.recorder.follows_a_skip(optimizer)
         skips = overflowed if followed is None else followed
         for flag in flags:
             flag.fill_(float(skips))
@@ -111,7 +103,7 @@ class StepHooks:
             original(engine, *args, **kwargs)
         if deepspeed.partitions(engine):
             self._engines[id(engine)] = deepspeed.Engine(engine)
-            self.listener.see_optimizer(self._engines[id(engine)])
+            self.recorder.see_optimizer(self._engines[id(engine)])
 
     def engine_step(self, original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         if not (own := self._engines.get(id(engine))):
@@ -123,7 +115,7 @@ class StepHooks:
 
     @contextlib.contextmanager
     def _as_one_call(self, optimizer: AnyOptimizer, skipped: bool, overflowed: bool) -> Iterator[None]:
-        self.listener.begin_call(optimizer, skipped, overflowed)
+        self.recorder.begin_call(optimizer, skipped, overflowed)
         with self._ignoring():
             yield
-        self.listener.end_call()
+        self.recorder.end_call()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from rankwise.audit.causes import Cause, Lack, Statement, say
-from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, divergence_of, own_tensors, why_rejoined
+from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, own_tensors, why_rejoined
 from rankwise.audit.compare.soundness import unequal_replicas
 from rankwise.audit.results import Caution, Passed, Problem, Result, count, lacks
 from rankwise.audit.runner import Runner
@@ -128,7 +128,7 @@ def _among_own_tensors(runner: Runner, own: frozenset[str]) -> Problem | None:
         return None
     for ranks in zip(*groups, strict=True):
         trace = runner.first.only_ranks(ranks)
-        found = divergence_of(trace, runner)
+        found = divergence(runner, trace)
         if problem := _problem(trace, found, own & found.weights.keys()):
             return problem
     return None

@@ -47,9 +47,8 @@ def against(runner: Runner) -> Against:
         alignment = replace(alignment, unreduced=frozenset(reference_name(name, alignment) for name in found.gradients))
     assert reference.spec.as_reference
     fitted = replace(reference.spec.as_reference, alignment=alignment)
-    has_other_rows = any(
-        rows.differing_argument(subject, reference, step) for step in _common_steps(subject, reference)
-    )
+    common_steps = range(1, min(subject.last_step, reference.last_step) + 1)
+    has_other_rows = any(rows.differing_argument(subject, reference, step) for step in common_steps)
     if len(reference.ranks) > 1 and (has_other_rows or not _draw_alike(subject, reference)):
         fitted = replace(fitted, parts=parts_of(reference))
     if fitted != reference.spec.as_reference:
@@ -85,10 +84,6 @@ def _first_attempt(runner: Runner, subject: Trace) -> Trace:
         with contextlib.suppress(ScriptFailed):
             return attempt(one_gpu=True)
     return attempt(one_gpu=False)
-
-
-def _common_steps(subject: Trace, reference: Trace) -> range:
-    return range(1, min(subject.last_step, reference.last_step) + 1)
 
 
 def _draw_alike(subject: Trace, reference: Trace) -> bool:

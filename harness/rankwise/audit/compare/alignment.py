@@ -111,5 +111,4 @@ def _with_groups_of_siblings(joins: Sequence[Join]) -> tuple[Join, ...]:
     for join in joins:
         module = join.name.rpartition(".")[0]
         most[module] = max(most.get(module, 1), join.groups)
-    is_bias = {join.name: join.name.endswith(".bias") for join in joins}
-    return tuple(replace(join, groups=most[join.name[:-5]]) if is_bias[join.name] else join for join in joins)
+    return tuple(replace(join, groups=most[join.name[:-5]]) if join.name.endswith(".bias") else join for join in joins)

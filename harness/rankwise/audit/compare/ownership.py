@@ -34,11 +34,8 @@ class Divergence:
     rounded: set[str] = field(default_factory=set)
 
 
-def divergence(runner: Runner) -> Divergence:
-    return divergence_of(runner.first, runner)
-
-
-def divergence_of(trace: Trace, runner: Runner) -> Divergence:
+def divergence(runner: Runner, trace: Trace | None = None) -> Divergence:
+    trace = trace or runner.first
     result = Divergence({}, {}, {}, set())
 
     def note(found: dict[Key, tuple[int, ...]], step: int) -> None:
@@ -119,7 +116,8 @@ def own_tensors(runner: Runner) -> frozenset[str]:
     found = runner.once(divergence)
     candidates = {name for name in found.weights if name in found.gradients or name not in runner.first.stepped_names}
     # What differs only from a later step on cannot be by design.
-    if not any(found.gradients.get(name, 0) <= _first_real_step(runner.first) for name in candidates):
+    first_real_step = next((step for step in runner.first.steps if not runner.first.overflowed(step)), 1)
+    if not any(found.gradients.get(name, 0) <= first_real_step for name in candidates):
         return frozenset()
     flow = runner.once(data_flow)
     # A slice's bias may start as zeros everywhere, so its module decides.
@@ -127,10 +125,6 @@ def own_tensors(runner: Runner) -> frozenset[str]:
     shares_rows = bool(flow.exchanged & candidates) and any(_share_rows(runner, group) for group in flow.groups)
     slices = {name for name in flow.exchanged if shares_rows and _module(name) in modules}
     return frozenset(candidates & (flow.experts | slices))
-
-
-def _first_real_step(trace: Trace) -> int:
-    return next((step for step in trace.steps if not trace.overflowed(step)), 1)
 
 
 def _module(name: str) -> str:

@@ -80,21 +80,14 @@ class Pair:
             is_unreduced = key.kind.is_gradient and key.name in self.reference.spec.alignment.unreduced
             return not (self.ignores(key) or is_unreduced) and (only is None or key in only)
 
-        def gradients(trace: Trace, rank: int) -> list[RecordedShard]:
-            return trace.ranks[rank].at(step).gradients
-
-        changed = {key for key in self._changed(step) if not self._is_of_other_module(key)}
-
-        def buffers(trace: Trace, rank: int) -> list[RecordedShard]:
-            return self._others(trace, rank, step, changed)
-
         precision = self.precision
-        stats, expected = self._stats(gradients, is_judged)
+        stats, expected = self._stats(lambda trace, rank: trace.ranks[rank].at(step).gradients, is_judged)
         if abs(scaling := self._common_scaling(step)) <= precision.suspect_scaling:
             stats = without_scaling(stats, scaling)
         # The gradients that backward computes first come first.
         comparison = compare(stats, precision, reversed(expected))
-        stats, expected = self._stats(buffers, is_judged, precision.floor)
+        changed = {key for key in self._changed(step) if not self._is_of_other_module(key)}
+        stats, expected = self._stats(functools.partial(self._others, step, changed), is_judged, precision.floor)
         return comparison | compare(stats, precision, [key for key in expected if key.kind is TensorKind.BUFFER])
 
     def other_modules(self, step: int) -> Comparison:
@@ -102,7 +95,7 @@ class Pair:
         changed = set(filter(self._is_of_other_module, self._changed(step)))
 
         def first_replicas(trace: Trace) -> Tensors:
-            return Tensors(shard for rank in trace.ranks for shard in self._others(trace, rank, step, changed))
+            return Tensors(shard for rank in trace.ranks for shard in self._others(step, changed, trace, rank))
 
         own, expected = first_replicas(self.subject), first_replicas(self.reference)
         keys = [key for key in own.shards if key in expected and not self.ignores(key)]
@@ -172,7 +165,7 @@ class Pair:
         stepped = {name for own in steps for name in own.rates}
         return {shard.key for own in steps for shard in own.began.others if shard.key.name not in stepped}
 
-    def _others(self, trace: Trace, rank: int, step: int, keys: set[Key]) -> list[RecordedShard]:
+    def _others(self, step: int, keys: set[Key], trace: Trace, rank: int) -> list[RecordedShard]:
         """Those of `keys`. What a rerun has not changed is the first run's start, and was not stored again."""
         shards = [shard for shard in trace.ranks[rank].others_before(step) if shard.key in keys] if keys else []
         unchanged = {shard.key for shard in shards if not shard.is_kept}

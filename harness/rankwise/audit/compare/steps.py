@@ -229,10 +229,9 @@ def _problems(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep, other
     for step in others:
         yield from _other_mode(pair, step)
         comparison = by_step.get(step, {})
-        for each in (comparison, others[step]):
-            runner.tally.add(each, pair.called)
         evaluation = pair.evaluation(step)
-        runner.tally.add(evaluation, pair.called)
+        for each in (comparison, others[step], evaluation):
+            runner.tally.add(each, pair.called)
         if findings := findings_in(others[step], pair.called):
             module = findings[0].name.partition(".")[0].strip("<>")
             yield Problem(say(Cause.OTHER_MODULE, module=module, reference=pair.called), step, findings)

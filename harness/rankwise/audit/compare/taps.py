@@ -36,11 +36,8 @@ class TapComparison:
                 if key in self._expected and tap.module not in sliced and self._expected[key][0].width == tap.width:
                     self._actual.setdefault(key, {})[rank] = tap
         self._gradients = [key for key in self._expected if key[1] is Port.OUTPUT_GRAD and key in self._actual]
+        self.has_gradients = bool(self._gradients)
         self._scale = self._gradient_scale() if self._gradients else 1.0
-
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self._gradients)
 
     @property
     def labels_differ(self) -> bool:

@@ -48,17 +48,14 @@ class Watch:
                 postmortem = Postmortem(self.run)
                 stuck = postmortem.stuck_ranks()
                 is_waiting = all(postmortem.waits_for_others(*each) for each in stuck.items())
-                if is_waiting or not self._is_busy or self._quiet_seconds > timeout * BUSY_TIMEOUTS:
+                is_busy = any(progress.is_busy for progress in self.progress.values())
+                if is_waiting or not is_busy or self._quiet_seconds > timeout * BUSY_TIMEOUTS:
                     raise postmortem.hang(timeout, stuck)
             time.sleep(_POLL_SECONDS)
 
     @property
     def _quiet_seconds(self) -> float:
         return self._looked_at - self._changed_at
-
-    @property
-    def _is_busy(self) -> bool:
-        return any(progress.is_busy for progress in self.progress.values())
 
     def _look(self) -> None:
         for refusal in messages(self.run, Refusal).values():

@@ -1,5 +1,6 @@
 """See the command's trace as the reference has it: under its names, and with slices by hand joined."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -44,60 +45,47 @@ def placed(shard: RecordedShard, join: Join, rank: int) -> list[RecordedShard]:
 def aligned(trace: Trace, alignment: Alignment) -> Trace:
     if alignment == Alignment():
         return trace
-    ranks = {number: _Aligner(alignment, number).rank(rank) for number, rank in trace.ranks.items()}
+    ranks = {number: _aligned_rank(rank, number, alignment) for number, rank in trace.ranks.items()}
     return replace(trace, ranks=ranks)
 
 
-class _Aligner:
-    def __init__(self, alignment: Alignment, rank: int) -> None:
-        self.alignment = alignment
-        self.number = rank
-        self.joins = {join.name: join for join in alignment.joins}
+def _aligned_rank(rank: Rank, number: int, alignment: Alignment) -> Rank:
+    joins = {join.name: join for join in alignment.joins}
+    rename = functools.partial(reference_name, alignment=alignment)
 
-    def rank(self, rank: Rank) -> Rank:
-        return Rank([self._event(event) for event in rank.events])
+    def rekey(key: Key) -> Key:
+        return Key(key.kind, rename(key.name))
 
-    def _name(self, name: str) -> str:
-        return reference_name(name, self.alignment)
-
-    def _key(self, key: Key) -> Key:
-        return Key(key.kind, self._name(key.name))
-
-    def _shards(self, shards: Iterable[RecordedShard]) -> list[RecordedShard]:
+    def align(shards: Iterable[RecordedShard]) -> list[RecordedShard]:
         result = []
         for shard in shards:
-            renamed = shard._replace(key=self._key(shard.key))
-            join = self.joins.get(renamed.key.name)
-            result += placed(renamed, join, self.number) if join else [renamed]
+            renamed = shard._replace(key=rekey(shard.key))
+            join = joins.get(renamed.key.name)
+            result += placed(renamed, join, number) if join else [renamed]
         return result
 
-    def _event(self, event: Event) -> Event:
+    def aligned_event(event: Event) -> Event:
         if isinstance(event, StepBegan | Finished):
-            ties = frozenset(tuple(map(self._name, names)) for names in event.features.ties)
+            ties = frozenset(tuple(map(rename, names)) for names in event.features.ties)
             event = replace(event, features=replace(event.features, ties=ties))
         match event:
             case Started():
-                moments = {(self._key(key), box): value for (key, box), value in event.moments.items()}
-                weights, others = self._shards(event.weights), self._shards(event.others)
-                return replace(event, weights=weights, others=others, moments=moments)
+                moments = {(rekey(key), box): value for (key, box), value in event.moments.items()}
+                return replace(event, weights=align(event.weights), others=align(event.others), moments=moments)
             case StepBegan():
-                in_eval_mode, modules = (
-                    frozenset(map(self._name, each)) for each in (event.in_eval_mode, event.modules)
-                )
-                return replace(event, others=self._shards(event.others), in_eval_mode=in_eval_mode, modules=modules)
+                in_eval_mode, modules = (frozenset(map(rename, each)) for each in (event.in_eval_mode, event.modules))
+                return replace(event, others=align(event.others), in_eval_mode=in_eval_mode, modules=modules)
             case Stepped():
-                rates = {self._name(name): rate for name, rate in event.rates.items()}
-                reduced = (
-                    each for each in event.gradients if self._name(each.key.name) not in self.alignment.unreduced
-                )
-                return replace(event, gradients=self._shards(reduced), weights=self._shards(event.weights), rates=rates)
+                rates = {rename(name): rate for name, rate in event.rates.items()}
+                reduced = (each for each in event.gradients if rename(each.key.name) not in alignment.unreduced)
+                return replace(event, gradients=align(reduced), weights=align(event.weights), rates=rates)
             case Taps():
-                taps = [replace(tap, module=self._name(tap.module)) for tap in event.taps]
-                return replace(
-                    event, taps=taps, sources={self._name(name): line for name, line in event.sources.items()}
-                )
+                taps = [replace(tap, module=rename(tap.module)) for tap in event.taps]
+                return replace(event, taps=taps, sources={rename(name): line for name, line in event.sources.items()})
             case _:
                 return event
+
+    return Rank([aligned_event(event) for event in rank.events])
 
 
 def own_name(name: str, alignment: Alignment) -> str:

@@ -33,8 +33,6 @@ class Progress:
     # Whether the model has been called for training, or compiled.
     has_started: bool = False
     steps: int = 0
-    # How many of those a GradScaler skipped.
-    skipped: int = 0
     # The step at which it will stop, once that is known.
     limit: int | None = None
     backwards: int = 0

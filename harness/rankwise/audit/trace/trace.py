@@ -6,21 +6,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from rankwise.audit.runs import RunId, RunSpec
-from rankwise.audit.trace.events import (
-    Activity,
-    Event,
-    Features,
-    Finished,
-    Forward,
-    Moments,
-    RandomState,
-    Started,
-    StepBegan,
-    Stepped,
-)
+from rankwise.audit.trace.events import Activity, Event, Features, Finished, Forward, Started, StepBegan, Stepped
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.judge.baseline import ShardStats
-from rankwise.judge.shard import Box, Key
+from rankwise.judge.shard import Key
 from rankwise.sandbox.uses import FileUse
 
 _Event = TypeVar("_Event", bound=Event)
@@ -62,10 +51,6 @@ class Step:
     def overflowed(self) -> bool:
         return any(call.skipped or call.overflowed for call in self.calls)
 
-    @property
-    def random_state(self) -> RandomState:
-        return self.calls[0].random_state if self.calls else ()
-
 
 @dataclass(frozen=True)
 class Rank:
@@ -82,14 +67,11 @@ class Rank:
     @functools.cached_property
     def started(self) -> Started:
         parts = self.all(Started)
-        moments: dict[tuple[Key, Box], Moments] = {}
-        for part in parts:
-            moments |= part.moments
         return Started(
             [shard for part in parts for shard in part.weights],
             [shard for part in parts for shard in part.others],
             frozenset(name for part in parts for name in part.other_modules),
-            moments,
+            {place: moments for part in parts for place, moments in part.moments.items()},
             is_late=any(part.is_late and part.weights for part in parts),
         )
 

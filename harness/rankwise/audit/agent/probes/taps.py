@@ -36,13 +36,11 @@ class TapProbe:
         self._seen: dict[tuple[str, Port, str], tuple[int, torch.Tensor, bool]] = {}
 
     def attach(self, model: Model) -> None:
+        modules = innermost = model.modules()
         if self.compiled_only:
             modules = {model.plain(path): module for path, module in dynamo.compiled_modules(model.root)}
-        else:
-            modules = model.modules()
         modules = {name: module for name, module in modules.items() if module not in self._tapped}
         self._tapped.update(modules.values())
-        innermost = model.modules()
         for name, module in modules.items():
             code = getattr(inspect.unwrap(distributed.class_as_built(innermost[name]).forward), "__code__", None)  # type: ignore[attr-defined]
             if code:
