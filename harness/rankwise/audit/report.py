@@ -17,7 +17,7 @@ from rankwise.audit.options import CheckName, Options
 from rankwise.audit.recording import Launch
 from rankwise.audit.results import Caution, Inconclusive, NotApplicable, Passed, Problem, Result, count
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.trace import Trace
+from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.records.verdict import Proof, Verdict
 
 Results = dict[CheckName, list[Result]]
@@ -95,10 +95,8 @@ class AuditVerdict(Verdict):
         ]
 
     def _not_checked(self, applies: bool) -> list[str]:
-        reasons: dict[str, list[str]] = {}
-        for name, each in self.checks.items():
-            if each.result is Answer.NOT_CHECKED and bool(each.applies) == applies:
-                reasons.setdefault(each.reason, []).append(name)
+        unchecked = [(name, each) for name, each in self.checks.items() if each.result is Answer.NOT_CHECKED]
+        reasons = grouped((each.reason, name) for name, each in unchecked if bool(each.applies) == applies)
         return [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
 
     def _files(self) -> list[str]:

@@ -142,8 +142,7 @@ class Recorder:
             self.flow.__enter__()  # type: ignore[no-untyped-call]
 
     def _trained(self) -> set[Parameter]:
-        held = filter(None, (self.parameters.by_id.get(id(tensor)) for tensor in self.optimizers.tensors()))
-        return {parameter for parameter in held if parameter.is_trainable}
+        return {each for optimizer in self.optimizers for each in self._held_by(optimizer) if each.is_trainable}
 
     def _first_start(self) -> None:
         trained = self._trained()
@@ -202,8 +201,7 @@ class Recorder:
     def follows_a_skip(self, optimizer: AnyOptimizer) -> bool | None:
         """Whether the followed run skipped this call, or None if this run decides for itself."""
         follower = self.weights.follower
-        names = {name for parameter in self._held_by(optimizer) for name in parameter.names}
-        return follower.skips(self.next_step(optimizer), names) if follower else None
+        return follower.skips(self.next_step(optimizer), _names(self._held_by(optimizer))) if follower else None
 
     def begin_call(self, optimizer: AnyOptimizer, skipped: bool = False, overflowed: bool = False) -> None:
         """Once the gradients are there."""

@@ -50,13 +50,14 @@ class Weights:
         weights: list[RecordedShard] = []
         others: list[RecordedShard] = []
         all_moments: dict[tuple[Key, Box], Moments] = {}
+        is_reference = self.spec.as_reference and isinstance(self.spec, Compared)
+        needs_moments = self.spec.has_reference and (self._is_first or is_reference)
         for parameter, shards in self.parameters.read(new, TensorKind.WEIGHT):
             recorded = weights if parameter in trained else others
             recorded += (context.store.put_shard(shard, keep=self._is_first) for shard in shards)
-            if self.spec.has_reference and (
-                self._is_first or (self.spec.as_reference and isinstance(self.spec, Compared))
-            ):
-                all_moments |= {shard.place: moments(shard.values) for shard in shards if _has_floats(shard)}  # type: ignore[arg-type]
+            for shard in shards:
+                if needs_moments and isinstance(shard.values, torch.Tensor) and shard.values.is_floating_point():
+                    all_moments[shard.place] = moments(shard.values)
             if self.follower:
                 self.follower.take_weights(0, shards)
                 self.parameters.write_back(parameter, shards)
@@ -171,7 +172,3 @@ class Weights:
 
 def _shards(key: Key, tensor: torch.Tensor) -> list[Shard]:
     return live.shards_of(key, distributed.local_shard(tensor))
-
-
-def _has_floats(shard: Shard) -> bool:
-    return isinstance(shard.values, torch.Tensor) and shard.values.is_floating_point()

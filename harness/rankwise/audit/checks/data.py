@@ -16,7 +16,7 @@ from rankwise.audit.results import Caution, Inconclusive, Passed, Problem, Resul
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature
 from rankwise.audit.trace.events import Fetch, Forward, Layout, LoaderPass, Ranks, Shuffle
-from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.audit.trace.trace import Rank, Trace, grouped
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
 
@@ -110,10 +110,7 @@ def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | Inc
 
 def _modules_with_rows(rank: Rank) -> list[str]:
     """Without those that get few different rows, as a loss does that gets only labels, or an embedding of positions."""
-    forwards: dict[str, list[Forward]] = {}
-    for forward in rank.activity.forwards:
-        if forward.with_gradients and forward.rows:
-            forwards.setdefault(forward.module, []).append(forward)
+    forwards = grouped((each.module, each) for each in rank.activity.forwards if each.with_gradients and each.rows)
     distinct = {module: len(_fingerprints(own).unique()) for module, own in forwards.items()}
     return [module for module in distinct if 2 * distinct[module] >= max(distinct.values())]
 

@@ -10,7 +10,7 @@ from rankwise.audit.data import rows
 from rankwise.audit.results import Passed, Problem, Result, count, findings_for
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.store import RecordedShard
-from rankwise.judge.shard import Key
+from rankwise.audit.trace.trace import grouped
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.verdict import Location
 
@@ -43,12 +43,8 @@ def _is_weight_with_nan(shard: RecordedShard) -> bool:
 
 
 def _nonfinite(runner: Runner, shards: Mapping[int, Iterable[RecordedShard]]) -> list[Finding]:
-    ranks: dict[Key, list[int]] = {}
-    for rank, own in shards.items():
-        for shard in filter(is_nonfinite, own):
-            if not runner.ignored.covers(shard.key):
-                ranks.setdefault(shard.key, []).append(rank)
-    return findings_for(ranks, Reason.NONFINITE)
+    ranks = grouped((shard.key, rank) for rank, own in shards.items() for shard in filter(is_nonfinite, own))
+    return findings_for({key: ranks[key] for key in ranks if not runner.ignored.covers(key)}, Reason.NONFINITE)
 
 
 def _nonfinite_gradients(runner: Runner, step: int, findings: list[Finding]) -> Problem:

@@ -11,8 +11,8 @@ from rankwise.audit.results import Inconclusive, Passed, Problem, Result, cannot
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import Stepped
 from rankwise.audit.trace.store import RecordedShard
-from rankwise.audit.trace.trace import Rank, Trace
-from rankwise.judge.shard import Box, Key
+from rankwise.audit.trace.trace import Rank, Trace, grouped
+from rankwise.judge.shard import Key
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
 
@@ -69,10 +69,8 @@ def _other_means(runner: Runner) -> Inconclusive | None:
 
 def _never_stepped(runner: Runner) -> Problem | Inconclusive | None:
     trace = runner.first
-    ranks: dict[str, list[int]] = {}
-    for _, rank, own in trace.every_step():
-        for name in sorted(own.began.held - trace.stepped_names):
-            ranks.setdefault(name, []).append(rank)
+    stepped = trace.stepped_names
+    ranks = grouped((name, rank) for _, rank, own in trace.every_step() for name in sorted(own.began.held - stepped))
     if not (findings := _findings(runner, ranks, Reason.NOT_MOVED)):
         return None
     if trace.ended_by_itself or trace.last_step >= limits.STEPS_FOR_A_RARE_OPTIMIZER:
@@ -88,41 +86,34 @@ def _is_zero(gradients: Iterable[RecordedShard]) -> bool:
 def _zeroed(runner: Runner) -> Problem | None:
     """A loss may have a weight of zero at first, so one optimizer of several counts only with its `zero_grad`."""
     calls = [call for call in _calls(runner.first) if call.gradients]
-    by_optimizer: dict[frozenset[str], list[Stepped]] = {}
-    for call in calls:
-        by_optimizer.setdefault(frozenset(call.rates), []).append(call)
+    by_optimizer = grouped((frozenset(call.rates), call) for call in calls)
     suspects = [calls, *(own for own in by_optimizer.values() if all(call.zeroed for call in own))]
     is_zeroed = any(own and all(_is_zero(call.gradients) for call in own) for own in suspects)
     return Problem(say(Cause.ZEROED), 1, ranks=list(runner.first.ranks)) if is_zeroed else None
 
 
 def _stale_masters(runner: Runner) -> Problem | None:
-    ranks: dict[str, list[int]] = {}
-    for rank, own in runner.first.at(runner.first.last_step).items():
-        for name in sorted(own.began.stale):
-            ranks.setdefault(name, []).append(rank)
+    last = runner.first.at(runner.first.last_step)
+    ranks = grouped((name, rank) for rank, own in last.items() for name in sorted(own.began.stale))
     findings = _findings(runner, ranks, Reason.NOT_MOVED)
     return Problem(say(Cause.STALE_MASTERS), runner.first.last_step, findings) if findings else None
 
 
 def _unmoved(runner: Runner) -> Problem | None:
     trace = runner.first
-    ranks: dict[str, list[int]] = {}
-    for number, rank in trace.ranks.items():
-        start = {(shard.key, shard.box): shard.tensor for shard in rank.started.weights}
-        last_places = {}
-        for shard in rank.weights_after(trace.last_step):
-            before = start.get((shard.key, shard.box))
-            if before and shard.tensor and before.checksum == shard.tensor.checksum and before.dtype.is_floating_point:
-                last_places[shard.key.name, shard.box] = torch.finfo(before.dtype).eps * before.largest
-        for name in sorted(_should_have_moved(trace, rank, last_places)):
-            ranks.setdefault(name, []).append(number)
+    ranks = grouped((name, number) for number, rank in trace.ranks.items() for name in _should_have_moved(trace, rank))
     findings = _findings(runner, ranks, Reason.NOT_MOVED)
     return Problem(say(Cause.NOT_MOVED), trace.last_step, findings) if findings else None
 
 
-def _should_have_moved(trace: Trace, rank: Rank, last_places: Mapping[tuple[str, Box], float]) -> set[str]:
-    """Those for which some step was large enough to outlast rounding, for SGD and for Adam alike."""
+def _should_have_moved(trace: Trace, rank: Rank) -> list[str]:
+    """The unchanged weights for which some step was large enough to outlast rounding, for SGD and for Adam alike."""
+    start = {(shard.key, shard.box): shard.tensor for shard in rank.started.weights}
+    last_places = {}
+    for shard in rank.weights_after(trace.last_step):
+        before = start.get((shard.key, shard.box))
+        if before and shard.tensor and before.checksum == shard.tensor.checksum and before.dtype.is_floating_point:
+            last_places[shard.key.name, shard.box] = torch.finfo(before.dtype).eps * before.largest
     names = set()
     for step in map(rank.at, trace.steps):
         for shard in step.gradients:
@@ -130,7 +121,7 @@ def _should_have_moved(trace: Trace, rank: Rank, last_places: Mapping[tuple[str,
             size = step.rates.get(shard.key.name, 0) * min(shard.tensor.largest if shard.tensor else 0.0, 1.0)
             if last_place is not None and size > limits.LAST_PLACES_OF_A_STEP * last_place:
                 names.add(shard.key.name)
-    return names
+    return sorted(names)
 
 
 def _strays(runner: Runner) -> Inconclusive | None:

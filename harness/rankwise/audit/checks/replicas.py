@@ -9,7 +9,7 @@ from rankwise.audit.compare.ownership import Divergence, data_flow, divergence, 
 from rankwise.audit.compare.soundness import unequal_replicas
 from rankwise.audit.results import Caution, Passed, Problem, Result, count, lacks
 from rankwise.audit.runner import Runner
-from rankwise.audit.trace.trace import Trace
+from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
 
@@ -74,7 +74,7 @@ def _problem(trace: Trace, found: Divergence, names: Collection[str]) -> Problem
 
 
 def _why_other_gradients(trace: Trace, step: int, names: Collection[str]) -> Statement:
-    earlier = (shard for number in range(1, step) for own in trace.at(number).values() for shard in own.gradients)
+    earlier = (shard for number in range(1, step) for shard in trace.joined(number).gradients)
     if any(shard.key.name in names and shard.tensor and shard.tensor.largest for shard in earlier):
         return say(Cause.NO_LONGER_SYNCHRONISED, agreed=step - 1)
     were_frozen = any(shard.key.name in names for rank in trace.ranks.values() for shard in rank.started.others)
@@ -82,11 +82,8 @@ def _why_other_gradients(trace: Trace, step: int, names: Collection[str]) -> Sta
 
 
 def _rates_at(trace: Trace, step: int) -> Statement | None:
-    rates: dict[str, set[float]] = {}
-    for own in trace.at(step).values():
-        for name, rate in own.rates.items():
-            rates.setdefault(name, set()).add(rate)
-    unequal = next((each for each in rates.values() if len(each) > 1), None)
+    rates = grouped(pair for own in trace.at(step).values() for pair in own.rates.items())
+    unequal = next((each for each in map(set, rates.values()) if len(each) > 1), None)
     return say(Cause.OTHER_RATES, low=min(unequal), high=max(unequal)) if unequal else None
 
 
@@ -98,24 +95,21 @@ def _other_rates(trace: Trace) -> Problem | None:
     return None
 
 
+def _unequal_state(trace: Trace, step: int) -> list[tuple[str, str]]:
+    """Each by the parameter's name and the state's."""
+    checksums = grouped(pair for call in trace.joined(step).calls for pair in call.state.items())
+    return [key for key, each in checksums.items() if len(set(each)) > 1]
+
+
 def _state_at(trace: Trace, step: int, names: Collection[str]) -> Statement | None:
-    checksums: dict[tuple[str, str], set[str]] = {}
-    for call in (call for own in trace.at(step).values() for call in own.calls):
-        for key, checksum in call.state.items():
-            checksums.setdefault(key, set()).add(checksum)
-    state = next((state for (name, state), each in checksums.items() if name in names and len(each) > 1), None)
+    state = next((state for name, state in _unequal_state(trace, step) if name in names), None)
     return say(Cause.OTHER_STATE, state=state) if state else None
 
 
 def _other_state(trace: Trace, found: Divergence) -> Problem | None:
     """A step count is the same for all shards. An optimizer may keep any other state on only one of the replicas."""
     for step in trace.steps:
-        counts: dict[str, set[str]] = {}
-        for call in (call for own in trace.at(step).values() for call in own.calls):
-            for (name, state), checksum in call.state.items():
-                if state == "step" and name not in found.gradients:
-                    counts.setdefault(name, set()).add(checksum)
-        if any(len(each) > 1 for each in counts.values()):
+        if any(state == "step" and name not in found.gradients for name, state in _unequal_state(trace, step)):
             return Problem(say(Cause.OTHER_STATE, state="step"), step, ranks=list(trace.ranks))
     return None
 

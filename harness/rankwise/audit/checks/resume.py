@@ -42,30 +42,25 @@ def check(runner: Runner) -> Iterator[Result]:
             )
     except Unloadable as failure:
         yield failure.problem
-        yield cannot_tell(Obstacle.NO_RUN, error=failure.problem.what)
+        yield failure.result
 
 
 def _goes_on_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> bool:
     """Whether a resumed step has the first run's rows on each rank, and its random numbers."""
-
-    def batches(trace: Trace, step: int) -> list[list[str]]:
-        return [[each.rows.checksum for each in rows.batches(own) if each.rows] for own in trace.at(step).values()]
-
-    has_rows = any(batches(first, theirs)) and batches(resume.resumed, own) == batches(first, theirs)
-    return has_rows and _draws_alike(first, resume, own, theirs)
+    batches = list(map(rows.batch_checksums, resume.resumed.at(own).values()))
+    expected = list(map(rows.batch_checksums, first.at(theirs).values()))
+    return any(expected) and batches == expected and _draws_alike(first, resume, own, theirs)
 
 
 def _draws_alike(first: Trace, resume: Resumption, own: int, theirs: int) -> bool:
     def masks(trace: Trace, step: int) -> list[object]:
         return [[each.random_state for each in own.training_forwards] for own in trace.at(step).values()]
 
-    def draws(trace: Trace, step: int) -> set[str]:
-        return {draw.values.checksum for own in trace.at(step).values() for draw in own.activity.draws}
-
     if len(first.ranks) != len(resume.resumed.ranks):
         return True  # Other ranks draw other numbers anyway.
     # A resumed run may draw more before its first step, as it sets up.
-    return masks(resume.resumed, own) == masks(first, theirs) and draws(first, theirs) <= draws(resume.resumed, own)
+    has_all_draws = first.joined(theirs).activity.drawn <= resume.resumed.joined(own).activity.drawn
+    return has_all_draws and masks(resume.resumed, own) == masks(first, theirs)
 
 
 def _lost_state(runner: Runner, resume: Resumption) -> Iterator[Problem]:
@@ -74,15 +69,11 @@ def _lost_state(runner: Runner, resume: Resumption) -> Iterator[Problem]:
     # Under local SGD, and for a buffer or a moving average, one rank's version is saved for all.
     all_ranks = not first.features.local_sgd
 
-    if findings := _changed(runner, resume, lambda state: state.weights, all_ranks):
+    if findings := _changed(runner, resume, lambda state: state.weights, all_ranks, set()):
         yield Problem(say(Cause.RESUME_WEIGHTS, file=resume.file), step, findings)
 
     elsewhere = _state_of_other_ranks(runner, resume)
-
-    def optimizer_state(state: State) -> list[RecordedShard]:
-        return [shard for shard in state.optimizer if shard.key not in elsewhere]
-
-    if findings := _changed(runner, resume, optimizer_state, all_ranks):
+    if findings := _changed(runner, resume, lambda state: state.optimizer, all_ranks, elsewhere):
         # The step count is the least telling.
         finding = min(findings, key=lambda each: each.name.startswith("step of "))
         cause = Cause.RESUME_STATE_ZERO if finding.reason in (Reason.ABSENT, Reason.ALL_ZERO) else Cause.RESUME_STATE
@@ -90,23 +81,21 @@ def _lost_state(runner: Runner, resume: Resumption) -> Iterator[Problem]:
 
     # The next forward has already changed such buffers, by its own rows.
     changing = {shard.key for own in first.at(step).values() for shard in own.began.others}
-    unsteady = set() if _goes_on_alike(first, resume, 1, step) else changing
-
-    def is_steady(key: Key) -> bool:
-        return key.kind is not TensorKind.BUFFER or key not in unsteady or first.is_of_other_module(key.name)
-
-    if findings := _changed(
-        runner, resume, lambda state: [each for each in state.others if is_steady(each.key)], False
-    ):
+    buffers = {key for key in changing if key.kind is TensorKind.BUFFER and not first.is_of_other_module(key.name)}
+    unsteady = set() if _goes_on_alike(first, resume, 1, step) else buffers
+    if findings := _changed(runner, resume, lambda state: state.others, False, unsteady):
         yield Problem(say(Cause.RESUME_MODULE, name=findings[0].name, file=resume.file), step, findings)
 
 
-def _changed(runner: Runner, resume: Resumption, part: Part, all_ranks: bool) -> list[Finding]:
+def _changed(runner: Runner, resume: Resumption, part: Part, all_ranks: bool, left_out: set[Key]) -> list[Finding]:
     """The tensors in one part of the state that the resume has changed or lost."""
+
+    def is_judged(shard: RecordedShard) -> bool:
+        return shard.key not in left_out and not runner.ignored.covers(shard.key)
 
     def shards(trace: Trace) -> dict[int, list[RecordedShard]]:
         states = {number: part(rank.last(State) or State()) for number, rank in trace.ranks.items()}
-        return {number: [each for each in own if not runner.ignored.covers(each.key)] for number, own in states.items()}
+        return {number: list(filter(is_judged, own)) for number, own in states.items()}
 
     before, actual = shards(resume.stopped), shards(resume.resumed)
     expected = Tensors(shard for own in before.values() for shard in own)
@@ -145,10 +134,9 @@ def _other_scaler(resume: Resumption) -> Iterator[Problem]:
 
 
 def _other_rate(first: Trace, resume: Resumption) -> Iterator[Problem]:
-    def indices(trace: Trace, step: int) -> set[int]:
-        return {index for own in trace.at(step).values() for each in own.training_forwards for index in each.indices}
-
-    is_elsewhere = indices(resume.resumed, 1) != indices(first, resume.step + 1) and not rows.order_is_random(first)
+    indices = rows.index_set(resume.resumed.joined(1).training_forwards)
+    expected_indices = rows.index_set(first.joined(resume.step + 1).training_forwards)
+    is_elsewhere = indices != expected_indices and not rows.order_is_random(first)
     for own, theirs in resume.steps(first):
         expected = first.rates(theirs)
         for name, rate in resume.resumed.rates(own).items():
@@ -163,14 +151,12 @@ def _other_step(first: Trace, resume: Resumption) -> Iterator[Problem]:
     limit = limits.step_tolerance((HALF if first.features.low_precision else FULL).suspect_scaling)
 
     def squared_distance(shards: Sequence[RecordedShard], step: int) -> float:
-        weights = Tensors(shard for rank in first.ranks.values() for shard in rank.weights_after(step))
+        weights = Tensors(first.weights_after(step))
         return sum(sum(shard_stats(shard, weights).sums.error_squares) for shard in shards)
 
     for own, theirs in resume.steps(first):
-        shards = list(
-            Tensors(each for step in resume.resumed.at(own).values() for each in step.weights if each.is_kept)
-        )
-        is_random = any(step.activity.other_draws for step in first.at(theirs).values())
+        shards = list(Tensors(each for each in resume.resumed.joined(own).weights if each.is_kept))
+        is_random = bool(first.joined(theirs).activity.other_draws)
         if not shards or is_random or not _goes_on_alike(first, resume, own, theirs):
             return
         if squared_distance(shards, theirs) > limit**2 * squared_distance(shards, theirs - 1):

@@ -7,7 +7,7 @@ from rankwise.audit.causes import Cause, Obstacle, say
 from rankwise.audit.data import rows
 from rankwise.audit.data.overlap import is_unlikely
 from rankwise.audit.results import Caution, Passed, Problem, Result, cannot_tell, count
-from rankwise.audit.resume.resumption import Resumption, Unloadable, resumptions
+from rankwise.audit.resume.resumption import Resumption, resumptions
 from rankwise.audit.runner import Runner
 from rankwise.audit.trace.events import Forward
 from rankwise.audit.trace.trace import Trace
@@ -16,11 +16,8 @@ Identify = Callable[[Iterable[Forward]], set[int]]
 
 
 def check(runner: Runner) -> Iterator[Result]:
-    try:
-        for resume in resumptions(runner):
-            yield from _rows_after(runner.first, resume)
-    except Unloadable as failure:
-        yield cannot_tell(Obstacle.NO_RUN, error=failure.problem.what)
+    for resume in resumptions(runner):
+        yield from _rows_after(runner.first, resume)
 
 
 def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
@@ -34,7 +31,7 @@ def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
         return all(own and own == theirs for own, theirs in pairs)
 
     # Augmentation changes a row with the random state, but not its index.
-    if agree(rows.row_set) or agree(_indices):
+    if agree(rows.row_set) or agree(rows.index_set):
         yield Passed(f"{count(len(steps), 'step')} after the resume get the rows that they would have got")
         return
 
@@ -43,7 +40,7 @@ def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
     epoch_end = min((start for start in starts if start > resume.step), default=first.last_step)
     may_be_the_cut = resume.follows_a_cut_epoch(first)
     in_epoch = [(own, theirs) for own, theirs in steps if theirs <= epoch_end]
-    for identify in (rows.row_set, _indices):
+    for identify in (rows.row_set, rows.index_set):
         seen = _rows(first, range(epoch_start + 1, resume.step + 1), identify)
         again = len(seen & _rows(resume.resumed, [own for own, _ in in_epoch], identify))
         anyway = len(seen & _rows(first, [theirs for _, theirs in in_epoch], identify))
@@ -63,10 +60,6 @@ def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
         yield cannot_tell(Obstacle.EPOCH_FROM_LENGTH, file=resume.file)
     else:
         yield Problem(say(Cause.OTHER_ROWS, file=resume.file), resume.step + 1, may_be_the_cut=may_be_the_cut)
-
-
-def _indices(forwards: Iterable[Forward]) -> set[int]:
-    return {index for forward in forwards for index in forward.indices}
 
 
 def _rows(trace: Trace, steps: Iterable[int], identify: Identify) -> set[int]:

@@ -11,7 +11,7 @@ from rankwise.audit.data import rows
 from rankwise.audit.data.replay import parts_of
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.results import CannotCheck, lacks
-from rankwise.audit.runner import Runner
+from rankwise.audit.runner import Runner, is_in_effect
 from rankwise.audit.runs import AsReference, Compared, Feature
 from rankwise.audit.trace.aligned import reference_name
 from rankwise.audit.trace.trace import Trace
@@ -33,9 +33,7 @@ def against(runner: Runner) -> Against:
         raise CannotCheck(lacks(Lack.NO_REFERENCE))
     subject = runner.without(Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION)
     # Randomness is switched off around the forward, which neither compiled code nor recomputation would follow.
-    is_plain = not subject.features.graphs and (
-        Feature.RECOMPUTE in subject.spec.disable or not subject.features.recomputations
-    )
+    is_plain = not subject.features.graphs and not is_in_effect(Feature.RECOMPUTE, subject)
     if subject.features.drew and is_plain:
         subject = runner.switched_off(subject, Feature.RANDOMNESS)
     runner.keep_only(subject)
@@ -49,7 +47,9 @@ def against(runner: Runner) -> Against:
     fitted = replace(reference.spec.as_reference, alignment=alignment)
     common_steps = range(1, min(subject.last_step, reference.last_step) + 1)
     has_other_rows = any(rows.differing_argument(subject, reference, step) for step in common_steps)
-    if len(reference.ranks) > 1 and (has_other_rows or not _draw_alike(subject, reference)):
+    # Noise may differ where the rows do not.
+    has_other_draws = subject.joined(1).activity.drawn != reference.joined(1).activity.drawn
+    if len(reference.ranks) > 1 and (has_other_rows or has_other_draws):
         fitted = replace(fitted, parts=parts_of(reference))
     if fitted != reference.spec.as_reference:
         runner.keep_only(subject)
@@ -65,9 +65,7 @@ def _first_attempt(runner: Runner, subject: Trace) -> Trace:
     # What the command needs switched on, such as recomputation to fit into memory, the reference may need too.
     features = subject.features
     needed = {Feature.COMPILE} if features.graphs else set()
-    needed |= (
-        {Feature.RECOMPUTE} if features.recomputations and Feature.RECOMPUTE not in subject.spec.disable else set()
-    )
+    needed |= {Feature.RECOMPUTE} if is_in_effect(Feature.RECOMPUTE, subject) else set()
     disable = subject.spec.disable | {Feature.COMPILE, Feature.RECOMPUTE, Feature.COMPRESSION} - needed
     # If the command has ended with its only epoch, a few steps more show whether the reference's goes on.
     first = runner.first
@@ -84,12 +82,3 @@ def _first_attempt(runner: Runner, subject: Trace) -> Trace:
         with contextlib.suppress(ScriptFailed):
             return attempt(one_gpu=True)
     return attempt(one_gpu=False)
-
-
-def _draw_alike(subject: Trace, reference: Trace) -> bool:
-    """Whether two runs drew the same numbers by themselves. Noise may differ where the rows do not."""
-
-    def drawn(trace: Trace) -> set[str]:
-        return {draw.values.checksum for own in trace.at(1).values() for draw in own.activity.draws}
-
-    return drawn(subject) == drawn(reference)

@@ -73,7 +73,7 @@ def _unreplayed_samples(pair: Pair, step: int) -> Obstacle | None:
 
 def _unreplayed_randomness(pair: Pair, step: int, difference: str) -> Statement | None:
     subject, reference = both = pair.subject, pair.reference
-    if any(each.collate_drew for trace in both for own in trace.at(step).values() for each in own.activity.fetches):
+    if any(fetch.collate_drew for trace in both for fetch in trace.joined(step).activity.fetches):
         return say(Obstacle.COLLATE_DRAWS, difference=difference)
     watched = _watched_step(pair, step)
     drawn = [[own.activity.other_draws for own in trace.at(watched).values()] for trace in both]
@@ -105,5 +105,5 @@ def _watched_step(pair: Pair, step: int) -> int:
 def _is_regular(trace: Trace, step: int, source: str | Site) -> bool:
     """Whether it draws in a neighbouring step too. What draws once is a seeding, a shuffle or an evaluation."""
     neighbours = [number for number in (step - 1, step + 1) if 1 < number <= trace.last_step] or [step]
-    activities = [own.activity for number in neighbours for own in trace.at(number).values()]
+    activities = [trace.joined(number).activity for number in neighbours]
     return any(source in each.other_draws or any(draw.site == source for draw in each.draws) for each in activities)

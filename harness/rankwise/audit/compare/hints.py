@@ -20,22 +20,21 @@ def hints_for_gradients(
     hints = list(_ties(pair, {finding.name for finding in apart_from_common_factor(findings, patterns)}))
     if pair.is_same_command or not all(finding.factor for finding in findings if finding.kind.is_gradient):
         return hints
-    factor = next((pattern.factor for pattern in patterns if isinstance(pattern, CommonFactor)), None)
-    return hints + (list(_clipping(pair, step)) or list(_counts(pair, step, factor) if factor else ()))
+    common = common_factor(patterns)
+    return hints + (list(_clipping(pair, step)) or list(_counts(pair, step, common.factor) if common else ()))
+
+
+def common_factor(patterns: Sequence[Pattern]) -> CommonFactor | None:
+    """The judge finds at most one."""
+    return next((pattern for pattern in patterns if isinstance(pattern, CommonFactor)), None)
 
 
 def apart_from_common_factor(findings: Sequence[Finding], patterns: Sequence[Pattern]) -> list[Finding]:
     """Those that are wrong in a way of their own."""
-    common = [
-        pattern.factor
-        for pattern in patterns
-        if isinstance(pattern, CommonFactor) and 2 * pattern.count > pattern.total
-    ]
-    return [
-        each
-        for each in findings
-        if not any(math.isclose(each.factor or 0, factor, rel_tol=FACTOR_FIT) for factor in common)
-    ]
+    common = common_factor(patterns)
+    if not common or 2 * common.count <= common.total:
+        return list(findings)
+    return [each for each in findings if not math.isclose(each.factor or 0, common.factor, rel_tol=FACTOR_FIT)]
 
 
 def _ties(pair: Pair, wrong: set[str]) -> Iterator[Statement]:
@@ -58,10 +57,7 @@ def _is_clipped(norm: float) -> bool:
 
 
 def _clipping(pair: Pair, step: int) -> Iterator[Statement]:
-    norm, expected = (
-        _norm(shard for own in trace.at(step).values() for shard in own.gradients)
-        for trace in (pair.subject, pair.reference)
-    )
+    norm, expected = (_norm(trace.joined(step).gradients) for trace in (pair.subject, pair.reference))
     if math.isclose(norm, expected, rel_tol=CLIPPED_WITHIN):
         return
     largest_on_a_rank = max(_norm(own.gradients) for own in pair.subject.at(step).values())
@@ -129,12 +125,9 @@ def hints_for_rate(pair: Pair, step: int, name: str) -> list[Statement]:
     for number, units in counts.items():
         scaled = zip(own, (rate * number for rate in theirs), strict=False)
         hurried = list(zip(own, theirs[::number], strict=False))
+        is_hurried = len(hurried) >= step and all(math.isclose(*rates, rel_tol=RATE_TOLERANCE) for rates in hurried)
         if "rank" in units and all(math.isclose(*rates, rel_tol=RATE_TOLERANCE) for rates in scaled):
             hints.append(say(Hint.RATE_TIMES_RANKS, ranks=number))
-        elif (
-            number > 1
-            and len(hurried) >= step
-            and all(math.isclose(*rates, rel_tol=RATE_TOLERANCE) for rates in hurried)
-        ):
+        elif number > 1 and is_hurried:
             hints.append(say(Hint.SCHEDULE_RUNS_FAST, times=number, unit=" or ".join(units)))
     return hints

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rankwise.audit import limits
 from rankwise.audit.causes import Cause, Hint, Statement, say
-from rankwise.audit.compare.hints import loss_ratio
+from rankwise.audit.compare.hints import common_factor, loss_ratio
 from rankwise.audit.compare.pair import Pair
 from rankwise.audit.compare.taps import TapComparison
 from rankwise.audit.data import rows
@@ -21,7 +21,6 @@ from rankwise.audit.trace.events import Port, Taps
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.rule import FULL
 from rankwise.records.mesh import name_ranks
-from rankwise.records.patterns import CommonFactor
 from rankwise.records.verdict import Location
 
 # The hints whose evidence lies between backward and the step.
@@ -106,11 +105,8 @@ def _outside_the_modules(taps: TapComparison, pair: Pair, problem: Problem) -> S
     if ranks := taps.ranks_with_other_loss():
         return say(Hint.LABELS_DIFFER) if taps.labels_differ else say(Hint.LOSS_DIFFERS, ranks=name_ranks(ranks))
     ratio = loss_ratio(pair, problem.step or 1)
-    factors = [pattern.factor for pattern in problem.patterns if isinstance(pattern, CommonFactor)]
-    is_the_loss = ratio is not None and any(
-        math.isclose(ratio, factor, rel_tol=limits.FACTOR_FIT) for factor in factors
-    )
-    if is_the_loss:
+    common = common_factor(problem.patterns)
+    if ratio is not None and common and math.isclose(ratio, common.factor, rel_tol=limits.FACTOR_FIT):
         return say(Hint.LOSS_IS_SCALED)
     # A loss that differs, or a micro-batch that is lost, leaves all modules right too.
     is_after = ratio is not None and math.isclose(ratio, 1, rel_tol=limits.FACTOR_FIT)

@@ -148,10 +148,8 @@ def why_rejoined(trace: Trace, found: Divergence) -> NotApplicable | Inconclusiv
         if not all(heads) or any(len(each) > 1 for each in heads):
             continue
         for name, (head,) in zip(names, heads, strict=True):
-            before = (each for rank in trace.ranks.values() for each in rank.weights_after(step - 1))
-            own = [
-                each.tensor.load().flatten()[: len(head)] for each in before if each.key.name == name and each.tensor
-            ]
+            before = (each.tensor for each in trace.weights_after(step - 1) if each.key.name == name)
+            own = [stored.load().flatten()[: len(head)] for stored in before if stored]
             joined, replicas = torch.tensor(head, dtype=torch.float64), torch.stack(own).double()
             if (nearest := (replicas - joined).norm(dim=1).min()) > 0:
                 is_mean = (replicas.mean(0) - joined).norm() <= AVERAGED_WITHIN * nearest

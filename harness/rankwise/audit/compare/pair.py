@@ -140,7 +140,7 @@ class Pair:
 
     def dust(self, step: int) -> set[Key]:
         """The reference's gradients that lie below the rule's floor of its largest, as one does that should be zero."""
-        shards = Tensors(shard for own in self.reference.at(step).values() for shard in own.gradients)
+        shards = Tensors(self.reference.joined(step).gradients)
         largest = {
             key: max((each.tensor.largest for each in own.values() if each.tensor), default=0)
             for key, own in shards.shards.items()
@@ -206,7 +206,7 @@ class Pair:
 
 def _gradient_squares(trace: Trace, step: int) -> dict[Key, float]:
     squares: dict[Key, float] = {}
-    for shard in Tensors(shard for own in trace.at(step).values() for shard in own.gradients):
+    for shard in Tensors(trace.joined(step).gradients):
         squares[shard.key] = squares.get(shard.key, 0.0) + (shard.tensor.squares if shard.tensor else 0.0)
     return squares
 

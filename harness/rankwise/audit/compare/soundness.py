@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from rankwise.audit.trace.store import RecordedShard
-from rankwise.audit.trace.trace import Trace
+from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.judge.replicas import replica_place, unequal_checksums
 from rankwise.judge.shard import Key, Place
 
@@ -26,11 +26,7 @@ def unheld_names(trace: Trace) -> dict[str, list[int]]:
     An optimizer that is sharded by hand holds each parameter on some rank.
     """
     held = {name for _, _, own in trace.every_step() for name in own.began.held}
-    ranks: dict[str, list[int]] = {}
-    for _, rank, own in trace.every_step():
-        for name in sorted(own.began.unheld - held):
-            ranks.setdefault(name, []).append(rank)
-    return ranks
+    return grouped((name, rank) for _, rank, own in trace.every_step() for name in sorted(own.began.unheld - held))
 
 
 def trained_by_other_means(trace: Trace) -> set[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rankwise.audit import limits
 from rankwise.audit.causes import Cause, Obstacle, Statement, say
 from rankwise.audit.compare.doubts import ABOUT_THE_END, doubt_about
-from rankwise.audit.compare.hints import hints_for_gradients, hints_for_rate
+from rankwise.audit.compare.hints import common_factor, hints_for_gradients, hints_for_rate
 from rankwise.audit.compare.locate import with_place
 from rankwise.audit.compare.pair import IN_EVALUATION, Pair
 from rankwise.audit.compare.soundness import first_nonfinite_step, trained_by_other_means
@@ -24,8 +24,7 @@ from rankwise.judge.patterns import patterns_in
 from rankwise.judge.rule import FULL, NOISE_MULTIPLE, Level, Measure
 from rankwise.judge.shard import Key
 from rankwise.judge.tally import has_gradients, is_all_nonfinite
-from rankwise.records.findings import Reason, TensorKind
-from rankwise.records.patterns import CommonFactor
+from rankwise.records.findings import Finding, Reason, TensorKind
 
 ByStep = dict[int, Comparison]
 _AGREEING = Judgement(Measure(Level.AGREES), ())
@@ -42,8 +41,9 @@ def compare_runs(
     pair = Pair(first, own, reference, called, runner.ignored.covers)
     by_step, pair = _judged(runner, pair)
     # What the user accepts needs no confirmation, and must not cut short that of the rest.
+    accept = runner.options.accept
     accepted = {
-        step: {key: each for key, each in own.items() if not each.agrees and _cause(key, each) in runner.options.accept}
+        step: {key: each for key, each in own.items() if not each.agrees and _cause(each.finding(key)) in accept}
         for step, own in by_step.items()
     }
     by_step = {step: {key: own[key] for key in own if key not in accepted[step]} for step, own in by_step.items()}
@@ -75,10 +75,10 @@ def compare_runs(
         yield Passed(f"{count(len(by_step), 'step')} agree with those {called}{left_out}")
 
 
-def _cause(key: Key, judgement: Judgement) -> Cause:
-    if key.kind is not TensorKind.GRAD:
+def _cause(finding: Finding) -> Cause:
+    if finding.kind is not TensorKind.GRAD:
         return Cause.BUFFERS
-    return Cause.LOST_GRADIENTS if judgement.measure.factor == 0 else Cause.GRADIENTS
+    return Cause.LOST_GRADIENTS if finding.factor == 0 else Cause.GRADIENTS
 
 
 def _judged(runner: Runner, pair: Pair) -> tuple[ByStep, Pair]:
@@ -123,8 +123,8 @@ def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Statement]:
         comparison = tensors | pair.updates(step) if pair.reference.spec.alignment.unreduced else tensors
         if not findings_in(comparison):
             continue
-        factors = [each for each in patterns_in(comparison, {}) if isinstance(each, CommonFactor)]
-        is_only_scaled = any(each.count == each.total for each in factors)
+        common = common_factor(patterns_in(comparison, {}))
+        is_only_scaled = common is not None and common.count == common.total
         if doubt := doubt_about(pair, step, is_only_scaled):
             doubts[step] = doubt
         elif any(judgement.measure.level is Level.WRONG for judgement in comparison.values()):
@@ -257,24 +257,20 @@ def _problems(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep, other
 
 
 def _skipped(trace: Trace, step: int) -> bool:
-    return any(call.skipped for own in trace.at(step).values() for call in own.calls)
+    return any(call.skipped for call in trace.joined(step).calls)
 
 
 def _wrong_tensors(pair: Pair, step: int, comparison: Comparison) -> Iterator[Problem]:
     """Each problem also lists the tensors of the later ones."""
     # A lost gradient changes the norm, and so under clipping scales all others.
     findings = sorted(findings_in(comparison, pair.called), key=lambda finding: finding.factor != 0)
-    lost = [each.name for each in findings if each.kind is TensorKind.GRAD and each.factor == 0]
-    others = [each for each in findings if each.name not in lost]
-    buffers = [each for each in others if each.kind is not TensorKind.GRAD]
-    for is_there, what, own in (
-        (lost, say(Cause.LOST_GRADIENTS, count=count(len(lost), "parameter"), name=next(iter(lost), "")), findings),
-        (others != buffers, say(Cause.GRADIENTS, reference=pair.called), others),
-        (buffers, say(Cause.BUFFERS, reference=pair.called), buffers),
-    ):
-        if is_there:
-            patterns = patterns_in(comparison, {})
-            yield Problem(what, step, own, patterns=patterns, hints=hints_for_gradients(pair, step, own, patterns))
+    patterns = patterns_in(comparison, {})
+    for cause in (Cause.LOST_GRADIENTS, Cause.GRADIENTS, Cause.BUFFERS):
+        if names := [each.name for each in findings if _cause(each) is cause]:
+            what = say(cause, count=count(len(names), "parameter"), name=names[0], reference=pair.called)
+            hints = hints_for_gradients(pair, step, findings, patterns)
+            yield Problem(what, step, findings, patterns=patterns, hints=hints)
+            findings = [each for each in findings if _cause(each) is not cause]
 
 
 def _other_mode(pair: Pair, step: int) -> Iterator[Problem]:

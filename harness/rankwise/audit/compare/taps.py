@@ -5,7 +5,7 @@ from torch.nn.functional import normalize
 
 from rankwise.audit.limits import UNMATCHED_VECTORS
 from rankwise.audit.trace.events import Port, Tap, Taps
-from rankwise.audit.trace.trace import Trace
+from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.records.verdict import Location
 
 # So many of a tap's longest vectors are looked for in the other run.
@@ -24,9 +24,7 @@ class TapComparison:
         self._own = {number: rank.last(Taps) or Taps() for number, rank in subject.ranks.items()}
         self._theirs = [rank.last(Taps) or Taps() for rank in reference.ranks.values()]
         self.sources = {name: line for taps in self._own.values() for name, line in taps.sources.items()}
-        self._expected: dict[_TapKey, list[Tap]] = {}
-        for tap in (tap for taps in self._theirs for tap in taps.taps):
-            self._expected.setdefault((tap.module, tap.port, tap.path), []).append(tap)
+        self._expected = grouped(((tap.module, tap.port, tap.path), tap) for taps in self._theirs for tap in taps.taps)
         # A tap that is narrower here is sharded along its vectors, and cannot be compared.
         self._actual: dict[_TapKey, dict[int, Tap]] = {}
         for rank, taps in self._own.items():

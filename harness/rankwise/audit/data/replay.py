@@ -4,9 +4,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from rankwise.audit.trace.events import Fetch, LoaderPass, Site
+from rankwise.audit.trace.events import Fetch, LoaderPass
 from rankwise.audit.trace.lead import Portion, RecordedPass, Rows
-from rankwise.audit.trace.trace import Rank, Trace
+from rankwise.audit.trace.trace import Rank, Trace, grouped
 
 
 def training_passes(rank: Rank) -> dict[LoaderPass, list[Fetch]]:
@@ -15,11 +15,7 @@ def training_passes(rank: Rank) -> dict[LoaderPass, list[Fetch]]:
 
 
 def all_passes(rank: Rank) -> dict[LoaderPass, list[Fetch]]:
-    passes: dict[LoaderPass, list[Fetch]] = {}
-    for fetch in rank.activity.fetches:
-        if fetch.rows:
-            passes.setdefault(fetch.loader_pass, []).append(fetch)
-    return passes
+    return grouped((fetch.loader_pass, fetch) for fetch in rank.activity.fetches if fetch.rows)
 
 
 def _trains(rank: Rank, info: LoaderPass) -> bool:
@@ -34,9 +30,7 @@ def rows_of_rank(rank: Rank) -> Rows:
         stored = itertools.takewhile(lambda fetch: fetch.samples and fetch.samples.content is not None, fetches)
         portions = [Portion(fetch.samples, fetch.rows) for fetch in stored if fetch.samples]
         passes.append(RecordedPass(info, portions if _trains(rank, info) else ()))
-    draws: dict[Site, list[Portion]] = {}
-    for draw in rank.activity.draws:
-        draws.setdefault(draw.site, []).append(Portion(draw.values, draw.rows))
+    draws = grouped((draw.site, Portion(draw.values, draw.rows)) for draw in rank.activity.draws)
     return Rows(passes, draws)
 
 
@@ -57,21 +51,16 @@ def rows_of_all_ranks(trace: Trace) -> Rows:
     ]
 
     data_parallel_ranks = max(map(len, streams), default=1)
-    batch_rows = _batch_rows(trace)
+    batch_rows = next((forward.rows.shape[0] for forward in trace.joined(1).training_forwards if forward.rows), None)
     draws = {}
-    for site in dict.fromkeys(site for rows in each for site in rows.draws):
-        own = _distinct(rows.draws[site] for rows in each if site in rows.draws)
+    for site, by_rank in grouped(pair for rows in each for pair in rows.draws.items()).items():
+        own = _distinct(by_rank)
         first = own[0][0]
         if len(own) == 1 and first.rows == batch_rows:
             own *= data_parallel_ranks  # With one seed, each rank gives its own rows the same noise.
         if len(own) == 1 or (first.content.shape and site.function != "randperm"):
             draws[site] = _interleaved(own)
     return Rows(passes, draws)
-
-
-def _batch_rows(trace: Trace) -> int | None:
-    forwards = (forward for rank in trace.ranks.values() for forward in rank.at(1).training_forwards)
-    return next((forward.rows.shape[0] for forward in forwards if forward.rows), None)
 
 
 def _distinct(streams: Iterable[Sequence[Portion]]) -> list[Sequence[Portion]]:

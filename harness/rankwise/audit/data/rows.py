@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rankwise.audit.data.replay import training_passes
 from rankwise.audit.trace.events import Forward, Shuffle
-from rankwise.audit.trace.trace import Step, Trace
+from rankwise.audit.trace.trace import Step, Trace, grouped
 
 _INT64 = 1 << 64
 
@@ -16,6 +16,10 @@ def batches(step: Step) -> list[Forward]:
     """The step's calls of the first model that gets rows. Any other model may be fed by that one."""
     forwards = [forward for forward in step.training_forwards if forward.rows]
     return [forward for forward in forwards if forward.module == forwards[0].module]
+
+
+def batch_checksums(step: Step) -> tuple[str, ...]:
+    return tuple(forward.rows.checksum for forward in batches(step) if forward.rows)
 
 
 def first_arguments(step: Step) -> tuple[str, ...]:
@@ -28,7 +32,7 @@ def distinct_batches(trace: Trace, step: int) -> dict[int, list[Forward]]:
     by_rows: dict[tuple[str, ...], tuple[int, list[Forward]]] = {}
     for rank, own in trace.at(step).items():
         if forwards := batches(own):
-            by_rows.setdefault(tuple(each.rows.checksum for each in forwards if each.rows), (rank, forwards))
+            by_rows.setdefault(batch_checksums(own), (rank, forwards))
     return dict(by_rows.values())
 
 
@@ -39,6 +43,10 @@ def count_rows(trace: Trace, step: int) -> int:
 
 def row_set(forwards: Iterable[Forward]) -> set[int]:
     return {row for forward in forwards if forward.rows for row in forward.rows.load().tolist()}
+
+
+def index_set(forwards: Iterable[Forward]) -> set[int]:
+    return {index for forward in forwards for index in forward.indices}
 
 
 def sees_rows(trace: Trace) -> bool:
@@ -124,15 +132,17 @@ class Difference:
 def differing_argument(subject: Trace, reference: Trace, step: int) -> Difference | None:
     """The first that surely differs, or else the first that may. Neither the rows' order counts, nor their split."""
     own, theirs = (distinct_batches(trace, step) for trace in (subject, reference))
+    own_calls, their_calls = _by_argument(own.values()), _by_argument(theirs.values())
     differences = []
-    for name in _argument_names(own.values()):
-        if name not in _argument_names(theirs.values()):
+    for name in own_calls:
+        if name not in their_calls:
             continue
         rows = {rank: _argument_rows(forwards, name) for rank, forwards in own.items()}
-        expected = set().union(*(_argument_rows(forwards, name) for forwards in theirs.values()))
-        content, expected_content = (_content(each.values(), name) for each in (own, theirs))
+        expected = _argument_rows(their_calls[name], name)
+        content = sum(each.arguments[name].content for each in own_calls[name]) % _INT64
+        expected_content = sum(each.arguments[name].content for each in their_calls[name]) % _INT64
         if set().union(*rows.values()) != expected and not (content and content == expected_content):
-            forwards = [each for each in itertools.chain(*own.values(), *theirs.values()) if name in each.arguments]
+            forwards = own_calls[name] + their_calls[name]
             widths = {each.arguments[name].width for each in forwards}
             has_rows = all(each.rows and each.rows.shape == each.arguments[name].rows.shape for each in forwards)
             ranks = [rank for rank in rows if not rows[rank] <= expected] or list(rows)
@@ -140,15 +150,9 @@ def differing_argument(subject: Trace, reference: Trace, step: int) -> Differenc
     return min(differences, key=lambda each: (not each.has_rows, each.may_be_padding), default=None)
 
 
-def _argument_names(ranks: Iterable[list[Forward]]) -> list[str]:
-    return list(dict.fromkeys(name for forwards in ranks for forward in forwards for name in forward.arguments))
+def _by_argument(ranks: Iterable[list[Forward]]) -> dict[str, list[Forward]]:
+    return grouped((name, forward) for forwards in ranks for forward in forwards for name in forward.arguments)
 
 
 def _argument_rows(forwards: Iterable[Forward], name: str) -> set[int]:
     return {row for each in forwards if name in each.arguments for row in each.arguments[name].rows.load().tolist()}
-
-
-def _content(ranks: Iterable[list[Forward]], name: str) -> int:
-    return (
-        sum(each.arguments[name].content for forwards in ranks for each in forwards if name in each.arguments) % _INT64
-    )

@@ -73,7 +73,7 @@ def resumptions(runner: Runner) -> Iterator[Resumption]:
 
 
 @dataclass
-class Unloadable(Exception):
+class Unloadable(CannotCheck):
     """The script fails on its own save."""
 
     problem: Problem
@@ -87,7 +87,7 @@ def _no_resume(runner: Runner, lack: NotApplicable) -> CannotCheck:
     )
 
 
-def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | Unloadable | None:
+def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | None:
     """None if the script goes back to the save that was tried before."""
     first = runner.first
     saved = name_of(saves_of(first)[step])
@@ -119,13 +119,10 @@ def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | Ca
             return CannotCheck(cannot_tell(Obstacle.DID_NOT_GO_ON, True, file=name_of(read), error=error))
         # It may look for its place in an epoch that is not as long as it thinks.
         may_be_the_cut = ending.had_started or "StopIteration" in error
-        return Unloadable(
-            Problem(
-                say(Cause.RESUME_FAILS, file=name_of(checkpoint), error=error), step + 1, may_be_the_cut=may_be_the_cut
-            )
-        )
-    gradients = [shard.tensor for own in ending.at(1).values() for shard in own.gradients]
-    is_dummy = not any(each and each.largest for each in gradients)
+        what = say(Cause.RESUME_FAILS, file=name_of(checkpoint), error=error)
+        problem = Problem(what, step + 1, may_be_the_cut=may_be_the_cut)
+        return Unloadable(cannot_tell(Obstacle.NO_RUN, error=what), problem)
+    is_dummy = not any(shard.tensor and shard.tensor.largest for shard in ending.joined(1).gradients)
     if not checkpoint and is_dummy and any(use.real in of_saves for use in ending.read):
         return CannotCheck(cannot_tell(Obstacle.LOADED_LATE, file=saved))
     if not is_large_enough(read, first):
@@ -152,7 +149,7 @@ def _step_of_weights(first: Trace, resumed: Trace, latest: int) -> int | None:
     telling = moving_weights(first, latest, shards)[:_TELLING_TENSORS]
     errors = {}
     for step in range(latest, -1, -1):
-        weights = Tensors(shard for rank in first.ranks.values() for shard in rank.weights_after(step))
+        weights = Tensors(first.weights_after(step))
         sums = [shard_stats(shard, weights).sums for shard in telling]
         if all(each.error_squares and each.error_squares[0] <= FULL.floor**2 * each.expected_squares for each in sums):
             errors[step] = sum(each.error_squares[0] for each in sums)

@@ -15,7 +15,7 @@ from rankwise.audit.data import rows
 from rankwise.audit.launch.launcher import shown
 from rankwise.audit.limits import LEAST_FRACTION_OF_WEIGHTS, MIN_STEPS
 from rankwise.audit.trace.store import RecordedShard
-from rankwise.audit.trace.trace import Trace
+from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.judge.checksum import raw_bytes
 from rankwise.sandbox.uses import FileUse
 
@@ -32,9 +32,7 @@ def is_large_enough(uses: Sequence[FileUse], trace: Trace) -> bool:
 def saves_of(trace: Trace) -> dict[int, list[FileUse]]:
     """The files that were written after each step, if they are enough for a save."""
     ends = [min(own.calls[-1].at_ns for own in trace.at(step).values()) for step in trace.steps]
-    by_step: dict[int, list[FileUse]] = {}
-    for use in trace.written:
-        by_step.setdefault(bisect.bisect(ends, use.at_ns), []).append(use)
+    by_step = grouped((bisect.bisect(ends, use.at_ns), use) for use in trace.written)
     return {step: uses for step, uses in sorted(by_step.items()) if step and is_large_enough(uses, trace)}
 
 
@@ -58,8 +56,7 @@ def steps_to_resume_from(trace: Trace) -> list[int]:
 
 def moving_weights(trace: Trace, step: int, shards: Sequence[RecordedShard]) -> list[RecordedShard]:
     """Those of the shards that had a gradient in that step, the smallest first."""
-    gradients = (shard for own in trace.at(step).values() for shard in own.gradients)
-    moving = {shard.key.name for shard in gradients if shard.tensor and shard.tensor.largest}
+    moving = {shard.key.name for shard in trace.joined(step).gradients if shard.tensor and shard.tensor.largest}
     sizes = {shard: shard.tensor.nbytes for shard in shards if shard.tensor and shard.key.name in moving}
     return sorted(filter(sizes.get, sizes), key=sizes.__getitem__)
 

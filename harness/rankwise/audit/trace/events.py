@@ -6,13 +6,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rankwise.audit.trace.store import RecordedShard, Stored
-from rankwise.internals.data_flow import DataFlow
+from rankwise.internals.data_flow import DataFlow, Ranks
 from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Box, Key
 
 # The states of torch's default generators: the CPU's, and that of the rank's GPU if it has one.
 RandomState = tuple[bytes, ...]
-Ranks = tuple[int, ...]
 # The libraries that draw random numbers.
 TORCH, NUMPY, PYTHON = "torch", "NumPy", "Python's random"
 
@@ -127,6 +126,11 @@ class Activity:
     draws: list[Draw] = field(default_factory=list)
     # The generators that drew where replay does not reach, each with a checksum of its state.
     other_draws: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def drawn(self) -> set[str]:
+        """The checksums of the draws."""
+        return {draw.values.checksum for draw in self.draws}
 
     @classmethod
     def joined(cls, parts: Iterable["Activity"]) -> "Activity":

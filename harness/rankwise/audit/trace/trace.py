@@ -13,6 +13,16 @@ from rankwise.judge.shard import Key
 from rankwise.sandbox.uses import FileUse
 
 _Event = TypeVar("_Event", bound=Event)
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+def grouped(pairs: Iterable[tuple[_Key, _Value]]) -> dict[_Key, list[_Value]]:
+    """Each key's values. Both keep the order in which they come."""
+    groups: dict[_Key, list[_Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 @dataclass(frozen=True)
@@ -77,9 +87,7 @@ class Rank:
 
     @functools.cached_property
     def steps(self) -> dict[int, Step]:
-        calls: dict[int, list[Stepped]] = {}
-        for call in self.all(Stepped):
-            calls.setdefault(call.step, []).append(call)
+        calls = grouped((call.step, call) for call in self.all(Stepped))
         return {began.step: Step(began, calls[began.step]) for began in self.all(StepBegan) if began.step in calls}
 
     @property
@@ -113,10 +121,7 @@ class Rank:
 def _latest(generations: Iterable[Sequence[RecordedShard]]) -> list[RecordedShard]:
     by_key: dict[Key, list[RecordedShard]] = {}
     for shards in generations:
-        fresh: dict[Key, list[RecordedShard]] = {}
-        for shard in shards:
-            fresh.setdefault(shard.key, []).append(shard)
-        by_key |= fresh
+        by_key |= grouped((shard.key, shard) for shard in shards)
     return [shard for shards in by_key.values() for shard in shards]
 
 
@@ -152,6 +157,13 @@ class Trace:
 
     def at(self, step: int) -> dict[int, Step]:
         return {number: rank.at(step) for number, rank in self.ranks.items()}
+
+    def joined(self, step: int) -> Step:
+        """All ranks' calls in that step, one rank after the other. Its `began` is empty."""
+        return Step(StepBegan(step), [call for own in self.at(step).values() for call in own.calls])
+
+    def weights_after(self, step: int) -> list[RecordedShard]:
+        return [shard for rank in self.ranks.values() for shard in rank.weights_after(step)]
 
     def every_step(self) -> Iterator[tuple[int, int, Step]]:
         """Each step's number, and each rank with its part in that step."""

@@ -32,19 +32,17 @@ class Follower:
 
     def _at(self, step: int, kind: TensorKind) -> Tensors:
         if (step, kind) not in self._steps:
-            steps = self.lead.at(step).values()
-            shards = (shard for own in steps for shard in (own.gradients if kind.is_gradient else own.weights))
-            self._steps[step, kind] = Tensors(shards)
+            joined = self.lead.joined(step)
+            self._steps[step, kind] = Tensors(joined.gradients if kind.is_gradient else joined.weights)
         return self._steps[step, kind]
 
     def _weights_after(self, step: int, key: Key) -> Tensors:
         earlier = (self._at(number, TensorKind.WEIGHT) for number in range(step, 0, -1))
         return next((tensors for tensors in earlier if key in tensors), self._start)
 
-    def skips(self, step: int, names: set[str]) -> bool:
+    def skips(self, step: int, names: frozenset[str]) -> bool:
         """Whether the first run's scaler skipped this step of these parameters."""
-        calls = (call for own in self.lead.at(step).values() for call in own.calls)
-        return any(call.skipped and not names.isdisjoint(call.rates) for call in calls)
+        return any(call.skipped and not names.isdisjoint(call.rates) for call in self.lead.joined(step).calls)
 
     def take_gradients(self, step: int, shards: Sequence[Shard]) -> None:
         for shard in shards:
