@@ -77,12 +77,10 @@ class AuditVerdict(Verdict):
         if self.verdict not in ("pass", "incomplete", "mismatch"):
             return [*super().failure_lines(), *_labelled("not kept", self._files())]
         checks = self.checks.items()
-        mismatches = [
-            line
-            for name, each in checks
-            if each.result is Answer.MISMATCH
-            for line in (f"{name}: {each.reason}", *(f"  {detail}" for detail in each.details))
-        ]
+        mismatches = []
+        for name, each in checks:
+            if each.result is Answer.MISMATCH:
+                mismatches += [f"{name}: {each.reason}", *(f"  {detail}" for detail in each.details)]
         passed = [name for name, each in checks if each.result is Answer.PASS]
         return [
             *_labelled("mismatch", mismatches),
@@ -136,9 +134,8 @@ def verdict_of(runner: Runner, results: Results, ignored: tuple[str, ...]) -> Au
     if problems:
         problems = _with_the_cause_first(problems)
         mismatch = _with_problems(verdict, problems)
-        return replace(
-            mismatch, notes=(*mismatch.notes, *bugs_behind_mismatch(mismatch, first.features, problems[0][1]))
-        )
+        bugs = bugs_behind_mismatch(mismatch, features, problems[0][1])
+        return replace(mismatch, notes=(*mismatch.notes, *bugs))
     missing = [(name, each) for name, own in results.items() for each in own if isinstance(each, Inconclusive)]
     for _, each in missing:
         # The reference is a script of the user's too.
@@ -152,19 +149,17 @@ def verdict_of(runner: Runner, results: Results, ignored: tuple[str, ...]) -> Au
         return replace(verdict, verdict="incomplete", message=f"{name} was not checked: {each.why}", detail=detail)
     for name, check in verdict.checks.items():
         if name in runner.options.require and check.result is not Answer.PASS:
-            return replace(
-                verdict, verdict="incomplete", message=f"{name} is required, but does not apply: {check.reason}"
-            )
+            message = f"{name} is required, but does not apply: {check.reason}"
+            return replace(verdict, verdict="incomplete", message=message)
     return verdict
 
 
 def _with_the_cause_first(problems: list[tuple[CheckName, Problem]]) -> list[tuple[CheckName, Problem]]:
     """An earlier check's problem may cause the others. But NaN that goes away with compile off is the compiler's."""
     name, first = problems[0]
-    is_nan = name is CheckName.FINITE
-    return sorted(
-        problems, key=lambda pair: not (is_nan and pair[0] is CheckName.COMPILE and pair[1].step == first.step)
-    )
+    if name is not CheckName.FINITE:
+        return problems
+    return sorted(problems, key=lambda pair: not (pair[0] is CheckName.COMPILE and pair[1].step == first.step))
 
 
 def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:

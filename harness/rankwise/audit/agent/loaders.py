@@ -167,12 +167,9 @@ class Loaders:
         iteration.unused_bytes += fetched.samples.nbytes if fetched.samples else 0
         trains = self.context.pass_trains.get(iteration.current.number, iteration.current.with_gradients)
         is_evaluation = not trains and iteration.batches > _KEPT_BATCHES_OF_EVALUATION
+        is_unused = is_evaluation or iteration.unused_bytes > _MAX_BYTES_WITHOUT_BACKWARD
         stop_file = iteration.collate.stop_file
-        if (
-            (is_evaluation or iteration.unused_bytes > _MAX_BYTES_WITHOUT_BACKWARD)
-            and stop_file
-            and not stop_file.exists()
-        ):
+        if is_unused and stop_file and not stop_file.exists():
             stop_file.touch()
 
     def _hand_over(self, iteration: _Iteration, fetched: _Fetched) -> Any:

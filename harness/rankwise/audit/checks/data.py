@@ -156,11 +156,9 @@ def _shuffled_epochs(trace: Trace, rank: Rank) -> list[tuple[int, list[object], 
     for later in passes:
         earlier = latest.get(later.dataset_length)
         latest[later.dataset_length] = later
-        if (
-            not earlier
-            or earlier.shuffle is Shuffle.NONE
-            or not earlier.after_step < later.after_step < trace.last_step
-        ):
+        if not earlier or earlier.shuffle is Shuffle.NONE:
+            continue
+        if not earlier.after_step < later.after_step < trace.last_step:
             continue
         is_whole = earlier in ended or len(passes[earlier]) == earlier.cuttable_batches
         seen = min(sum(fetch.rows for fetch in passes[each]) for each in (earlier, later))

@@ -54,10 +54,8 @@ def _nonfinite_gradients(runner: Runner, step: int, findings: list[Finding]) -> 
                 return Problem(say(Cause.NONFINITE_INPUT, argument=name), step, findings, ranks=[rank])
     place, rank = first_nonfinite_module(runner, step) or (None, 0)
     hints = [say(Hint.PLACE, place=place, ranks=f"rank {rank}")] if place else []
-    may_be_the_cut = _before_the_end(runner, step)
-    return Problem(
-        say(Cause.NONFINITE_GRADIENTS), step, findings, hints=hints, place=place, may_be_the_cut=may_be_the_cut
-    )
+    what = say(Cause.NONFINITE_GRADIENTS)
+    return Problem(what, step, findings, hints=hints, place=place, may_be_the_cut=_before_the_end(runner, step))
 
 
 def _before_the_end(runner: Runner, step: int) -> bool:

@@ -124,9 +124,8 @@ def _state_of_other_ranks(runner: Runner, resume: Resumption) -> set[Key]:
 
 
 def _other_scaler(resume: Resumption) -> Iterator[Problem]:
-    before, after = (
-        (trace.ranks[min(trace.ranks)].last(State) or State()).scaler for trace in (resume.stopped, resume.resumed)
-    )
+    first_ranks = (trace.ranks[min(trace.ranks)] for trace in (resume.stopped, resume.resumed))
+    before, after = ((rank.last(State) or State()).scaler for rank in first_ranks)
     for name, expected in before.items():
         if after.get(name, expected) != expected:
             what = say(Cause.RESUME_SCALER, file=resume.file, state=name, value=after[name], expected=expected)

@@ -57,9 +57,8 @@ class Distribution:
         mean_error = math.hypot(*(each.spread / math.sqrt(each.elements) for each in (self, other)))
         spread_error = math.hypot(*(math.sqrt((each.kurtosis - 1) / each.elements) / 2 for each in (self, other)))
         means_agree = abs(self.mean - other.mean) <= max(limit * mean_error, limits.LEAST_EFFECT * other.spread)
-        return means_agree and abs(math.log(self.spread / other.spread)) <= max(
-            limit * spread_error, limits.LEAST_EFFECT
-        )
+        spreads_agree = abs(math.log(self.spread / other.spread)) <= max(limit * spread_error, limits.LEAST_EFFECT)
+        return means_agree and spreads_agree
 
 
 def check(runner: Runner) -> Iterator[Result]:
@@ -67,9 +66,8 @@ def check(runner: Runner) -> Iterator[Result]:
     own = _distributions(aligned(runner.first, reference.spec.alignment))
     theirs = _distributions(reference)
     # A tensor that is not finite is `finite`'s to report.
-    keys = [
-        key for key in own if key in theirs and math.isfinite(own[key].mean) and not runner.ignores_parameter(key.name)
-    ]
+    finite = [key for key in own if math.isfinite(own[key].mean)]
+    keys = [key for key in finite if key in theirs and not runner.ignores_parameter(key.name)]
     unequal = [key for key in keys if not own[key].equals(theirs[key])]
     if unlike := [key for key in unequal if not own[key].is_drawn_like(theirs[key])]:
         first, expected = own[unlike[0]], theirs[unlike[0]]

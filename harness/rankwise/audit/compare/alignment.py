@@ -52,9 +52,8 @@ def _prefixes(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
     for own_prefix in _common_prefixes(own_trained):
         for their_prefix in _common_prefixes(their_trained):
             alignment = Alignment(own_prefix, their_prefix)
-            trained, everything = (
-                {reference_name(name, alignment) for name in each} for each in (own_trained, own_all)
-            )
+            trained = {reference_name(name, alignment) for name in own_trained}
+            everything = {reference_name(name, alignment) for name in own_all}
             if trained <= their_all and their_trained <= everything:
                 return alignment
     only = {"the command": own_trained - their_all, "the reference": their_trained - own_all}
@@ -100,9 +99,8 @@ def _join(subject: Trace, expected: RecordedShard) -> Join:
 
 def _add_up(shapes: Sequence[tuple[int, ...]], dim: int, whole: tuple[int, ...]) -> bool:
     others_fit = all((*shape[:dim], whole[dim], *shape[dim + 1 :]) == whole for shape in shapes)
-    return (
-        others_fit and all(len(shape) == len(whole) for shape in shapes) and sum(s[dim] for s in shapes) == whole[dim]
-    )
+    has_all_dims = all(len(shape) == len(whole) for shape in shapes)
+    return others_fit and has_all_dims and sum(shape[dim] for shape in shapes) == whole[dim]
 
 
 def _with_groups_of_siblings(joins: Sequence[Join]) -> tuple[Join, ...]:

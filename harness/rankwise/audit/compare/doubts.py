@@ -45,9 +45,8 @@ def _unseeded(pair: Pair, step: int) -> str | None:
                 if name in other.arguments and argument.rows.checksum != other.arguments[name].rows.checksum:
                     return f"the model's {name}"
         watched = _watched_step(pair, step)
-        states, other_states = (
-            each.ranks[rank].at(watched).activity.other_draws for each in (pair.subject, pair.reference)
-        )
+        states = pair.subject.ranks[rank].at(watched).activity.other_draws
+        other_states = pair.reference.ranks[rank].at(watched).activity.other_draws
         for library, state in states.items():
             if library != TORCH and other_states.get(library, state) != state:
                 return f"what {library} draws"

@@ -47,9 +47,8 @@ def _ties(pair: Pair, wrong: set[str]) -> Iterator[Statement]:
 
 def _norm(shards: Iterable[RecordedShard]) -> float:
     """Replicas and tied names count once."""
-    return math.sqrt(
-        sum({(each.box, each.tensor.checksum): each.tensor.squares for each in shards if each.tensor}.values())
-    )
+    squares = {(each.box, each.tensor.checksum): each.tensor.squares for each in shards if each.tensor}
+    return math.sqrt(sum(squares.values()))
 
 
 def _is_clipped(norm: float) -> bool:
@@ -64,10 +63,9 @@ def _clipping(pair: Pair, step: int) -> Iterator[Statement]:
     if _is_clipped(expected) and largest_on_a_rank <= expected * (1 + CLIPPED_WITHIN) < norm:
         yield say(Hint.CLIPPED_PER_RANK, limit=expected, norm=norm)
     elif _is_clipped(norm) or _is_clipped(expected):
-        who = {(True, True): "each", (True, False): "the former", (False, True): "the latter"}
-        yield say(
-            Hint.CLIPPED_OTHERWISE, norm=norm, expected=expected, who=who[_is_clipped(norm), _is_clipped(expected)]
-        )
+        words = {(True, True): "each", (True, False): "the former", (False, True): "the latter"}
+        who = words[_is_clipped(norm), _is_clipped(expected)]
+        yield say(Hint.CLIPPED_OTHERWISE, norm=norm, expected=expected, who=who)
 
 
 def _microbatches(trace: Trace, step: int) -> int:
@@ -116,9 +114,8 @@ def _counts(pair: Pair, step: int, factor: float) -> Iterator[Statement]:
 
 
 def hints_for_rate(pair: Pair, step: int, name: str) -> list[Statement]:
-    own, theirs = (
-        [trace.rates(number).get(name, math.nan) for number in trace.steps] for trace in (pair.subject, pair.reference)
-    )
+    own = [pair.subject.rates(number).get(name, math.nan) for number in pair.subject.steps]
+    theirs = [pair.reference.rates(number).get(name, math.nan) for number in pair.reference.steps]
     counts = {number: ["rank"] for number in _rank_counts(pair.subject, step)}
     counts.setdefault(_microbatches(pair.subject, step), []).append("micro-batch")
     hints = []

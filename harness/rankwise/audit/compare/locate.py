@@ -110,6 +110,5 @@ def _outside_the_modules(taps: TapComparison, pair: Pair, problem: Problem) -> S
         return say(Hint.LOSS_IS_SCALED)
     # A loss that differs, or a micro-batch that is lost, leaves all modules right too.
     is_after = ratio is not None and math.isclose(ratio, 1, rel_tol=limits.FACTOR_FIT)
-    return say(
-        Hint.AFTER_BACKWARD if is_after and any(h.cause in _AFTER_BACKWARD for h in problem.hints) else Hint.NO_PLACE
-    )
+    has_evidence = any(hint.cause in _AFTER_BACKWARD for hint in problem.hints)
+    return say(Hint.AFTER_BACKWARD if is_after and has_evidence else Hint.NO_PLACE)

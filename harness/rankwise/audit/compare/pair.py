@@ -121,10 +121,8 @@ class Pair:
         if self.is_same_command:
             return comparison
         # The reference's ranks say nothing of the command's.
-        return {
-            key: replace(each, ranks=tuple(self.subject.ranks), in_some_shards=False)
-            for key, each in comparison.items()
-        }
+        all_ranks = tuple(self.subject.ranks)
+        return {key: replace(each, ranks=all_ranks, in_some_shards=False) for key, each in comparison.items()}
 
     def evaluation(self, step: int) -> Comparison:
         """Each module's outputs that train nothing, before this step, for the rows that it got in both runs."""
@@ -132,9 +130,8 @@ class Pair:
         stats = []
         for key, outputs in own.items():
             if (rows := [row for row in outputs if row in theirs.get(key, ())]) and not self.ignores(key):
-                actual, peer = (
-                    Shard.whole(key, torch.tensor([each[key][row] for row in rows])) for each in (own, theirs)
-                )
+                actual = Shard.whole(key, torch.tensor([outputs[row] for row in rows]))
+                peer = Shard.whole(key, torch.tensor([theirs[key][row] for row in rows]))
                 stats.append(ShardStats(key, actual.shape, actual.box, error_sums(actual, [peer], peer, peer, 0.0)))
         return compare([stats], _evaluation_precision(self.precision))
 
@@ -212,11 +209,9 @@ def _gradient_squares(trace: Trace, step: int) -> dict[Key, float]:
 
 
 def _evaluation_precision(precision: Precision) -> Precision:
-    return (
-        _within(limits.UPDATE_TOLERANCE)
-        if precision is FULL
-        else _within(limits.EVALUATION_TOLERANCE_IN_LOW_PRECISION, HALF)
-    )
+    if precision is FULL:
+        return _within(limits.UPDATE_TOLERANCE)
+    return _within(limits.EVALUATION_TOLERANCE_IN_LOW_PRECISION, HALF)
 
 
 def _evaluated(trace: Trace, step: int) -> dict[Key, dict[tuple[int, int], list[float]]]:

@@ -40,7 +40,6 @@ def unequal_replicas(shards_by_rank: Mapping[int, Iterable[RecordedShard]]) -> d
     checksums: list[dict[Place, str]] = [{} for _ in range(max(shards_by_rank, default=0) + 1)]
     for rank, shards in shards_by_rank.items():
         for shard in shards:
-            checksums[rank][replica_place(shard.key, shard.shape, shard.box)] = (
-                shard.tensor.checksum if shard.tensor else ""
-            )
+            place = replica_place(shard.key, shard.shape, shard.box)
+            checksums[rank][place] = shard.tensor.checksum if shard.tensor else ""
     return {key: judgement.ranks for key, judgement in unequal_checksums(checksums).items()}

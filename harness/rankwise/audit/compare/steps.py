@@ -109,9 +109,8 @@ def _comparable_steps(first: Trace, pair: Pair) -> list[int]:
     last = min(pair.subject.last_step, pair.reference.last_step, math.inf if nonfinite is None else nonfinite)
     # Without a call of a module before it, the first step came before the weights or the random state could be set.
     is_late = any(rank.started.is_late for trace in both for rank in trace.ranks.values())
-    is_unseeded = (
-        pair.is_same_command and len({trace.features.seed for trace in both}) > 1 and not rows.sees_rows(first)
-    )
+    has_other_seed = pair.subject.features.seed != pair.reference.features.seed
+    is_unseeded = pair.is_same_command and has_other_seed and not rows.sees_rows(first)
     steps = range(2 if is_late or is_unseeded else 1, int(last) + 1)
     return [step for step in steps if not any(trace.overflowed(step) for trace in both)]
 
@@ -290,9 +289,8 @@ def _other_rate(pair: Pair, step: int) -> Iterator[Problem]:
     theirs = pair.reference.rates(step)
     for name, rate in pair.subject.rates(step).items():
         expected = theirs.get(name, rate)
-        if not math.isclose(rate, expected, rel_tol=limits.RATE_TOLERANCE) and not pair.ignores(
-            Key(TensorKind.GRAD, name)
-        ):
+        differs = not math.isclose(rate, expected, rel_tol=limits.RATE_TOLERANCE)
+        if differs and not pair.ignores(Key(TensorKind.GRAD, name)):
             yield Problem(
                 say(Cause.RATE, rate=rate, expected=expected, reference=pair.called),
                 step,

@@ -39,9 +39,8 @@ class TapComparison:
 
     @property
     def labels_differ(self) -> bool:
-        own, theirs = (
-            {sum(taps.labels) for taps in each if taps.labels} for each in (self._own.values(), self._theirs)
-        )
+        own = {sum(taps.labels) for taps in self._own.values() if taps.labels}
+        theirs = {sum(taps.labels) for taps in self._theirs if taps.labels}
         return bool(own and theirs) and (sum(own) - sum(theirs)) % _INT64 != 0
 
     @property

@@ -52,9 +52,8 @@ class Overlap:
             return False
         is_frequent = self.equal_between / self.pairs_between > OVERLAP_MULTIPLE * self.equal_within / self.pairs_within
         chance_of_between = self.pairs_between / (self.pairs_between + self.pairs_within)
-        return is_frequent and is_unlikely(
-            self.equal_between, self.equal_between + self.equal_within, chance_of_between
-        )
+        equal = self.equal_between + self.equal_within
+        return is_frequent and is_unlikely(self.equal_between, equal, chance_of_between)
 
 
 def are_the_same(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:

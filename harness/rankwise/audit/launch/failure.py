@@ -102,9 +102,8 @@ class Postmortem:
             if progress.status:
                 return self._exit(progress.rank, progress.status)
         if status:
-            return self._exit(
-                0, _SHELL_SIGNAL_BASE - status if status - _SHELL_SIGNAL_BASE in set(signal.Signals) else status
-            )
+            is_signal = status - _SHELL_SIGNAL_BASE in set(signal.Signals)
+            return self._exit(0, _SHELL_SIGNAL_BASE - status if is_signal else status)
         for pid, progress in self.progress.items():
             if has_vanished(pid, progress):
                 return self._exit(progress.rank, -signal.SIGKILL)

@@ -67,9 +67,8 @@ def resumptions(runner: Runner) -> Iterator[Resumption]:
         elif outcome and step == steps[0]:
             raise _no_resume(runner, outcome)
         elif outcome:
-            raise CannotCheck(
-                cannot_tell(Obstacle.SECOND_SAVE, True, step=step, why=str(outcome.why).partition(";")[0])
-            )
+            why = str(outcome.why).partition(";")[0]
+            raise CannotCheck(cannot_tell(Obstacle.SECOND_SAVE, True, step=step, why=why))
 
 
 @dataclass
@@ -80,11 +79,10 @@ class Unloadable(CannotCheck):
 
 
 def _no_resume(runner: Runner, lack: NotApplicable) -> CannotCheck:
+    if runner.options.resume_with is None:
+        return CannotCheck(lack)
     why = str(lack.why).partition(";")[0]
-    is_asked = runner.options.resume_with is not None
-    return CannotCheck(
-        cannot_tell(Obstacle.NO_RESUME, lack.why.cause is Lack.NO_RESTART, why=why) if is_asked else lack
-    )
+    return CannotCheck(cannot_tell(Obstacle.NO_RESUME, lack.why.cause is Lack.NO_RESTART, why=why))
 
 
 def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | None:
@@ -105,9 +103,8 @@ def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | Ca
     launched = min((use.at_ns for use in ending.read), default=0)
     began = min(own.began.at_ns for own in stopped.at(1).values())
     trains = max(own.began.at_ns for own in ending.at(1).values()) if isinstance(ending, Trace) else math.inf
-    read = list(
-        {use.path: use for use in ending.read if began <= use.modified_ns <= launched and use.at_ns < trains}.values()
-    )
+    by_path = {use.path: use for use in ending.read if began <= use.modified_ns <= launched and use.at_ns < trains}
+    read = list(by_path.values())
     checkpoint = [use for use in read if use.real in of_saves]
 
     if not isinstance(ending, Trace):
