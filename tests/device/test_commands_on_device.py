@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from commands import with_json
-from rankwise.operators import plain
-from rankwise.operators.sample import Sample
+from rankwise.operators.single import plain
+from rankwise.operators.single.sample import Sample
 
 ON_DEVICE = "--ranks-backend=gloo-cuda"
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 from packaging.version import Version
 
+from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.options import SAMPLES, Options
-from rankwise.operators.tester import OperatorTester
+from rankwise.operators.single.source import Operator, names_to_test
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import bug_of_operator
 from rankwise.records.mesh import MeshShape
@@ -44,7 +45,8 @@ def report_of(pool):
     def report(name):
         # One trial of an operator that is recorded with fewer samples can take minutes.
         samples = RECORD.get("samples", {}).get(name)
-        return OperatorTester(pool, replace(OPTIONS, samples=samples, timeout=900) if samples else OPTIONS).report(name)
+        options = replace(OPTIONS, samples=samples, timeout=900) if samples else OPTIONS
+        return Campaign(pool, Operator(name, options)).report()
 
     return report
 
@@ -75,4 +77,4 @@ def test_operator(report_of, name, known):
 
 @pytest.mark.periodic
 def test_every_operator_is_recorded(pool):
-    assert OperatorTester(pool, OPTIONS).names([]) == NAMES
+    assert names_to_test(pool, OPTIONS, []) == NAMES

@@ -4,10 +4,10 @@ import os
 
 import pytest
 import torch
+from rankwise.operators.dtensor_programs.campaign import Campaign
+from rankwise.operators.dtensor_programs.fault import ProgramFault
 
 from rankwise.operators.options import Options
-from rankwise.operators.programs.campaign import Campaign
-from rankwise.operators.programs.fault import ProgramFault
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import known_bugs
 from rankwise.records.mesh import MeshShape

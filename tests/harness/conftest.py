@@ -8,7 +8,9 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
+from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.errors import UsageError
+from rankwise.runner.runner import open_pool
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +103,9 @@ def tiny_llama(tmp_path):
     config |= {"intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4, "tie_word_embeddings": True}
     (tmp_path / "config.json").write_text(json.dumps(config))
     return f"hf:{tmp_path}"
+
+
+@pytest.fixture(scope="module")
+def gloo_pool():
+    with open_pool(BackendPolicy("gloo"), None) as pool:
+        yield pool

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
 
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, open_results, open_runner, write_json
-from rankwise.operators.options import PROGRAMS, SAMPLES, Options, is_case
-from rankwise.ranks.pool import checked_timeout
+from rankwise.operators.options import PROGRAMS, SAMPLES, Family, Options, is_case
+from rankwise.ranks.pool import Pool, checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
 from rankwise.records.mesh import MeshShape
@@ -27,8 +27,7 @@ from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
 
 if TYPE_CHECKING:
-    from rankwise.operators.programs.campaign import Campaign
-    from rankwise.operators.tester import OperatorTester
+    from rankwise.operators.engine.campaign import Source
 
 MAX_PROGRAMS = 100_000
 
@@ -39,8 +38,9 @@ def ops(
     backend: Annotated[str | None, Option(metavar="NAME", help="Also run each trial compiled.")] = None,
     dynamic: Annotated[str | None, Option(metavar="on|off", help="Compile for any size, and run two.")] = None,
     programs: Annotated[
-        int | None, Option(metavar="N", min=1, max=MAX_PROGRAMS, help="Compile N random programs, in place of NAME.")
+        int | None, Option(metavar="N", min=1, max=MAX_PROGRAMS, help="Run N random programs, in place of NAME.")
     ] = None,
+    family: Annotated[str | None, Option(metavar="dtensor|training", help="Of the random programs.")] = None,
     samples: Annotated[int | None, Option(metavar="N", min=1, help="At most N samples of each operator.")] = None,
     seed: Annotated[int, Option(metavar="N", min=0, max=2**32 - 1, help="Chooses the trials.")] = 0,
     scripts: Annotated[Path | None, Option(metavar="DIR", help="Write a reproducer for each cause.")] = None,
@@ -55,9 +55,12 @@ def ops(
     ] = 60,
 ) -> None:
     """Try operators on DTensors under many placements, against the plain operator. No NAME means all of OpInfo."""
+    kind = cast(Family, family or "dtensor")
+    if kind not in PROGRAMS or (family and not programs):
+        raise UsageError(f"--family is {' or '.join(PROGRAMS)}, and needs --programs N")
     if programs:
         _refuse_beside_programs({"NAME": names, "--dynamic": dynamic, "--samples": samples, "--shard": shard})
-        names = [PROGRAMS]
+        names = [PROGRAMS[kind]]
         backend = backend or "aot_eager"
     if dynamic not in (None, "on", "off") or (dynamic == "on" and not backend):
         raise UsageError("--dynamic is on or off, and on needs a --backend")
@@ -67,7 +70,7 @@ def ops(
     check_writable(json, keep=results)
     samples = samples or SAMPLES["named" if asked else "all", "compiled" if backend else "eager"]
     seconds = checked_timeout(timeout)
-    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, seconds, programs or 0)
+    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, seconds, programs or 0, kind)
     if chosen.mesh.world_size < 2:
         raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
     part = None if shard is None else RunShard.parse(shard)
@@ -82,12 +85,11 @@ def ops(
             log.refuse_other_setups(lambda size: runner.pool.backend_for(size)[0])
             log.begin()
         runner.progress("loading the operators")
-        from rankwise.operators.programs.campaign import Campaign
-        from rankwise.operators.tester import OperatorTester
+        from rankwise.operators.single.source import names_to_test
 
-        tester = Campaign(runner.pool, chosen, runner.progress) if programs else OperatorTester(runner.pool, chosen)
-        mine = [name for name in tester.names(asked) if not part or part.holds(name)]
-        found = _test_each(tester, mine, chosen, log, runner.progress)
+        known = asked if programs else names_to_test(runner.pool, chosen, asked)
+        mine = [name for name in known if not part or part.holds(name)]
+        found = _test_each(runner.pool, mine, chosen, log, runner.progress)
     if log:
         log.close()
     details = {name: result.details for name, result in found.items() if result.details}
@@ -105,13 +107,15 @@ def ops(
 
 
 def _test_each(
-    tester: "Campaign | OperatorTester",
+    pool: Pool,
     names: list[str],
     chosen: Options,
     log: ResultLog | None,
     progress: Callable[[str], None],
 ) -> dict[str, Result]:
     """Get each operator's result, from the log if that one still holds, and print it."""
+    from rankwise.operators.engine.campaign import Campaign
+
     earlier = log.earlier if log else {}
     run = log.run if log else ""
     pending = [name for name in names if not _still_holds(earlier.get(chosen.result_name(name)), name, chosen)]
@@ -121,7 +125,7 @@ def _test_each(
             pending.remove(name)
             progress(f"operator {number} of {len(names)}: {name}")
             try:
-                found[name] = tester.report(name).as_result(run)
+                found[name] = Campaign(pool, _source(name, chosen), progress).report().as_result(run)
             except InternalError as error:  # The other operators are still tested.
                 found[name] = _no_verdict(chosen.result_name(name), error, run)
             if log:
@@ -130,6 +134,17 @@ def _test_each(
             found[name] = earlier[chosen.result_name(name)]
         print(_line(name, found[name]), flush=True)
     return found
+
+
+def _source(name: str, chosen: Options) -> "Source":
+    from rankwise.operators.dtensor_programs import generate as dtensor
+    from rankwise.operators.programs import Programs
+    from rankwise.operators.single.source import Operator
+    from rankwise.operators.training_programs import generate as training
+
+    if not chosen.programs:
+        return Operator(name, chosen)
+    return Programs.drawn(training.generate if chosen.family == "training" else dtensor.generate, chosen)
 
 
 def _refuse_beside_programs(given: dict[str, object]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -139,6 +139,13 @@ def strict_compiler(caches: Path) -> Iterator[list[str]]:
 def compiled_autograd(compiler: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """A block in which a backward is traced as one graph, which `compiler` gets."""
     return torch._dynamo.compiled_autograd._enable(compiler)
+
+
+def symbolic_arguments(names: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+    """A block in which these integer arguments of a compiled function are symbolic from its first call on."""
+    sources = ",".join(f"L['{name}']" for name in names)
+    patch: contextlib.AbstractContextManager[None] = torch.compiler.config.patch(dynamic_sources=sources)  # type: ignore[attr-defined]
+    return patch
 
 
 def forbid_suppression() -> None:

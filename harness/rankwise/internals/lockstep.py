@@ -41,6 +41,8 @@ class Lockstep:
     def __init__(self) -> None:
         # Ranks talk over this group, whose collectives are not held back.
         self.side: Any = dist.new_group(backend="gloo")
+        # The ranks and the words of each collective since the last `finish`.
+        self.issued: list[tuple[list[int], str]] = []
         self._difference: str | None = None
         self._library = torch.library.Library("c10d", "IMPL")
         with warnings.catch_warnings(action="ignore"):  # That it takes the place of a log of collectives.
@@ -59,6 +61,7 @@ class Lockstep:
         self._wait_for_turn([], "none")
         difference = self._difference
         self._difference = None
+        self.issued.clear()
         return difference
 
     def _issue(self, name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +71,8 @@ class Lockstep:
             words = name.strip("_")
             if _COLLECTIVES[name]:
                 words += f" of {tensors[-1].numel()} × {tensors[-1].dtype}"
-            self._wait_for_turn(dist.get_process_group_ranks(group), words)
+            self.issued.append((dist.get_process_group_ranks(group), words))
+            self._wait_for_turn(*self.issued[-1])
             if self._difference:
                 raise CollectivesDiffer(self._difference)
         below = keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)

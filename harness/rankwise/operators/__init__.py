@@ -1,1 +1,1 @@
-"""`rankwise ops`: operators on DTensors under many placements, held against the plain operator."""
+"""`rankwise ops`: one engine, and three sources of trials that it holds against plain tensors."""

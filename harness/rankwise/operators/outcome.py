@@ -14,7 +14,7 @@ RANKING: tuple[Kind, ...] = ("mismatch", "crash", "hang", "error", "pass", "unsu
 COLLECTIVES_DIFFER = "the ranks issue different collectives"
 
 # Stored signatures hold the words of these two tables.
-_TENSORS = {TensorKind.OUTPUT: "output", TensorKind.BUFFER: "changed input"}
+_TENSORS = {TensorKind.OUTPUT: "output", TensorKind.BUFFER: "changed input", TensorKind.WEIGHT: "update"}
 _METADATA: dict[Reason | None, str] = {
     Reason.LOCAL_SHAPE: "local shape",
     Reason.INCOMPLETE: "local shape",
@@ -42,13 +42,15 @@ class Outcome:
     unjudged: tuple[str, ...] = ()
     # For a pass: whether gradients were computed.
     ran_backward: bool = False
+    # For a pass: whether the floor alone was exceeded.
+    needed_noise: bool = False
     # For a mismatch: the positions of the outputs whose values were left out, since they are random.
     random_outputs: tuple[int, ...] = ()
-    # Whether the ranks have stopped in different places, so that their process group is of no more use.
+    # Whether the ranks have crashed, timed out or lost their device.
     needs_new_ranks: bool = False
-    # For a random program: which of its calls failed, counted from 1.
+    # For a random program: which of its calls or steps failed, counted from 1.
     call: int | None = None
-    # For a random program's exception: torch's functions in its traceback, and the one that raised it.
+    # For an exception: torch's functions in its traceback, and the one that raised it.
     frames: tuple[str, ...] = ()
     raised_in: str = ""
     # For a random program: whether it failed only on what a later launch would load from the compile cache.

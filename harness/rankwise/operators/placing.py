@@ -6,7 +6,9 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from rankwise.operators.trials import Placed
+# One tensor's placement on each axis of the mesh, as source text.
+Placed = tuple[str, ...]
+REPLICATE, PARTIAL, ROWS, COLUMNS = "Replicate()", "Partial()", "Shard(0)", "Shard(1)"
 
 
 def placements_of(placed: Placed) -> list[Placement]:

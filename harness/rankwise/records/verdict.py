@@ -75,8 +75,8 @@ class Location:
 class Verdict:
     """The result of a check. `str()` gives the text that the terminal shows.
 
-    A subclass may add fields, which `as_json` then includes, and override `headline`, `pass_lines`, `failure_lines`
-    and `outputs_agree`.
+    A subclass may add fields, which `as_json` then includes, and override `headline`, `pass_lines` and
+    `failure_lines`.
     """
 
     verdict: Kind

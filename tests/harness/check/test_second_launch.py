@@ -16,7 +16,9 @@ from rankwise.records.known_bugs import known_bugs
 CASE = Path(__file__).with_name("replicated_gain.py")
 RECIPE = ["--mesh=tp=2", "--ac=none"]
 BUG = known_bugs()["rank-missing-from-cache-key"]
-needs_the_bug = pytest.mark.skipif(not BUG.affects(version("torch")), reason="the case shows a bug that this torch lacks")
+needs_the_bug = pytest.mark.skipif(
+    not BUG.affects(version("torch")), reason="the case shows a bug that this torch lacks"
+)
 
 
 @needs_the_bug

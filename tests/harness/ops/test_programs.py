@@ -1,25 +1,22 @@
 """`rankwise ops --programs`: what it draws, how it reduces, and that each of its checks can fail."""
 
 import random
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
 from commands import assert_refused, rankwise, with_json
+from programs import outcomes_of, reduced, run_script
+from rankwise.operators.dtensor_programs.generate import filled, generate
+from rankwise.operators.dtensor_programs.program import TENSORS, Call, Program
+from rankwise.operators.dtensor_programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, Step
+from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
-from rankwise.operators.programs.campaign import Campaign
-from rankwise.operators.programs.generate import filled, generate
-from rankwise.operators.programs.program import COLUMNS, PARTIAL, REPLICATE, ROWS, TENSORS, Call, Program
-from rankwise.operators.programs.reduction import Reduction
-from rankwise.operators.programs.script import script_for
-from rankwise.operators.programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, Step
-from rankwise.ranks.machine import BackendPolicy
+from rankwise.operators.placing import COLUMNS, PARTIAL, REPLICATE, ROWS
+from rankwise.operators.programs import ProgramFault, Programs
 from rankwise.records.mesh import MeshShape
 from rankwise.revisions.overlay import isolated_environment, make_overlay
-from rankwise.runner.runner import open_pool
 
 periodic = pytest.mark.periodic
 STEPS = {step.name: step for family in FAMILIES for step in family}
@@ -35,19 +32,6 @@ def call(rows=6, axes=1, **placed):
 def program_of(code, plain="pass", before=(), calls=None):
     steps = (*before, Step("planted", code, plain))
     return Program((2,), steps, PLAIN_RETURN, calls or (call(x=ROWS),), dynamic=False)
-
-
-def run_script(folder, script, **options):
-    (folder / "script.py").write_text(script)
-    assert "rankwise" not in script
-    command = [sys.executable, folder / "script.py"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with open_pool(BackendPolicy("gloo"), None) as own:
-        yield own
 
 
 def test_a_program_depends_on_its_seed_and_number_alone():
@@ -81,10 +65,7 @@ def test_a_reduction_keeps_only_what_the_failure_needs():
     steps = (STEPS["mul"], replace(STEPS["tanh"], checkpointed=True), STEPS["silu"], STEPS["add"])
     calls = (call(5, y=ROWS), call(7, w=COLUMNS), call(7, x=PARTIAL, gradient=ROWS), call(9))
     program = Program((2,), steps, RETURNS[0], calls, dynamic=True, compiled_autograd=True)
-    reduction = Reduction(program, outcome_of(program))
-    while candidate := reduction.candidate:
-        reduction.record(outcome_of(candidate))
-    assert reduction.best == Program(
+    assert reduced(program, outcome_of) == Program(
         (2,), (STEPS["tanh"], STEPS["add"]), PLAIN_RETURN, (call(8), call(8, x=PARTIAL)), False
     )
 
@@ -112,8 +93,8 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def outcomes(pool):
-    return dict(zip(FAULTS, Campaign(pool, OPTIONS).outcomes_of(list(map(program_of, FAULTS))), strict=True))
+def outcomes(gloo_pool):
+    return dict(zip(FAULTS, outcomes_of(gloo_pool, OPTIONS, list(map(program_of, FAULTS))), strict=True))
 
 
 def test_each_kind_of_fault_is_seen_in_its_stage(outcomes):
@@ -125,39 +106,39 @@ def test_each_kind_of_fault_is_seen_in_its_stage(outcomes):
 @periodic
 @pytest.mark.parametrize("code", [code for code, (kind, _, _) in FAULTS.items() if kind != "unsupported"])
 def test_a_script_fails_only_with_its_fault(tmp_path, outcomes, code):
-    done = run_script(tmp_path, script_for(program_of(code), outcomes[code], OPTIONS, "gloo", "a title"))
+    done = run_script(tmp_path, ProgramFault(OPTIONS, program_of(code), outcomes[code]).script("gloo"))
     kind, _, symptom = FAULTS[code]
     words = {"mismatch": "AssertionError: ('", "crash": "SIGABRT"}.get(kind, "")
     assert (done.returncode != 0) == (kind != "pass"), done.stderr
     assert ("rank 1 issues" if symptom == COLLECTIVES_DIFFER else words) in done.stderr
 
 
-def test_a_gradient_of_the_size_of_rounding_errors_may_be_scaled_and_a_small_one_may_not(pool):
+def test_a_gradient_of_the_size_of_rounding_errors_may_be_scaled_and_a_small_one_may_not(gloo_pool):
     programs = [program_of(f"x = x + y * 0.875 * {size}", f"x = x + y * {size}") for size in ("1e-17", "1e-7")]
-    assert [outcome.kind for outcome in Campaign(pool, OPTIONS).outcomes_of(programs)] == ["pass", "mismatch"]
+    assert [outcome.kind for outcome in outcomes_of(gloo_pool, OPTIONS, programs)] == ["pass", "mismatch"]
 
 
-def test_failures_of_one_cause_are_reduced_and_grouped(pool):
+def test_failures_of_one_cause_are_reduced_and_grouped(gloo_pool):
     code = f"x = x * (2 if {COMPILING} and x.shape[0] % 2 else 1)"
     calls = (call(6, y=ROWS), call(5, x=ROWS))
     programs = [program_of(code, before=[STEPS[name]], calls=calls) for name in ("tanh", "add")]
-    report = Campaign(pool, OPTIONS).report_on([*programs, program_of("pass")])
+    report = Campaign(gloo_pool, Programs([*programs, program_of("pass")], OPTIONS)).report()
     (fault,) = report.faults
     assert (report.verdict, report.counts) == ("mismatch", {"mismatch": 2, "pass": 1})
-    assert (fault.programs, fault.is_repeatable, fault.program) == (2, True, program_of(code, calls=(call(5),)))
+    assert (fault.trials, fault.is_repeatable, fault.trial) == (2, True, program_of(code, calls=(call(5),)))
     assert fault.signature == "mismatch in the compiled stage: wrong output from planted with uneven sizes"
 
 
 @periodic
-def test_a_hang_costs_one_program_and_a_slow_one_gets_a_second_try(pool):
+def test_a_hang_costs_one_program_and_a_slow_one_gets_a_second_try(gloo_pool):
     slow, stuck = (program_of(f"if {ON_RANK_1} and x.shape[0] == 6: __import__('time').sleep({s})") for s in (12, 999))
-    outcomes = Campaign(pool, replace(OPTIONS, timeout=10)).outcomes_of([stuck, slow, program_of("x = x * 3")])
+    outcomes = outcomes_of(gloo_pool, replace(OPTIONS, timeout=10), [stuck, slow, program_of("x = x * 3")])
     assert [outcome.is_fault and outcome.kind for outcome in outcomes] == ["hang", False, "mismatch"]
 
 
 @periodic
 @pytest.mark.parametrize("mesh", ["tp=2", "dp=2,tp=2"])
-def test_every_step_computes_what_its_plain_text_does(pool, mesh):
+def test_every_step_computes_what_its_plain_text_does(gloo_pool, mesh):
     options = replace(OPTIONS, mesh=MeshShape.parse(mesh))
     sizes = tuple(size for _, size in options.mesh.axes)
     steps = [filled(step, sizes, random.Random(0)) for step in (*STEPS.values(), *RETURNS)]
@@ -167,7 +148,7 @@ def test_every_step_computes_what_its_plain_text_does(pool, mesh):
         for step in steps
         if step.least_axes <= len(sizes)
     ]
-    outcomes = Campaign(pool, options).outcomes_of(programs)
+    outcomes = outcomes_of(gloo_pool, options, programs)
     assert {p.labels[0]: o for p, o in zip(programs, outcomes, strict=True) if o.stage != "compiled"} == {}
 
 
@@ -214,6 +195,8 @@ def test_a_bad_count_is_refused(count):
     ("arguments", "words"),
     [
         (["--programs=2", "cumsum", "--samples=3"], "does not go with NAME or --samples"),
+        (["--programs=2", "--family=other"], "--family is dtensor or training"),
+        (["--family=training"], "needs --programs N"),
         pytest.param(["--programs=2", "--backend=nothing"], "no compile backend 'nothing'", marks=periodic),
     ],
 )

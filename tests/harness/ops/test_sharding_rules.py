@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.operators.report import NO_BACKWARD, NOT_REPEATED
+from rankwise.operators.engine.fault import NOT_REPEATED
+from rankwise.operators.engine.report import NO_BACKWARD
 from rankwise.records.results import read_results
 
 RULE = str(Path(__file__).with_name("rule.py"))

@@ -12,13 +12,15 @@ from commands import ROOT
 from rankwise.diagnose.reproducer import write_script
 from rankwise.diagnose.trials import CheckConfig
 from rankwise.diagnose.work import CaseSummary
-from rankwise.operators import script as operator_script
+from rankwise.operators.dtensor_programs.generate import generate
 from rankwise.operators.options import Options
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
-from rankwise.operators.programs import script as program_script
-from rankwise.operators.programs.generate import generate
-from rankwise.operators.sample import Sample
-from rankwise.operators.trials import PARTIAL, REPLICATE, Trial
+from rankwise.operators.placing import PARTIAL, REPLICATE
+from rankwise.operators.programs import ProgramFault
+from rankwise.operators.single.fault import OperatorFault
+from rankwise.operators.single.sample import Sample
+from rankwise.operators.single.trial import OperatorTrial
+from rankwise.operators.training_programs import generate as training
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
@@ -89,9 +91,10 @@ def scripts_of_explain(case):
 def scripts_of_operators():
     sample = Sample.of("torch.cumsum", (torch.ones(2, 2, requires_grad=True), 0), {})
     trials = [
-        [Trial((sample,), (("Shard(0)",),))],
-        [Trial((sample,), ((REPLICATE,),)), Trial((sample, sample), ((PARTIAL,),), gradient_dim=0)],
-        [Trial((replace(sample, randomness_off=True),), ((REPLICATE,),))],
+        [OperatorTrial((sample,), (("Shard(0)",),))],
+        [OperatorTrial((sample,), ((REPLICATE,),)), OperatorTrial((sample, sample), ((PARTIAL,),), gradient_dim=0)],
+        [OperatorTrial((Sample.of("torch.roll", (torch.ones(2), 2), {}).with_integers_as_inputs(),), ((REPLICATE,),))],
+        [OperatorTrial((replace(sample, randomness_off=True),), ((REPLICATE,),))],
     ]
     outcomes = [
         Outcome("crash"),
@@ -100,7 +103,10 @@ def scripts_of_operators():
     ]
     for own, outcome, backend in itertools.product(trials, outcomes, (None, "aot_eager")):
         options = Options(MeshShape.parse("tp=2"), 1, backend)
-        yield operator_script.script_for(own, outcome, options, "a title", "nccl" if backend else "gloo")
+        outcome = replace(outcome, stage="compiled" if backend else "parallel")
+        yield OperatorFault(options, own[-1], outcome, tuple(own[:-1]), operator="cumsum").script(
+            "nccl" if backend else "gloo"
+        )
 
 
 def scripts_of_programs():
@@ -109,7 +115,16 @@ def scripts_of_programs():
     for number in range(24):
         backend = "gloo" if number % 2 else "nccl"
         program = generate(0, number, (2,))
-        yield PROGRAM_HEADER + program_script.script_for(program, outcomes[number % 3], options, backend, "a title")
+        yield PROGRAM_HEADER + ProgramFault(options, program, outcomes[number % 3]).script(backend)
+
+
+def scripts_of_training():
+    """Enough for every value of every feature. Their modules are too loosely typed for mypy."""
+    options = Options(MeshShape.parse("tp=4"), 1, "aot_eager")
+    programs = (training.generate(0, number, (4,)) for number in range(2000))
+    for program in {label: each for each in programs for label in each.labels}.values():
+        script = ProgramFault(options, program, Outcome("crash", "compiled")).script("gloo")
+        yield f"# ruff: noqa: F811, B007\n# mypy: ignore-errors\n{script}"
 
 
 @pytest.fixture(scope="module")
@@ -121,6 +136,7 @@ def folder(tmp_path_factory):
         "explain": scripts_of_explain(case),
         "operator": scripts_of_operators(),
         "program": scripts_of_programs(),
+        "training": scripts_of_training(),
     }
     for name, texts in scripts.items():
         for number, text in enumerate(texts):

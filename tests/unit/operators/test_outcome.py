@@ -2,13 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from rankwise.operators.messages import PeersAnswered, RankRaised, StageStarted
+from rankwise.operators.engine.driver import outcome_of_lost_ranks
+from rankwise.operators.engine.runner import StageStarted
 from rankwise.operators.outcome import Outcome
-from rankwise.operators.tester import outcome_of_lost_ranks
 from rankwise.ranks.job_result import JobResult, RankLog, Timeout
 from rankwise.ranks.protocol import RankConfig
-
-RAISED = RankRaised(Outcome("error", "compiled", message="KeyError: 'planted'"))
+from rankwise.records.errors import InternalError
 
 
 def test_errors_that_differ_only_in_a_symbolic_size_are_one_cause():
@@ -19,16 +18,20 @@ def test_errors_that_differ_only_in_a_symbolic_size_are_one_cause():
     assert not untracked("s52**2").is_like(Outcome("error", message="RuntimeError: s52**2 is negative"))
 
 
-@pytest.mark.parametrize(
-    ("messages", "kind", "ranks"),
-    [([RAISED], "error", (1,)), ([RAISED, PeersAnswered()], "hang", (0, 1)), ([], "hang", (0, 1))],
-    ids=["still waiting", "raised in an earlier trial", "never raised"],
-)
-def test_a_timeout_is_an_error_only_while_a_rank_that_raised_waits_for_its_peers(messages, kind, ranks):
-    def log(rank, sent):
-        return RankLog(RankConfig(rank, 2, rank, 2, "gloo", None, False, True, Path("unused"), 1), sent, stopped=True)
+def timed_out_after(*messages):
+    def log(rank):
+        config = RankConfig(rank, 2, rank, 2, "gloo", None, False, True, Path("unused"), 1)
+        return RankLog(config, [] if rank else list(messages), stopped=True)
 
-    outcome = outcome_of_lost_ranks(
-        JobResult((log(0, [StageStarted("compiled")]), log(1, messages)), Timeout(0.0, 1.0))
-    )
-    assert (outcome.kind, outcome.stage, outcome.ranks, outcome.needs_new_ranks) == (kind, "compiled", ranks, True)
+    return JobResult((log(0), log(1)), Timeout(0.0, 1.0))
+
+
+def test_a_timeout_is_a_hang_of_the_stage_that_was_running():
+    outcome = outcome_of_lost_ranks(timed_out_after(Outcome("pass"), StageStarted("compiled")))
+    assert (outcome.kind, outcome.stage, outcome.ranks, outcome.needs_new_ranks) == ("hang", "compiled", (0, 1), True)
+
+
+@pytest.mark.parametrize("messages", [[], [StageStarted("parallel"), Outcome("pass")]])
+def test_ranks_that_are_lost_outside_a_trial_are_no_fault_of_torch(messages):
+    with pytest.raises(InternalError):
+        outcome_of_lost_ranks(timed_out_after(*messages))

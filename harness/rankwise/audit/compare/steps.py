@@ -34,7 +34,7 @@ def compare_runs(
     runner: Runner, subject: Trace, reference: Trace, called: str, locates: bool = True
 ) -> Iterator[Result]:
     """`called` is how a sentence names the reference, such as "with compile off"."""
-    if names := trained_by_other_means(runner.first):
+    if names := [name for name in trained_by_other_means(runner.first) if not runner.ignores_parameter(name)]:
         raise CannotCheck(cannot_tell(Obstacle.OTHER_MEANS, count=count(len(names), "parameter"), name=min(names)))
     runner.keep_only(subject, reference)
     first, own = (aligned(trace, reference.spec.alignment) for trace in (runner.first, subject))

@@ -1,1 +1,0 @@
-"""`rankwise ops --programs`: short random DTensor programs, compiled once and called several times."""

@@ -1,0 +1,1 @@
+"""Single operators on DTensors, under many placements."""

@@ -1,0 +1,1 @@
+"""Random training programs: a small model, how it is parallelised, and a few steps."""
