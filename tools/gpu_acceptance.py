@@ -69,7 +69,7 @@ REHEARSAL = Way("Gloo on the CPU", "gloo")
 ON_ONE, ON_FOUR = (Step(f"all-reduce on {n}", [f"{ACCEPTANCE}test_all_reduce[{n}]"], 50) for n in ("one", "four"))
 LATER_STEPS = (
     Step("a mesh after a group of some ranks", [f"{ACCEPTANCE}test_a_mesh_after_a_group_of_some_ranks"], 50),
-    Step("headline test, aot_eager", [HEADLINE, "-k", "aot_eager and not compiled_autograd"], 120),
+    Step("headline test, aot_eager", [HEADLINE, "-k", "aot_eager"], 120),
     Step("rank faults", [f"{ACCEPTANCE}test_rank_faults"], 100),
     Step("check in bfloat16 with steps", [f"{ACCEPTANCE}test_check_in_bfloat16_with_steps"], 70),
     Step("a planted wrong gradient", [f"{ACCEPTANCE}test_a_planted_gradient_is_caught"], 50),

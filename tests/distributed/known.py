@@ -49,25 +49,3 @@ def fix_symbolic_sequence():
     fixed = source.replace(f"{line}:", f"{line} and obj.node.expr not in tracer.sympy_expr_tracker:")
     exec(f"from __future__ import annotations\n{fixed}", vars(proxy_tensor), defined := {})
     proxy_tensor.set_proxy_slot.__code__ = defined["set_proxy_slot"].__code__
-
-
-class EngineWithCallbacks:
-    """The autograd engine, but it runs the callbacks for the end of backward itself."""
-
-    def __init__(self, engine):
-        self.engine = engine
-        self.callbacks = []
-
-    def queue_callback(self, callback):
-        self.callbacks.append(callback)
-
-    def run_backward(self, *args, **kwargs):
-        result = self.engine.run_backward(*args, **kwargs)
-        while self.callbacks:
-            self.callbacks.pop(0)()
-        return result
-
-
-def fix_final_callbacks():
-    """In this rank, run the callbacks that compiled autograd drops, which mends compiled-autograd-skips-fsdp."""
-    torch.autograd.Variable._execution_engine = EngineWithCallbacks(torch.autograd.Variable._execution_engine)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -150,3 +151,28 @@ def test_compiled_autograd_runs_a_modules_backward_hooks(mesh, device):
         compiled(hooked)(x).sum().backward()
     assert_same_gradients(hooked, plain)
     assert counters["compiled_autograd"]["captures"] == 1
+
+
+def test_compiled_autograd_recomputes_a_tensor_parallel_block_at_any_size(mesh, device):
+    model, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
+    parallelize_module(model, mesh, mlp.TP_PLAN)
+    for index, block in enumerate(model.blocks):
+        model.blocks[index] = compiled(checkpoint_wrapper(block), dynamic=True)
+    backward_graphs = []
+
+    def compiler(graph):
+        backward_graphs.append(graph)
+        return torch.compile(graph, backend="aot_eager")
+
+    compiles = []
+    for count in (12, 28, 17, 22):
+        x = rows(count, device, count).requires_grad_()
+        plain(x).square().sum().backward()
+        loss = model(x).square().sum()
+        with compiled_autograd(compiler):
+            loss.backward()
+        assert_same_gradients(model, plain)
+        compiles.append((len(backward_graphs), graphs_compiled()))
+    # The first backward has no gradient to add to, and the second makes the sizes dynamic.
+    assert compiles[-1] == compiles[-2]
+    assert "aten.silu.default" in backward_graphs[-1].code

@@ -7,19 +7,13 @@ import re
 import pytest
 import torch
 from torch._dynamo.source import ConstantSource
-from torch._dynamo.utils import counters
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.parallel import parallelize_module
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from against_one_process import seeded
-from known import fix_final_callbacks, fix_symbolic_sequence, known_bug
+from known import fix_symbolic_sequence, known_bug
 from rankwise import assert_parity
-from rankwise.internals.dynamo import compiled_autograd
 from rankwise.models import mlp
 from rankwise.records.known_bugs import known_bugs
 
@@ -30,14 +24,9 @@ DEFAULT_CELLS = [
     "aot_eager-fsdp2-on-rows",
     "aot_eager-fsdp2-on-sequence",
     "aot_eager-fsdp2-on-sequence_with_known_fix",
-    "aot_eager-fsdp2-on-compiled_autograd_with_known_fix",
     "inductor-fsdp2-on-rows",
 ]
-# The known bug that a variant meets, and its fix.
-BUGS = {
-    "sequence": ("tp-symbolic-sequence", fix_symbolic_sequence),
-    "compiled_autograd": ("compiled-autograd-skips-fsdp", fix_final_callbacks),
-}
+SEQUENCE_BUG = "tp-symbolic-sequence"
 
 
 def changing_sequence():
@@ -55,36 +44,9 @@ def headline_cells():
     """Where a known bug stops a cell, it runs again with the bug's fix, so that the bug hides no second fault."""
     for backend, (fsdp, dynamic) in itertools.product(("aot_eager", "inductor"), RECIPES):
         yield headline_cell(backend, fsdp, dynamic, "rows")
-        for variant, (bug, fix) in BUGS.items():
-            yield headline_cell(backend, fsdp, dynamic, variant, marks=[known_bug(bug)])
-            if backend == "aot_eager" and known_bugs()[bug].affects(torch.__version__):
-                yield headline_cell(backend, fsdp, dynamic, variant, fix)
-
-
-def train_with_compiled_autograd(mesh, backend, fsdp, dynamic):
-    """Two steps against one process. `assert_parity` would also trace the uncompiled backward, which takes minutes."""
-    device = torch.device(mesh.device_type)
-    model, plain = (seeded(mlp.TwoMLPs, device) for _ in range(2))
-    parallelize_module(model, mesh["tp"], mlp.TP_PLAN)
-    for index, block in enumerate(model.blocks):
-        model.blocks[index] = torch.compile(checkpoint_wrapper(block), backend=backend, dynamic=dynamic == "on" or None)
-    if fsdp == "fsdp1":
-        home = next(plain.parameters()).device
-        model = FullyShardedDataParallel(model, device_mesh=mesh["dp"], device_id=home, use_orig_params=True)
-    else:
-        fully_shard(model, mesh=mesh["dp"])
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (model, plain)]
-    for count in (12, 28):
-        batch = torch.randn(count, mlp.WIDTH).to(device).requires_grad_()
-        plain(batch).square().mean().backward()
-        loss = model(batch.chunk(2)[mesh["dp"].get_local_rank()]).square().mean()
-        with compiled_autograd(torch.compile(backend=backend)):
-            loss.backward()
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    assert counters["compiled_autograd"]["captures"]
-    torch.testing.assert_close(model(batch), plain(batch), msg="the outputs differ after two steps")
+        yield headline_cell(backend, fsdp, dynamic, "sequence", marks=[known_bug(SEQUENCE_BUG)])
+        if backend == "aot_eager" and known_bugs()[SEQUENCE_BUG].affects(torch.__version__):
+            yield headline_cell(backend, fsdp, dynamic, "sequence", fix_symbolic_sequence)
 
 
 class TestDTensorCompileE2E:
@@ -93,9 +55,6 @@ class TestDTensorCompileE2E:
     def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, variant, fix, record_property):
         if fix:
             fix()
-        if variant == "compiled_autograd":
-            train_with_compiled_autograd(mesh, backend, fsdp, dynamic)
-            return
         inputs = changing_sequence if variant == "sequence" else mlp.inputs
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
         proof = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe).proof

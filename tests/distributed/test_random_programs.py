@@ -1,67 +1,83 @@
 """`rankwise ops --programs`: a random program agrees with its plain version, unless it meets a known bug."""
 
 import os
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
-from rankwise.operators.dtensor_programs.campaign import Campaign
-from rankwise.operators.dtensor_programs.fault import ProgramFault
 
+from in_this_rank import completed, runner_of
+from rankwise.operators.engine.campaign import Campaign
+from rankwise.operators.engine.searches import run_each
+from rankwise.operators.families import drawn_programs, program_of
 from rankwise.operators.options import Options
+from rankwise.operators.programs import ProgramFault
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import known_bugs
 from rankwise.records.mesh import MeshShape
 from rankwise.runner.runner import open_pool
 
-# The fixed programs that meet a known bug, by number. Any change to the steps or the generator draws other programs.
-KNOWN = {
-    1: "local-across-graph-break",
-    15: "compiled-autograd-other-gradient",
-    16: "local-across-graph-break",
-    17: "derived-symbolic-size",
-}
+SETS = tomllib.loads(Path(__file__).with_name("fixed_programs.toml").read_text())
 # The periodic job sets another one for each run.
 NEW_SEED = int(os.environ.get("PROGRAMS_SEED", "1"))
 
 
-@pytest.fixture(scope="module")
-def pool():
-    # The known bugs were recorded on the CPU.
-    with open_pool(BackendPolicy("gloo"), None) as own:
-        yield own
+class KnownFault(AssertionError):
+    pass
 
 
-def campaign_of(pool, mesh, backend, seed, count):
-    return Campaign(pool, Options(MeshShape.parse(mesh), 1, backend, seed=seed, programs=count))
+def fixed_programs():
+    """Several programs share a test, since they fill DTensor's caches for each other."""
+    for name, row in SETS.items():
+        ranks = pytest.mark.ranks(MeshShape.parse(row["mesh"]).world_size)
+        numbers = [int(number) for number in row["numbers"].split() if number not in row["known"]]
+        for start in range(0, len(numbers), row["in one test"]):
+            own = numbers[start : start + row["in one test"]]
+            yield pytest.param(name, own, None, id=f"{name}-from-{own[0]}", marks=ranks)
+        for number, bug in ((number, known_bugs()[bug]) for number, bug in row["known"].items()):
+            reason = f"{bug.name}: {bug.title}"
+            expected = pytest.mark.xfail(bug.affects(torch.__version__), reason=reason, raises=KnownFault, strict=True)
+            yield pytest.param(name, [int(number)], bug, id=f"{name}-{number}", marks=[ranks, expected])
 
 
-def account(campaign, faults):
-    command = f"rankwise ops {campaign.options.flags()} --scripts found"
-    return "\n\n".join([command, *(f"{fault.signature}\n{fault.verdict}" for fault in faults)])
+def account(faults):
+    return "\n\n".join(f"{fault.signature}\n{fault.verdict}" for fault in faults)
 
 
-def test_fixed_programs(pool):
-    campaign = campaign_of(pool, "tp=2", "aot_eager", 0, 20)
-    programs = campaign.programs()
-    outcomes = campaign.outcomes_of(programs)
-    faults = {
-        number: ProgramFault(campaign.options, programs[number], outcome)
-        for number, outcome in enumerate(outcomes)
-        if outcome.is_fault
-    }
-    met = {number: fault.known_bug and fault.known_bug.name for number, fault in faults.items()}
-    expected = {number: name for number, name in KNOWN.items() if known_bugs()[name].affects(torch.__version__)}
-    assert met == expected, account(campaign, faults.values())
-    assert sum(outcome.kind == "unsupported" for outcome in outcomes) <= 4  # Which programs eager declines varies.
+@pytest.mark.parametrize(("name", "numbers", "bug"), list(fixed_programs()))
+def test_fixed_programs(request, name, numbers, bug):
+    row = SETS[name]
+    options = Options(MeshShape.parse(row["mesh"]), 1, row.get("backend"), family=row["family"])
+    runner = runner_of(request, options)
+    for number in numbers:
+        program = program_of(options, number)
+        (outcome,) = completed(run_each([program], runner), runner)
+        fault = ProgramFault(options, program, outcome)
+        if outcome.is_fault and bug and fault.known_bug == bug:
+            raise KnownFault(account([fault]))
+        assert not outcome.is_fault, f"program {number}: {account([fault])}\n{outcome.detail}"
+        # Only a method that an older torch lacks may keep a program from running.
+        assert outcome.kind == "pass" or outcome.message.startswith("this torch has no"), f"{number}: {outcome}"
 
 
 @pytest.mark.periodic
 @pytest.mark.parametrize(
-    ("mesh", "backend", "count"), [("tp=2", "aot_eager", 150), ("dp=2,tp=2", "aot_eager", 40), ("tp=2", "inductor", 20)]
+    ("family", "mesh", "backend", "count"),
+    [
+        ("dtensor", "tp=2", "aot_eager", 150),
+        ("dtensor", "dp=2,tp=2", "aot_eager", 40),
+        ("dtensor", "tp=2", "inductor", 20),
+        ("training", "tp=2", "aot_eager", 500),
+        ("training", "tp=4", "aot_eager", 150),
+        ("training", "tp=2", "inductor", 100),
+    ],
 )
-def test_new_programs(pool, mesh, backend, count):
-    campaign = campaign_of(pool, mesh, backend, NEW_SEED, count)
-    report = campaign.report_on(campaign.programs())
+def test_new_programs(family, mesh, backend, count):
+    options = Options(MeshShape.parse(mesh), 1, backend, seed=NEW_SEED, programs=count, family=family)
+    # The known bugs were recorded on the CPU.
+    with open_pool(BackendPolicy("gloo"), None) as pool:
+        report = Campaign(pool, drawn_programs(options)).report()
     new = [fault for fault in report.faults if not fault.known_bug]
-    assert not new, account(campaign, new)
+    assert not new, f"rankwise ops {options.flags()} --scripts found\n\n{account(new)}"
     assert report.counts["pass"] >= count / 3

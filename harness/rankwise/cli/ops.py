@@ -137,14 +137,10 @@ def _test_each(
 
 
 def _source(name: str, chosen: Options) -> "Source":
-    from rankwise.operators.dtensor_programs import generate as dtensor
-    from rankwise.operators.programs import Programs
+    from rankwise.operators.families import drawn_programs
     from rankwise.operators.single.source import Operator
-    from rankwise.operators.training_programs import generate as training
 
-    if not chosen.programs:
-        return Operator(name, chosen)
-    return Programs.drawn(training.generate if chosen.family == "training" else dtensor.generate, chosen)
+    return drawn_programs(chosen) if chosen.programs else Operator(name, chosen)
 
 
 def _refuse_beside_programs(given: dict[str, object]) -> None:

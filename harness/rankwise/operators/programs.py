@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from types import ModuleType
@@ -225,12 +225,6 @@ class Programs:
 
     programs: Sequence[AnyProgram]
     options: Options
-
-    @classmethod
-    def drawn(cls, generate: Callable[[int, int, tuple[int, ...]], AnyProgram], options: Options) -> "Programs":
-        """Those that the options ask for."""
-        mesh = tuple(size for _, size in options.mesh.axes)
-        return cls([generate(options.seed, number, mesh) for number in range(options.programs)], options)
 
     @property
     def name(self) -> str:

@@ -63,7 +63,9 @@ class _Generator:
             if (call := self._changed(calls[-1], fixed_columns)) != calls[-1]:
                 calls.append(call)
         dynamic = chance.choice((None, None, False, True))
-        return Program(self.mesh, steps, ending, tuple(calls), dynamic, compiled_autograd=chance.random() < 0.1)
+        # torch does not support FSDP under compiled autograd.
+        compiled_autograd = chance.random() < 0.1 and not any("fsdp" in step.name for step in steps)
+        return Program(self.mesh, steps, ending, tuple(calls), dynamic, compiled_autograd)
 
     def _step(self) -> Step:
         (family,) = self.chance.choices(list(FAMILIES), list(FAMILIES.values()))

@@ -47,6 +47,7 @@ class Runner:
     def __init__(self, context: RankContext, options: Options) -> None:
         self.context = context
         self.options = options
+        self.device = context.device
         self.lockstep = Lockstep()
         self.stage: Stage = "parallel"
         # Also False while a fault of the parallel stage is reduced.
@@ -59,7 +60,7 @@ class Runner:
     @functools.cached_property
     def mesh(self) -> DeviceMesh:
         names, sizes = zip(*self.options.mesh.axes, strict=True)
-        return dist.init_device_mesh(self.context.device.type, sizes, mesh_dim_names=names)
+        return dist.init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """For what trials share, such as process groups, which are never freed."""
@@ -146,7 +147,7 @@ class Runner:
             detail="".join(traceback.format_exception(error, limit=-8))[-6000:],
             frames=torch_frames(error),
             raised_in=_raised_in(error),
-            needs_new_ranks=Device(self.context.device).is_lost(),
+            needs_new_ranks=Device(self.device).is_lost(),
         )
 
 

@@ -75,7 +75,7 @@ class OperatorFault(Fault[OperatorTrial]):
 
     def prepare(self, runner: Runner) -> None:
         if self.trial.samples[0].prelude:
-            samples_of(self.operator, self.options.seed, runner.context.device)  # It defines what the prelude names.
+            samples_of(self.operator, self.options.seed, runner.device)  # It defines what the prelude names.
 
     def diagnosed(self) -> Search[Self]:
         if self.outcome.needs_new_ranks:

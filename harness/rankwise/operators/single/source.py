@@ -31,10 +31,10 @@ class Operator:
         return [__name__] if is_case(self.name) or pool.machine.gpus else [__name__, opinfo.MODULE]
 
     def run(self, driver: Driver, progress: Progress) -> tuple[list[Outcome], list[Fault[Any]]]:
-        return driver.complete(self._search)
+        return driver.complete(self.search)
 
-    def _search(self, runner: Runner) -> Search[tuple[list[Outcome], list[Fault[Any]]]]:
-        device = runner.context.device
+    def search(self, runner: Runner) -> Search[tuple[list[Outcome], list[Fault[Any]]]]:
+        device = runner.device
         note_imports(runner.context.send)
         planner = TrialPlanner(
             *samples_of(self.name, self.options.seed, device), is_case(self.name), self.options, device

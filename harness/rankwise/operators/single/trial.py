@@ -157,7 +157,7 @@ class OperatorTrial:
 
     def _call(self, runner: Runner, function: Function, sample: Sample) -> Outcome:
         """Run one sample, forward and backward."""
-        device = runner.context.device
+        device = runner.device
         with torch.enable_grad():  # The result is cached.
             expected = plain_result(sample, device)
         if expected is None:

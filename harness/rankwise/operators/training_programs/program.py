@@ -162,7 +162,7 @@ class TrainingProgram(AnyProgram):
         return super().run(runner)
 
     def start(self, runner: Runner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
-        device = runner.context.device.type
+        device = runner.device.type
         defined = define(self._text(device))
         if not is_distributed:
             yield from defined.train(defined.Training())
