@@ -8,6 +8,7 @@ history/VERSION.toml lists the fixes that the installed torch has, and history/w
 
 import argparse
 import difflib
+import itertools
 import subprocess
 import sys
 import tomllib
@@ -20,6 +21,7 @@ from packaging.version import Version
 from plant import failures_with, show
 from reach import ROOT, SITE, Reach, measure
 
+SUITE = ["tests/distributed", "-n", "2", "--dist", "worksteal"]
 FOLDER = Path(__file__).with_name("history")
 VERSION = Version(version("torch")).base_version
 WITNESSES = FOLDER / f"witnesses_{VERSION.replace('.', '_')}.py"
@@ -37,21 +39,23 @@ class Fix:
     def witness(self) -> str:
         return f"{WITNESSES}::test_{self.name.replace('-', '_')}"
 
-    def taken_back(self) -> dict[str, str]:
-        """The source of each file that changes."""
-        sources: dict[str, str] = {}
-        for edit in self.edits:
+
+def taken_back(fixes: Sequence[Fix]) -> dict[str, str]:
+    """The source of each file that changes."""
+    sources: dict[str, str] = {}
+    for fix in fixes:
+        for edit in fix.edits:
             source = sources.get(edit["file"]) or (SITE / edit["file"]).read_text(encoding="utf-8")
             if (count := source.count(edit["fixed"])) != 1:
-                raise SystemExit(f"{self.name}: {edit['file']} holds the text to replace {count} times")
+                raise SystemExit(f"{fix.name}: {edit['file']} holds the text to replace {count} times")
             sources[edit["file"]] = source.replace(edit["fixed"], edit["broken"])
-        return sources
+    return sources
 
 
 def changed_lines(file: str, source: str) -> list[int]:
-    """The installed file's lines that differ from `source`, and a few around them, which begin their statements."""
+    """The installed file's lines that differ from `source`, and the one on each side, which may be all that is run."""
     installed = (SITE / file).read_text(encoding="utf-8").splitlines()
-    hunks = difflib.SequenceMatcher(None, installed, source.splitlines()).get_grouped_opcodes(3)
+    hunks = difflib.SequenceMatcher(None, installed, source.splitlines()).get_grouped_opcodes(1)
     return [line + 1 for hunk in hunks for line in range(hunk[0][1], hunk[-1][2])]
 
 
@@ -59,29 +63,49 @@ def check_witnesses(fixes: Sequence[Fix]) -> int:
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(fix.witness for fix in fixes)]
     status = subprocess.run(command, cwd=ROOT).returncode
     for fix in fixes:
-        failed = failures_with(fix.taken_back(), [[fix.witness]])
+        failed = failures_with(taken_back([fix]), [[fix.witness]])
         print(f"{'shown' if failed else 'NOT SHOWN'} {fix.name}")
         show(failed)
         status |= not failed
     return status
 
 
-def check_suite(fixes: Sequence[Fix], everything: Sequence[Fix], folder: Path) -> int:
+def likely_tests(fix: Fix, reach: Reach, seconds: float) -> list[str]:
+    """The tests that reach a fix's lines, for so many seconds. Those that reach its rarest lines come first."""
+    by_line = (
+        reach.tests_of(file, [line]) for file, text in taken_back([fix]).items() for line in changed_lines(file, text)
+    )
+    tests = list(dict.fromkeys(test for own in sorted(by_line, key=len) for test in own))
+    spent = itertools.accumulate(reach.seconds[test] for test in tests)
+    return [test for test, total in zip(tests, spent, strict=True) if total - reach.seconds[test] < seconds]
+
+
+def check_suite(fixes: Sequence[Fix], everything: Sequence[Fix], folder: Path, seconds: float, is_quick: bool) -> int:
     area: dict[str, list[str]] = {edit["file"]: [] for fix in everything for edit in fix.edits}
-    if not (folder / "coverage").exists() and measure(folder, area, ["tests/distributed", "-n", "2"]):
+    if not (folder / "coverage").exists() and measure(folder, area, SUITE):
         print("some tests fail on this torch as it is; they are left out")
     reach = Reach(folder, area)
-    caught = 0
-    for fix in fixes:
-        sources = fix.taken_back()
-        reaching = (reach.tests_of(file, changed_lines(file, source)) for file, source in sources.items())
-        tests = list(dict.fromkeys(test for own in reaching for test in own))
-        failed = failures_with(sources, [["-x", "--ranks-timeout=60", *tests]] if tests else [])
-        caught += bool(failed)
-        print(f"{'caught' if failed else 'MISSED'} {fix.name}, which {len(tests)} tests reach: {fix.what}")
+
+    def is_caught(fix: Fix, tests: Sequence[str]) -> bool:
+        failed = failures_with(taken_back([fix]), [["-x", "--ranks-timeout=60", *tests]] if tests else [])
+        print(f"{'caught' if failed else 'not caught'} by {len(tests)} tests: {fix.name}")
         show(failed)
-    print(f"{caught} of {len(fixes)} caught")
-    return int(caught < len(fixes))
+        return bool(failed)
+
+    missed = [fix for fix in fixes if not is_caught(fix, likely_tests(fix, reach, seconds))]
+    if missed and not is_quick:
+        # A test that passes with all of them taken back catches none.
+        failed = failures_with(taken_back(missed), [[*SUITE, "--ranks-timeout=60"]])
+        suspects = sorted(
+            (each.test for each in failed if each.test in reach.seconds), key=lambda test: reach.seconds[test]
+        )
+        print(f"with the other {len(missed)} taken back at once, the whole suite has {len(suspects)} failures")
+        show(failed)
+        missed = [fix for fix in missed if not is_caught(fix, suspects)]
+    for fix in missed:
+        print(f"MISSED {fix.name}: {fix.what}")
+    print(f"{len(fixes) - len(missed)} of {len(fixes)} caught")
+    return int(bool(missed))
 
 
 def main() -> int:
@@ -89,6 +113,8 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     witness, suite = commands.add_parser("witness"), commands.add_parser("suite")
     suite.add_argument("folder", type=Path, metavar="DIR")
+    suite.add_argument("--seconds", type=float, default=60, help="of likely tests for one fix, as they were measured")
+    suite.add_argument("--quick", action="store_true", help="do not go on to the whole suite")
     for command in (witness, suite):
         command.add_argument("names", nargs="*", metavar="NAME")
     arguments = parser.parse_args()
@@ -100,7 +126,7 @@ def main() -> int:
     chosen = [fixes[name] for name in arguments.names or fixes]
     if arguments.command == "witness":
         return check_witnesses(chosen)
-    return check_suite(chosen, list(fixes.values()), arguments.folder.absolute())
+    return check_suite(chosen, list(fixes.values()), arguments.folder.absolute(), arguments.seconds, arguments.quick)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,25 @@ def test_each_kind_of_data_parallelism_trains_in_bfloat16(mesh, data_parallel):
     assert (verdict.ranks_backend, len(verdict.steps)) == ("gloo-cuda", 3)
 
 
+@pytest.mark.ranks(dp=2)
+def test_the_peak_is_the_devices_without_the_references(mesh):
+    width, rows = 128, 1024
+    layer, activation = 4 * width * width, 4 * rows * width
+
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(4)))
+
+    usage = assert_parity(build, lambda: [torch.randn(rows, width)], mesh=mesh, steps=1, **EAGER).usage.compiled
+    parts = usage.peak_parts
+    assert (parts["weights"], parts["gathered weights"], parts["gradients"]) == (2 * layer, 4 * layer, 2 * layer)
+    assert 4 * layer <= parts["optimizer state"] < 4 * layer + 64
+    # The three between the layers, and the weights that the root keeps gathered.
+    assert 3 * activation <= usage.saved_bytes <= 3 * activation + 8 * layer
+    # Beside those: the input, the output, the direction of its gradient, that gradient, and the next.
+    assert 7 * activation <= parts["activations"] <= 9 * activation
+    assert usage.by_axis() == {"dp": (2, 8 * layer)}
+
+
 @pytest.mark.ranks(replicate=2)
 def test_a_small_fault_is_confirmed_on_nudged_weights(mesh):
     with pytest.raises(ParityError, match=r"(?s)mismatch in the compiled stage.*is scaled by 1\.00"):

@@ -68,7 +68,8 @@ def as_if_large(monkeypatch):
         pytest.param({}, marks=pytest.mark.ranks(tp=2), id="tp"),
     ],
 )
-def test_the_estimate_is_above_the_peak_and_within_twice_that(as_if_large, mesh, rank, options):
+def test_the_estimate_is_above_the_peak_and_within_twice_that(as_if_large, mesh, rank, options, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
     # The worst case: dropout brings a second pair of references, but in bfloat16 a model without it does.
     dropout = 0.0 if "dtype" in options else 0.1
     assert_parity(lambda: Net(dropout), inputs, mesh=mesh, tp_plan=PLAN, **EAGER, **options)

@@ -40,9 +40,9 @@ def assert_trains_alike(run, model, plain, device, rank, *arguments, sizes=(6, 9
 
 
 class Scaled(mlp.TwoMLPs):
-    def forward(self, x, factor):
+    def forward(self, x, slope):
         for block in self.blocks:
-            x = block(x) * factor / x.shape[0]
+            x = nn.functional.leaky_relu(block(x), slope) * (1 - slope) / x.shape[0]
         return x
 
 
@@ -72,8 +72,8 @@ def test_ddp_splits_a_graph_with_a_changing_float(device, rank, splits):
     torch._dynamo.config.optimize_ddp = splits
     model, plain = (seeded(Scaled, device) for _ in range(2))
     run = split_by_ddp(model, backend="aot_eager")
-    for factor in (0.5, 1.5, 2.5):
-        assert_trains_alike(run, model, plain, device, rank, factor, sizes=[6])
+    for slope in (0.25, 0.5, 0.75):
+        assert_trains_alike(run, model, plain, device, rank, slope, sizes=[6])
 
 
 @pytest.mark.parametrize("saves_products", [False, True])

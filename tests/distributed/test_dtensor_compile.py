@@ -49,6 +49,31 @@ def headline_cells():
             yield headline_cell(backend, fsdp, dynamic, "sequence", fix_symbolic_sequence)
 
 
+def assert_frugal(usage, rows):
+    """The compiled model's collectives, and that its forward keeps only what lies between the blocks."""
+    from expecttest import assert_expected_inline
+
+    between_blocks = 4 * rows * mlp.WIDTH
+    # Without recomputation, each block would keep two hidden activations too, of 8 columns on each rank.
+    assert between_blocks <= usage.compiled.saved_bytes < between_blocks + 4 * rows * 8
+    assert usage.excess == ()
+    collectives = sorted(usage.compiled.collectives, key=lambda each: each.kind)
+    sizes = {
+        each: f"{each.bytes / between_blocks:g} activations" if each.axis == "tp" else f"{each.bytes} B"
+        for each in collectives
+    }
+    assert_expected_inline(
+        "".join(f"{each.axis} {each.phase}: {each.count} {each.op}, {sizes[each]}\n" for each in collectives),
+        """\
+dp backward: 2 all_gather, 1424 B
+dp backward: 2 reduce_scatter, 1424 B
+dp forward: 2 all_gather, 1424 B
+tp backward: 2 all_reduce, 2 activations
+tp forward: 2 all_reduce, 2 activations
+""",
+    )
+
+
 class TestDTensorCompileE2E:
     @pytest.mark.ranks(dp=2, tp=2)
     @pytest.mark.parametrize(("backend", "fsdp", "dynamic", "variant", "fix"), list(headline_cells()))
@@ -57,9 +82,11 @@ class TestDTensorCompileE2E:
             fix()
         inputs = changing_sequence if variant == "sequence" else mlp.inputs
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
-        proof = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe).proof
+        verdict = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe)
+        proof = verdict.proof
         assert (proof.dynamic_shapes, proof.graph_breaks, proof.tp_parameters) == ("proven", 0, 8)
         assert proof.recomputed
+        assert_frugal(verdict.usage, rows=36 if variant == "sequence" else 28)
         record_property("proven", "FSDP + TP + checkpointing + compile, with dynamic shapes, match eager")
 
 

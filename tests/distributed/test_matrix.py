@@ -52,6 +52,7 @@ def test_recipe(mesh, rank, cell):
         dtype=cell.dtype,
     )
     assert verdict.proof.dynamic_shapes == ("off" if dynamic == "off" else "proven")
+    assert verdict.usage.excess == (), str(verdict)
 
 
 def possible_cells():

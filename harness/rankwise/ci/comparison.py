@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from rankwise.records.results import ALL_TESTS, Result, RunShard
 from rankwise.records.runs import RunGroup, group_runs, missing_shards
 from rankwise.records.signature import same_cause
+from rankwise.records.usage import growth
 
 # Each test's results on each torch version, oldest first.
 History = dict[str, dict[str, list[Result]]]
@@ -39,13 +40,16 @@ class Changes:
     newly_skipped: list[Result] = field(default_factory=list)
     newly_disabled: list[Result] = field(default_factory=list)
     vanished: list[Result] = field(default_factory=list)
+    # Each test whose usage has grown, and how.
+    grown: list[str] = field(default_factory=list)
     # The last result of each run that was cut short.
     unfinished: list[Result] = field(default_factory=list)
     missing_shards: list[RunShard] = field(default_factory=list)
 
     @property
     def needs_attention(self) -> bool:
-        return bool(self.newly_failing or self.newly_skipped or self.vanished or self.unfinished or self.missing_shards)
+        changed = self.newly_failing or self.newly_skipped or self.vanished or self.grown
+        return bool(changed or self.unfinished or self.missing_shards)
 
     def lists(self) -> dict[str, list[str]]:
         """The lists by their titles, without the failures, which are shown by cause."""
@@ -58,7 +62,7 @@ class Changes:
             "fixed": self.fixed,
         }
         names = {title: [result.test for result in results] for title, results in tests.items()}
-        return {"missing shards": list(map(str, self.missing_shards))} | names
+        return {"missing shards": list(map(str, self.missing_shards)), "usage grown": self.grown} | names
 
 
 def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
@@ -152,6 +156,8 @@ def _classify(results: list[Result], past: Result | None, changes: Changes) -> N
     flaky = any(result.failed for result in results) and any(result.outcome == "passed" for result in results)
     if flaky:
         changes.flaky.append(last)
+    if past and past.backend == last.backend and (figures := growth(past.usage, last.usage)):
+        changes.grown.append(f"{last.test}: {'; '.join(figures)}")
     if last.failed:
         known = past is not None and past.failed and same_cause(past, last)
         (changes.still_failing if known else changes.newly_failing).append(last)

@@ -47,6 +47,8 @@ def check(
         from rankwise.cli.plot import draw_steps
 
         draw_steps(verdict, plot)
+    if verdict.verdict == "oversized":
+        raise typer.Exit(1)
     if not verdict.passed:
         for line in describe_matches(verdict):
             typer.echo(line)

@@ -48,7 +48,8 @@ def explain(
             found = Explanation(config, trials.first(config), config)
         except OutOfBudget:
             raise UsageError(f"the budget of {budget:g} s ran out during the first run; raise --budget") from None
-        if not found.verdict.passed:
+        # An oversized verdict already says what its peak consists of.
+        if found.verdict.verdict not in ("pass", "oversized"):
             _investigate(trials, found, repro)
         found.trials = trials.count
     write_json(json, found.as_json())

@@ -15,6 +15,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.records.results import Result, RunShard
+from rankwise.records.usage import parse_size
 from rankwise.runner.source import CaseSource
 from rankwise.runner.sweep import Cell, Timing, make_cells, run_cell, still_holds
 
@@ -49,6 +50,7 @@ def sweep(
         **axes,
     }
     given["mesh"] = [MeshShape.parse(text) for text in axes["mesh"] or ()]
+    given["max_memory"] = [parse_size(text, "max_memory") for text in axes["max_memory"] or ()]
     given["ignore"] = [tuple(axes["ignore"] or ())]  # All patterns hold for every cell.
     choices = {name: values or [None] for name, values in given.items()}
     for name, values in choices.items():

@@ -3,10 +3,13 @@
 The flight recorder knows no reduce operation, thread or message of Gloo's, and forgets its oldest entries.
 """
 
+import contextlib
 import functools
+import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,6 +51,26 @@ _DTYPE_NAMES = {
     torch.uint8: "Byte",
     torch.bool: "Bool",
 }
+# It gets an operation's name, its group, and the tensors on each of its sides.
+Watcher = Callable[[str, dist.ProcessGroup, Sequence[Sequence[torch.Tensor]]], contextlib.AbstractContextManager[None]]
+
+
+@contextlib.contextmanager
+def noting_traced_lines(note: Callable[[str, Iterable[tuple[str, int]]], None]) -> Iterator[None]:
+    """Report each collective that is traced into a graph meanwhile, with the user's stack, innermost first."""
+    create = torch.fx.proxy.TracerBase.create_node
+    operations = {op for op, _ in _COLLECTIVES.values()} - {"reduce", "gather", "scatter"}
+
+    def create_node(*args: Any, **kwargs: Any) -> torch.fx.Node:
+        node = create(*args, **kwargs)
+        if "c10d" in getattr(node.target, "namespace", ""):
+            frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+            for op in (op for op in operations if op in str(node.target)):
+                note(op, [(file, int(number)) for file, number in reversed(frames)])
+        return node
+
+    with mock.patch.object(torch.fx.proxy.TracerBase, "create_node", create_node):
+        yield
 
 
 def group_label(name: str, description: str) -> str:
@@ -61,6 +84,7 @@ class CollectiveLogger:
         self.log = CommLog()
         # How many collectives the compiler itself has issued.
         self.while_compiling = 0
+        self._watcher: Watcher | None = None
         self._groups: dict[str, Group] = {}
         self._asked_for_gloo: set[Group] = set()
         # A million equal entries then cost only their places in a list.
@@ -80,6 +104,25 @@ class CollectiveLogger:
     def snapshot(self) -> CommLog:
         """Any thread may ask."""
         return CommLog(dict(self.log.groups), self.log.collectives[:], self.log.messages[:])
+
+    @contextlib.contextmanager
+    def watching(self, watcher: Watcher) -> Iterator[None]:
+        """Meanwhile, issue all that carries the model's data within the context that `watcher` gives."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
+
+    def _watched(
+        self, name: str, given: dict[str, Any], args: tuple[Any, ...]
+    ) -> contextlib.AbstractContextManager[None]:
+        if not self._watcher or name == "barrier" or torch._guards.TracingContext.try_get():
+            return contextlib.nullcontext()
+        op = _COLLECTIVES[name][0] if name in _COLLECTIVES else name.partition("_")[0]
+        return self._watcher(
+            op, dist.ProcessGroup.unbox(given["process_group"]), [_tensors([each]) for each in args[:2]]
+        )
 
     def _watch_groups(self) -> None:
         module: Any = c10d
@@ -105,10 +148,12 @@ class CollectiveLogger:
             return operator.redispatch(below, *args)
         entries: list[Any] = self.log.messages if name in _MESSAGES else self.log.collectives
         # Before the call, in which NCCL may wait for ever.
-        if entry := self._entry(name, dict(zip(parameters, args, strict=False)), args):
+        given = dict(zip(parameters, args, strict=False))
+        if entry := self._entry(name, given, args):
             entries.append(self._known.setdefault(entry, entry))
         try:
-            return operator.redispatch(below, *args)
+            with self._watched(name, given, args):
+                return operator.redispatch(below, *args)
         except Exception:
             if entry and entries[-1] == entry:  # It was refused, and so not issued.
                 entries.pop()

@@ -82,6 +82,10 @@ class AnyProgram(ABC):
     def source_of_runs(self, options: Options, device: str, backend: str | None) -> str:
         """For a script: a function `runs(folder, lockstep)`, which returns the plain copy and the distributed one."""
 
+    def apart_from(self, other: Self) -> Self | None:
+        """If it holds all of a reduced program: the nearest program that does not."""
+        return None
+
     @property
     def is_compiled(self) -> bool:
         return True
@@ -206,6 +210,9 @@ class ProgramFault(Fault[AnyProgram]):
         program, bug = self.trial, self.known_bug
         calls = list(map(str, program.parts))
         return {"program": program.source, "steps": program.labels, "known_bug": bug and bug.name, "calls": calls}
+
+    def apart_from(self, cause: Self) -> AnyProgram | None:
+        return self.trial.until(self.outcome).apart_from(cause.trial) if self.outcome.is_like(cause.outcome) else None
 
     def script(self, ranks_backend: Backend) -> str:
         backend = self.options.backend if self.outcome.stage == "compiled" else None

@@ -15,6 +15,7 @@ from rankwise.parity.layout import DATA
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
+from rankwise.records.reported import VERDICTS
 from rankwise.records.verdict import Verdict
 
 __all__ = ["ParityError", "Verdict", "assert_parity"]
@@ -49,6 +50,7 @@ def assert_parity(
     device: str | None = None,
     reference: str = "ranks",
     ignore: str | Sequence[str] = (),
+    max_memory: int | str | None = None,
 ) -> Verdict:
     """Check that the sharded, checkpointed and compiled model computes what the plain one does.
 
@@ -80,11 +82,13 @@ def assert_parity(
         device=device,
         reference=reference,
         ignore=ignore,
+        max_memory=max_memory,
     )
     try:
         verdict = Check(case, recipe, own_device).run()
     except RankError as error:
         raise ParityError(error.verdict) from error.__cause__
+    VERDICTS.append(verdict)
     if not verdict.passed:
         raise ParityError(verdict)
     return verdict

@@ -26,6 +26,7 @@ from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
 from rankwise.parity.launches import Launches
 from rankwise.parity.layout import Layout
+from rankwise.parity.measuring import Measurements
 from rankwise.parity.notes import limits_of_a_pass, notes_on, nothing_to_compare, zero_gradients_note
 from rankwise.parity.plan import Plan, Planner
 from rankwise.parity.runs.moved import with_moved_weights
@@ -40,6 +41,7 @@ from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.findings import Finding, TensorKind, ranks_in
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Proof, Stage, StepRecord, Verdict
+from rankwise.usage.meter import IDLE, Meter
 
 T = TypeVar("T")
 Progress = Callable[[Stage, str], None]
@@ -84,6 +86,7 @@ class Check:
         self.setup: Setup | None = None
         self.plan: Plan | None = None
         self.evidence: Evidence | None = None
+        self.measurements: Measurements | None = None
         self.is_second_launch = False
         # What it has shown so far.
         self.tallies: dict[Stage, Tally] = {"reference": Tally(), "parallel": Tally(), "compiled": Tally()}
@@ -95,7 +98,7 @@ class Check:
         verdict = self.with_stages(self._run_stages)
         if not (verdict.passed and self.tallies["parallel"].zero_gradients):
             return verdict
-        self.setup = self.evidence = None
+        self.setup = self.evidence = self.measurements = None
         release_memory()
         return _CheckOnMovedWeights(self).complete(verdict)
 
@@ -133,6 +136,7 @@ class Check:
         if self.setup.builder.is_large:
             return_large_blocks_at_once()
         self.recipe = self.setup.recipe
+        self.measurements = Measurements(self.setup)
         factory = ModelFactory(self.setup)
         judge = DistributedJudge(scratch.world, self.recipe.ignore)
         self.plan, references = Planner(factory, judge, self._enter_iteration).make()
@@ -153,7 +157,12 @@ class Check:
             if not unproven and (failure := self._second_launch(stages, compiled.recipe, launches)):
                 return failure
         self.notes += limits_of_a_pass(stages.setup, stages.plan)
-        return unproven or replace(self._verdict("pass"), stage=None, where="", step=None, call=None)
+        if unproven:
+            return unproven
+        assert self.measurements
+        if why := self.measurements.why_oversized():
+            return replace(self._verdict("oversized", why), where="", step=None, call=None)
+        return replace(self._verdict("pass"), stage=None, where="", step=None, call=None)
 
     def _reference_stage(self, stages: Stages) -> Verdict | None:
         if stages.plan.is_known_deterministic and not self.recipe.steps:
@@ -168,7 +177,7 @@ class Check:
 
     def _parallel_stage(self, stages: Stages) -> Verdict | None:
         self._start_stage("parallel")
-        self.evidence = Evidence(stages.plan.recipe, compiles=False)
+        self.evidence = Evidence(stages.plan.recipe, compiles=False, meter=self._new_meter())
         run = stages.parallel(self.evidence)
         self._enter("parallel", "before the first call")
         if unequal := findings_in(run.unequal_replicas()):
@@ -182,7 +191,7 @@ class Check:
 
     def _compiled_stage(self, stages: Stages, recipe: Recipe, limit_hits: Sequence[str]) -> Verdict | None:
         self._start_stage("compiled")
-        self.evidence = Evidence(recipe, compiles=True, limit_hits=limit_hits)
+        self.evidence = Evidence(recipe, compiles=True, limit_hits=limit_hits, meter=self._new_meter())
         if self.is_second_launch:
             self.evidence.add_clue(Clue.SHARED_CACHE)
         return self._run_iterations(stages.compiled(recipe, self.evidence))
@@ -202,6 +211,9 @@ class Check:
         self._enter("compiled", "with a compile cache that is warm on only some ranks")
         message = Message.PARTLY_WARM_CACHE.format(cold=cold, warm=warm)
         return self._verdict("hang", message, clues=(Clue.PARTLY_WARM_CACHE.value,))
+
+    def _new_meter(self) -> Meter:
+        return self.measurements.meter() if self.measurements and not self.is_second_launch else IDLE
 
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
         """A hook: why the parallel stage should not start."""
@@ -226,6 +238,8 @@ class Check:
                 self.notes.append(Note.NO_GRADIENTS)
             if iteration.step and (failure := self._add_comparison(run, run.optimizer_step(), iteration.number)):
                 return failure
+        if self.measurements and self.evidence:
+            self.measurements.gather(self.stage, self.evidence.meter)
         if not self.recipe.steps:
             return None
         self._enter(self.stage, "saving and loading into the plain model")
@@ -339,7 +353,8 @@ class Check:
                 weighted_losses=bool(setup.calls.loss_weights),
                 never_ran=plan.behaviour.never_ran if plan else (),
             )
-        notes = [*(notes_on(setup, plan, proof) if setup and plan else ()), *self.notes]
+        usage, excesses = self.measurements.usage() if self.measurements else (None, [])
+        notes = [*excesses, *(notes_on(setup, plan, proof) if setup and plan else ()), *self.notes]
         notes += [Note.CACHE_IS_THE_CAUSE] if self.is_second_launch else []
         return Verdict(
             kind,
@@ -356,6 +371,7 @@ class Check:
             torch=str(torch.__version__),
             ranks_backend=backend_of(dist.get_backend(), self.device.type),
             ignored=plan.ignored if plan else (),
+            usage=usage,
             **details,
         )
 
@@ -364,7 +380,7 @@ class _CheckOnMovedWeights(Check):
     """A second check after a pass in which gradients were zero, since any multiple of zero agrees."""
 
     def __init__(self, first: Check) -> None:
-        recipe = replace(first.recipe, steps=0)
+        recipe = replace(first.recipe, steps=0, max_memory=None)
         super().__init__(with_moved_weights(first.case), recipe, first.device, first.progress, lambda text: None)
         self.first_tally = first.tallies["parallel"]
 
@@ -389,6 +405,9 @@ class _CheckOnMovedWeights(Check):
     def _reason_to_stop(self, run: ParallelStage) -> str | None:
         trained = {key.name for key in self.first_tally.nonzero if key.kind == TensorKind.GRAD}
         return Message.SETS_WEIGHTS_ITSELF if self.case.parallelize and trained & run.zero_weights() else None
+
+    def _new_meter(self) -> Meter:
+        return IDLE
 
     def _describe(self, iteration: Iteration) -> str:
         return super()._describe(replace(iteration, label=f"{iteration.label} on slightly moved weights"))

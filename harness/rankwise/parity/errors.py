@@ -16,7 +16,7 @@ from rankwise.internals.dynamo import first_cause, traced_stack, unwrap_error
 from rankwise.records.errors import UsageError
 
 # This code observes the model in the midst of its work. An exception that it raises is rankwise's own fault.
-_OBSERVERS = ("capture/", "judge/", "parity/evidence/", "parity/storage/", "internals/distributed.py")
+_OBSERVERS = ("capture/", "judge/", "parity/evidence/", "parity/storage/", "usage/", "internals/distributed.py")
 # The exceptions to that: these functions only call the model, or ask DTensor or FSDP to do their part.
 _HANDING_OVER = ("_call_compiled", "full_tensor", "placed_like", "_awaited", "reshard")
 _DECLINED_BY_BACKEND = re.compile(

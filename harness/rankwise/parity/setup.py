@@ -2,13 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from rankwise.capture import live
+from rankwise.capture.source import definition_line
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, plain_name
 from rankwise.judge.checksum import checksum
@@ -47,6 +48,8 @@ class ModelFacts:
     # The names of each parameter that has several.
     ties: Sequence[tuple[str, ...]] = ()
     block_names: Sequence[str] = ()
+    # The `file:line` of each block's forward, and under the empty name the model's.
+    forward_lines: Mapping[str, str] = field(default_factory=dict)
     done_by_case: DoneByCase = field(default_factory=DoneByCase)
     # Whether `build()` gives the dp ranks different weights, and whether `parallelize()` then makes them equal.
     builds_differ: bool = False
@@ -156,7 +159,10 @@ def _facts_of(model: nn.Module | None, case: Case, world: World) -> ModelFacts:
     if model is not None:
         case.check_plan(model)
         block_names = [plain_name(path) for path, _, _ in blocks(model)]
-        facts = ModelFacts(live.ties(model), block_names, DoneByCase.of(model))
+        modules = {plain_name(path): owner.get_submodule(name) for path, owner, name in blocks(model)} | {"": model}
+        lines = {name: definition_line(distributed.class_as_built(each).forward) for name, each in modules.items()}  # type: ignore[attr-defined]
+        known_lines = {name: line for name, line in lines.items() if line}
+        facts = ModelFacts(live.ties(model), block_names, known_lines, DoneByCase.of(model))
     if facts.done_by_case.fsdp_units:
         raise UsageError(
             "build() must return an unsharded model, since that is the reference; shard it in parallelize()"

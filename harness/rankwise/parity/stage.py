@@ -177,7 +177,7 @@ class ParallelStage(StageRun):
     def optimizer_step(self) -> Comparison:
         """The new weights must be what the same step gives on plain tensors, and must agree between replicas."""
         expected = self._plain_optimizer.step(self.shards)
-        with model_code():
+        with model_code(), self.run.meter.step(self.run.model, self._optimizer):
             self._optimizer.step()
             self.run.device.finish_step()
         weights = training.current_weights(self.run)

@@ -8,6 +8,7 @@ from rankwise.records.clues import SECOND_LAUNCH
 class Message(StrEnum):
     """What a failing verdict says of its cause."""
 
+    OVERSIZED = "a rank needs {peak} at its peak, above the limit of {limit}\nthe peak holds {parts}"
     NONDETERMINISTIC = "two runs of the plain model disagree"
     UNEQUAL_REPLICAS = "replicas start from different values: does a seed depend on the rank?"
     BUILDS_DIFFER = "build() gives the dp ranks different weights, and FSDP joins a shard of each"

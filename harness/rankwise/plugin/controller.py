@@ -14,7 +14,7 @@ import pytest
 from rankwise.plugin import private
 from rankwise.plugin.early_start import EarlyStart
 from rankwise.plugin.imports import ImportWatcher, import_state_of
-from rankwise.plugin.in_rank import Expectation, RunItem, SerializedWarning
+from rankwise.plugin.in_rank import Expectation, MeasuredUsage, RunItem, SerializedWarning
 from rankwise.plugin.marker import (
     COLLECTED_AS,
     RANK_CONTEXT,
@@ -91,6 +91,7 @@ def report_attributes(logs: Sequence[RankLog], rerun: str, failing_rank: int | N
         "devices": [log.config.device for log in logs],
         "failing_rank": failing_rank,
         "collectives_on": sorted({backend for log in logs for backend in log.comm_log.backends}),
+        "usage": [message.entry for message in logs[0].messages if isinstance(message, MeasuredUsage)],
     }
     return {"rankwise": for_results, _SPAWN_REASON: next((log.spawn_reason for log in logs if log.spawn_reason), None)}
 

@@ -17,6 +17,7 @@ from rankwise.plugin.marker import RANK_CONTEXT
 from rankwise.plugin.reruns import ERROR
 from rankwise.ranks.rank_context import RankContext
 from rankwise.records.mesh import MeshShape
+from rankwise.records.reported import VERDICTS
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
 
@@ -48,6 +49,13 @@ class SerializedWarning:
     """One of a rank's warnings, on its way to the controller."""
 
     data: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MeasuredUsage:
+    """That of one of the test's checks, as results store it."""
+
+    entry: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,8 @@ class _Relay:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         private.run_phases(item)
+        for entry in (entry for verdict in VERDICTS for entry in verdict.stored_usage()):
+            self.context.send(MeasuredUsage(entry))
         try:
             private.report_stray_exceptions(self.config)
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
+from rankwise.records.usage import parse_size
 
 MAX_STEPS = 10_000
 _DEVICE_OF_BACKEND = {"openxla": "xla"}
@@ -54,6 +55,7 @@ class Recipe:
         "joined",
     )
     ignore: tuple[str, ...] = _option((), "Leave out the tensors with such a name. Repeatable.", "PATTERN")
+    max_memory: int | None = _option(None, "Fail if a rank's peak is above this.", "80GiB")
     # Whether the user chose `ac`. A case that shards and compiles by itself gets no recomputation otherwise.
     is_ac_chosen: bool = field(default=False, compare=False)
 
@@ -63,6 +65,8 @@ class Recipe:
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(given.get("mesh"), str):
             given["mesh"] = MeshShape.parse(given["mesh"])
+        if "max_memory" in given:
+            given["max_memory"] = parse_size(given["max_memory"], "max_memory")
         patterns = given.get("ignore", ())
         given["ignore"] = tuple(patterns) if isinstance(patterns, list | tuple | set) else (patterns,)
         device = given.setdefault("device", _DEVICE_OF_BACKEND.get(str(given.get("backend"))))
@@ -85,6 +89,8 @@ class Recipe:
             raise UsageError("steps and eval exclude each other: steps trains, and then evaluates")
         if self.reference == "joined" and self.eval:
             raise UsageError("the joined reference judges gradients, and eval makes none")
+        if self.max_memory and self.device:
+            raise UsageError(f"max_memory cannot be used on {self.device}, whose memory is not measured")
         if not all(isinstance(pattern, str) and pattern for pattern in self.ignore):
             raise UsageError(f"ignore takes names of tensors, or patterns of them, not {self.ignore!r}")
 

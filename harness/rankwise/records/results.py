@@ -12,6 +12,7 @@ from types import NoneType
 from typing import Any, BinaryIO
 
 from rankwise.records.errors import UsageError
+from rankwise.records.usage import is_stored_usage
 
 SCHEMA = 1
 OUTCOMES = ("passed", "failed", "error", "skipped", "xfailed")
@@ -56,6 +57,8 @@ class Result:
     selection: str | None = None
     # The libraries that carried its collectives: under NCCL, CPU tensors go over Gloo.
     collectives_on: list[str] = field(default_factory=list)
+    # For each of its checks: the backend, the mesh and the verdict's usage.
+    usage: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Result":
@@ -80,11 +83,11 @@ class Result:
 
 _FIELDS = tuple(item.name for item in fields(Result))
 _REQUIRED = ("test", "outcome", "torch", "run", "at")
-# The JSON types that each field may have. The lists hold strings.
+# The JSON types that each field may have. The lists but `usage` hold strings.
 _TYPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys((*_REQUIRED, "message", "rerun"), (str,)),
     **dict.fromkeys(("signature", "backend", "shard", "selection"), (str, NoneType)),
-    **dict.fromkeys(("devices", "torch_paths", "collectives_on"), (list,)),
+    **dict.fromkeys(("devices", "torch_paths", "collectives_on", "usage"), (list,)),
     "schema": (int,),
     "seconds": (float, int),
     "failing_rank": (int, NoneType),
@@ -134,6 +137,8 @@ def _parse(line: bytes, where: str) -> Result:
 def _is_valid(name: str, value: Any) -> bool:
     if type(value) not in _TYPES[name]:
         return False
+    if name == "usage":
+        return all(map(is_stored_usage, value))
     if type(value) is list:
         return all(type(item) is str for item in value)
     if name == "outcome":

@@ -1,15 +1,26 @@
 """A verdict: what a check found, and the evidence that it really checked something."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from rankwise.records.findings import Finding, TensorKind
 from rankwise.records.mesh import name_ranks
 from rankwise.records.patterns import Pattern
+from rankwise.records.usage import Usage
 
 SCHEMA = 1
 Kind = Literal[
-    "pass", "mismatch", "error", "recompile", "uncompiled", "nondeterministic", "hang", "crash", "incomplete"
+    "pass",
+    "mismatch",
+    "error",
+    "recompile",
+    "uncompiled",
+    "nondeterministic",
+    "hang",
+    "crash",
+    "incomplete",
+    "oversized",
 ]
 Stage = Literal["reference", "parallel", "compiled"]
 # How many findings, names or warnings the text of a verdict shows. Its JSON has all.
@@ -107,6 +118,8 @@ class Verdict:
     frames: tuple[str, ...] = ()
     # What the check saw happen that points to a known bug. known_bugs.toml matches these texts.
     clues: tuple[str, ...] = ()
+    # What the stages that agreed have sent and held.
+    usage: Usage | None = None
 
     @property
     def passed(self) -> bool:
@@ -118,6 +131,14 @@ class Verdict:
         stored["patterns"] = [pattern.as_json() for pattern in self.patterns]
         stored["proof"]["worst"] = self.proof.worst and self.proof.worst.as_json()
         return stored
+
+    def stored_usage(self) -> list[dict[str, Any]]:
+        """For a result's `usage`. The figures of a check that failed on its way are those of only some calls."""
+        if not (self.usage and self.verdict in ("pass", "oversized")):
+            return []
+        return [
+            {"backend": self.backend, "mesh": self.recipe.get("mesh"), **json.loads(json.dumps(asdict(self.usage)))}
+        ]
 
     @property
     def backend(self) -> str:
@@ -138,6 +159,8 @@ class Verdict:
 
     def __str__(self) -> str:
         lines = [self.headline, *(self.pass_lines() if self.passed else self.failure_lines())]
+        if self.usage and self.verdict in ("pass", "oversized"):
+            lines += self.usage.lines()
         if self.too_noisy and self.passed:
             lines.append(f"too noisy to rule out a small error: {_some(self.too_noisy)}")
         if self.ignored:

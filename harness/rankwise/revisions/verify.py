@@ -10,6 +10,7 @@ from rankwise.ranks.machine import usable_cores
 from rankwise.ranks.seeds import new_job_seed, new_run_seed
 from rankwise.records.errors import UsageError
 from rankwise.records.results import Result, read_results
+from rankwise.records.usage import growth
 from rankwise.revisions.commands import run_logged
 from rankwise.revisions.overlay import installed_torch, isolated_environment
 from rankwise.revisions.patch import Patch, apply_to_overlay
@@ -43,6 +44,10 @@ class Verification:
         inside = [[r.outcome for r in results] for name, results in self.after.items() if name.startswith(f"{test}::")]
         return passes in inside and all(outcomes in (passes, skips) for outcomes in inside)
 
+    def _growth(self, test: str) -> list[str]:
+        pairs = zip(self.before.get(test, ()), self.after.get(test, ()), strict=False)
+        return next(filter(None, (growth(before.usage, after.usage) for before, after in pairs)), [])
+
     @property
     def set_aside(self) -> list[str]:
         return [path for path in self.patch.paths if path not in (*self.patch.torch_files, *self.test_files)]
@@ -59,7 +64,7 @@ class Verification:
     def broken(self) -> list[str]:
         def is_broken(test: str) -> bool:
             if any(result.outcome == "passed" for result in self.before.get(test, ())):
-                return not self._passes_after(test)
+                return not self._passes_after(test) or bool(self._growth(test))
             return any(result.failed for result in self.after.get(test, ()))
 
         return [test for test in self.before | self.after if not self._failed_before(test) and is_broken(test)]
@@ -88,9 +93,9 @@ class Verification:
         if changed:
             lines += ["", "| | test | before | after |", "|---|---|---|---|"]
         for name, tests in groups.items():
-            lines += [
-                f"| {name} | {_code(t)} | {_cell(self.before.get(t))} | {_cell(self.after.get(t))} |" for t in tests
-            ]
+            for test in tests:
+                after = ", ".join([_cell(self.after.get(test)), *(f"but {each}" for each in self._growth(test)[:1])])
+                lines.append(f"| {name} | {_code(test)} | {_cell(self.before.get(test))} | {after} |")
         return "\n".join(lines)
 
 

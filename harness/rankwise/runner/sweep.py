@@ -147,6 +147,7 @@ def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Res
         backend=verdict.ranks_backend,
         devices=runner.devices,
         rerun=rerun,
+        usage=verdict.stored_usage(),
         details={
             "verdict": verdict.verdict,
             "stage": verdict.stage,

@@ -73,7 +73,7 @@ class Campaign:
         unconfirmed = []
         for number, group in enumerate(groups.values(), 1):
             self.progress(f"reducing failure {number} of {len(groups)}")
-            fault = self._fault_of(group)
+            fault = self._earlier_cause(group, [same[0] for same in causes.values()]) or self._fault_of(group)
             if fault.outcome.kind == "crash" and not fault.is_repeatable:
                 unconfirmed.append(f"{fault.outcome.symptom} in {fault.trial}")
             else:
@@ -83,6 +83,13 @@ class Campaign:
             for same in causes.values()
         ]
         return faults, unconfirmed
+
+    def _earlier_cause(self, group: list[Fault[Any]], causes: list[Fault[Any]]) -> Fault[Any] | None:
+        """A cause that a lone failure holds, and without which it passes. That takes one run, and a reduction many."""
+        for cause in causes if len(group) == 1 else ():
+            if (rest := group[0].apart_from(cause)) and not self._repeated(replace(group[0], trial=rest), ()):
+                return cause
+        return None
 
     def _fault_of(self, group: list[Fault[Any]]) -> Fault[Any]:
         smallest = sorted(group, key=lambda fault: fault.trial.until(fault.outcome).size)

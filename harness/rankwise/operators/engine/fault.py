@@ -88,6 +88,10 @@ class Fault(ABC, Generic[AnyTrial]):
         """More keys for the JSON."""
         return {}
 
+    def apart_from(self, cause: Self) -> AnyTrial | None:
+        """If the trial holds all that a reduced cause needs: the nearest trial that does not."""
+        return None
+
     def prepare(self, runner: Runner) -> None:
         """Define on fresh ranks what the trial needs."""
 

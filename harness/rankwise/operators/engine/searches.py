@@ -19,17 +19,21 @@ def run_each(trials: Sequence[Trial], runner: Runner) -> Search[list[Outcome]]:
 
 def repeat(fault: Fault[Any], runner: Runner) -> Search[Outcome]:
     """The outcome of the fault's trial, after the earlier ones."""
-    fault.prepare(runner)
+    _prepare(fault, runner)
     outcomes = yield from run_each([*fault.earlier, fault.trial], runner)
     return outcomes[-1]
 
 
 def simplify(fault: Fault[Any], runner: Runner) -> Search[Fault[Any]]:
     """The fault in its simplest trial, and diagnosed."""
-    fault.prepare(runner)
-    runner.compiles = fault.outcome.stage == "compiled"
+    _prepare(fault, runner)
     trial, outcome = yield from reduce(fault.trial, fault.outcome, fault.max_reductions)
     return (yield from replace(fault, trial=trial, outcome=outcome).diagnosed())
+
+
+def _prepare(fault: Fault[Any], runner: Runner) -> None:
+    fault.prepare(runner)
+    runner.compiles &= fault.outcome.stage == "compiled" or bool(fault.earlier)
 
 
 def reduce(trial: AnyTrial, failure: Outcome, limit: int | None = None) -> Search[tuple[AnyTrial, Outcome]]:

@@ -137,6 +137,11 @@ class TrainingProgram(AnyProgram):
         yield from changes
         yield from ((program, program) for _, program in changes)
 
+    def apart_from(self, other: "TrainingProgram") -> "TrainingProgram | None":
+        needed = set(other.labels)
+        lacking = [each for _, each in self._changes() if each.is_legal and not needed <= set(each.labels)]
+        return max(lacking, key=lambda each: each.size, default=None) if needed <= set(self.labels) else None
+
     def _changes(self) -> Iterator[tuple[Hashable, "TrainingProgram"]]:
         for index, step in enumerate(self.steps):
             if len(self.steps) > 1:

@@ -18,6 +18,7 @@ from rankwise.parity.evidence.shapes import CallShapes, ShapeHistory
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.wording import Message
+from rankwise.usage.meter import Meter
 
 _MAX_REASON_LENGTH = 600
 
@@ -56,13 +57,14 @@ class _IterationLog:
 class CompileEvidence:
     """Watches one compiled model. `begin` and `end` frame each iteration."""
 
-    def __init__(self, recomputation: RecomputationEvidence, limit_hits: Sequence[str]) -> None:
+    def __init__(self, recomputation: RecomputationEvidence, limit_hits: Sequence[str], meter: Meter) -> None:
         """`limit_hits` is the list to which Dynamo adds a message when it hits its recompile limit."""
         self.graphs: set[dynamo.Graph] = set()
         self.unproven: list[Unproven] = []
         self.got_pending_collective = False
         self._recomputation = recomputation
         self._limit_hits = limit_hits
+        self._meter = meter
         self._blocks_in_model: dict[str, nn.Module] = {}
         self._shapes: ShapeHistory | None = None
         self._had_to_reuse_a_graph = False
@@ -130,7 +132,8 @@ class CompileEvidence:
         """Call a compiled module. An exception in this very frame is blamed on the model: see `errors.py`."""
         call = self._see_call(name, (args, kwargs))
         executed_before, compiled_before = len(self._log.executed), self._log.graphs_compiled
-        output = function(*args, **kwargs)
+        with self._meter.block(name):
+            output = function(*args, **kwargs)
         if call in self._seen_calls and self._log.graphs_compiled > compiled_before:
             self._log.compiled_again.append(name)
         self._seen_calls.update(filter(None, [call]))

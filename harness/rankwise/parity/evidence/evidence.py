@@ -1,5 +1,6 @@
 """All the evidence that one rank gathers in one stage."""
 
+import contextlib
 from collections.abc import Sequence
 
 from torch import nn
@@ -13,26 +14,34 @@ from rankwise.parity.wording import Message
 from rankwise.records.clues import Clue
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Proof
+from rankwise.usage.meter import IDLE, Meter
 
 
 class Evidence:
     """The evidence for each feature of a recipe. Hooks on the model report to its parts."""
 
-    def __init__(self, recipe: Recipe, compiles: bool, limit_hits: Sequence[str] = ()) -> None:
+    def __init__(self, recipe: Recipe, compiles: bool, limit_hits: Sequence[str] = (), meter: Meter = IDLE) -> None:
+        self.meter = meter
         self.tensor_parallelism = TensorParallelEvidence(is_expected=Layout.of(recipe).tensor_ranks > 1)
         self.recomputation = RecomputationEvidence()
         self.device = DeviceEvidence(recipe.device)
-        self.compilation = CompileEvidence(self.recomputation, limit_hits) if compiles else None
+        self.compilation = CompileEvidence(self.recomputation, limit_hits, meter) if compiles else None
         # In eager: the blocks that the last iteration entered.
         self.entered_blocks: set[str] = set()
+        self._in_block = contextlib.ExitStack()
         self._trains = not recipe.eval
         self._clues: set[Clue] = set()
 
     def watch_block(self, name: str, block: nn.Module, in_compiled_model: bool) -> None:
         if self.compilation is None:
-            block.register_forward_pre_hook(lambda *_: self.entered_blocks.add(name))
+            block.register_forward_pre_hook(lambda *_: self._enter_block(name))
+            block.register_forward_hook(lambda *_: self._in_block.close(), always_call=True)
         elif in_compiled_model:
             self.compilation.watch_block_in_model(name, block)
+
+    def _enter_block(self, name: str) -> None:
+        self.entered_blocks.add(name)
+        self._in_block.enter_context(self.meter.block(name))
 
     def begin_iteration(self) -> None:
         self.recomputation.in_backward = False

@@ -31,6 +31,7 @@ from rankwise.parity.storage.spill import TensorSpill
 from rankwise.records.clues import Clue
 from rankwise.records.errors import UsageError
 from rankwise.records.findings import TensorKind
+from rankwise.usage.meter import IDLE, Meter
 
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -80,6 +81,10 @@ class ModelRun:
                     shards += self._gradients() + self._input_gradients(call)
                 shards += writes.values(self.model, _inputs(call.as_passed), self.written)
                 return shards + self._unexpected(changed) + live.buffers(self.model)
+
+    @property
+    def meter(self) -> Meter:
+        return self.evidence.meter if self.evidence else IDLE
 
     def _written_weights(self) -> list[torch.Tensor]:
         found = writes.writable(self.model, ()).items() if self.written else ()
@@ -135,8 +140,10 @@ class ModelRun:
             self.evidence.begin_iteration()
         with model_code() as self.warnings:
             self.model.zero_grad()
-            with self.in_contexts(iteration.training), noting_forward_lines(is_model_file):
-                outputs, objective = self._forward(call, iteration)
+            measuring = self.meter.call(self.model, iteration.number, (each for _, each in tensors(call)))
+            with measuring, self.in_contexts(iteration.training), noting_forward_lines(is_model_file):
+                with self.meter.forward():
+                    outputs, objective = self._forward(call, iteration)
                 runs_backward = objective.requires_grad and iteration.training
                 if runs_backward:
                     self._backward(self.calls.weighted(objective, iteration))
@@ -156,9 +163,11 @@ class ModelRun:
         seed_all(seed)
         self.device.seed(seed)
         output = self.model(*args, **kwargs)
-        outputs = {Key(TensorKind.OUTPUT, path.lstrip(".")): _as_value(leaf) for path, leaf in leaves(output)}
-        if self.loss is None:
-            return outputs, self.calls.projection(outputs, iteration)
+        self.meter.see_outputs(each for _, each in tensors(output))
+        with self.meter.aside():
+            outputs = {Key(TensorKind.OUTPUT, path.lstrip(".")): _as_value(leaf) for path, leaf in leaves(output)}
+            if self.loss is None:
+                return outputs, self.calls.projection(outputs, iteration)
         loss = _scalar(self.loss(output))
         outputs[Key(TensorKind.LOSS, "")] = loss
         return outputs, loss

@@ -135,6 +135,10 @@ def max_memory_allocated(device=None):
     return state.peak
 
 
+def reset_peak_memory_stats(device=None):
+    state.peak = state.allocated
+
+
 def empty_cache():
     """Nothing is cached."""
 
