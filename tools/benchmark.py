@@ -18,7 +18,14 @@ import benchmark_audit
 from measure import run
 
 import rankwise
+from rankwise.operators.engine.campaign import Campaign
+from rankwise.operators.families import drawn_programs
+from rankwise.operators.options import Options
+from rankwise.operators.programs import Programs
+from rankwise.ranks.machine import BackendPolicy
+from rankwise.records.mesh import MeshShape
 from rankwise.revisions.overlay import make_overlay
+from rankwise.runner.runner import open_pool
 
 CASES = Path(__file__).parents[1] / "tests" / "harness" / "cases"
 BODIES = """
@@ -197,6 +204,19 @@ def check_cost() -> None:
     print(f"  CPU time of all its processes: {cpu_seconds:.0f} s more ({cpu_seconds / plain_seconds:.0f}×)")
 
 
+def usage_cost() -> None:
+    """Whole checks in turns, against the same with nothing measured. CPU time is steadier than the clock's."""
+    header = "import rankwise.parity.measuring as own\nown.Measurements.meter = lambda self: own.IDLE\n"
+    for width, turns in ((16, 3), (1024, 1)):
+        times = {header: 0.0, "": 0.0}
+        for start in [header, ""] * turns:
+            before = children_cpu_seconds()
+            files = {"case.py": start + MLP_CASE.replace("WIDTH", str(width))}
+            run("rankwise check case.py --mesh dp=2,tp=2 --backend aot_eager", files)
+            times[start] += (children_cpu_seconds() - before) / turns
+        print(f"width {width}: {times[header]:.1f} s of CPU, and {times[''] / times[header]:.2f}× that with its usage")
+
+
 def children_cpu_seconds() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -252,6 +272,17 @@ def programs() -> None:
     print(f"{count} programs: {search:.0f} s ({count / search:.2f} a second), and {whole:.0f} s with their reduction")
 
 
+def training_programs() -> None:
+    """The uncompiled ones among the first 300, without the reduction of their failures."""
+    options = Options(MeshShape.parse("tp=2"), 1, programs=300, family="training")
+    source = Programs([each for each in drawn_programs(options).programs if not each.is_compiled], options)
+    start = time.perf_counter()
+    with open_pool(BackendPolicy("gloo"), None) as pool:
+        count = len(source.run(Campaign(pool, source).driver)[0])
+    seconds = time.perf_counter() - start
+    print(f"{count} uncompiled training programs: {seconds:.0f} s ({count / seconds:.1f} a second)")
+
+
 def report() -> None:
     def results(run: int) -> str:
         rows = (
@@ -286,11 +317,13 @@ if __name__ == "__main__":
         check,
         second_launch,
         check_cost,
+        usage_cost,
         scaling,
         real_model,
         *benchmark_audit.PARTS,
         explain,
         programs,
+        training_programs,
         report,
         overlay,
         doctor,

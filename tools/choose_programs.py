@@ -54,8 +54,8 @@ def main() -> None:
         outcomes, failures = source.run(Campaign(pool, source).driver)
     passing = {number: source.programs[number] for number, each in enumerate(outcomes) if each.kind == "pass"}
     show_choice(passing, row.get("uncompiled", 0), row.get("compiled", 0))
-    known = {each.known_bug.name: source.programs.index(each.trial) for each in failures if each.known_bug}
-    print(f"known = {{ {', '.join(f'{number} = {name!r}' for name, number in known.items())} }}")
+    known = {each.known_bug.name: source.programs.index(each.trial) for each in failures[::-1] if each.known_bug}
+    print(f"\n[{sys.argv[1]}.known]", *(f'{number} = "{name}"' for name, number in known.items()), sep="\n")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame
 from torch.utils._pytree import tree_leaves
 
 # c10d's operators, which functional collectives and FSDP both end in, and whether all ranks must give as much data.
@@ -50,6 +51,9 @@ class Lockstep:
                 # torch has no kernel for this key, and every call passes it just before the device's kernel.
                 kernel = functools.partial(self._issue, name)
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True, allow_override=True)
+        # After a graph break, Dynamo would try to compile the kernel.
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(self._issue.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
     @property
     def has_stopped(self) -> bool:

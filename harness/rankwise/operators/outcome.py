@@ -46,7 +46,7 @@ class Outcome:
     needed_noise: bool = False
     # For a mismatch: the positions of the outputs whose values were left out, since they are random.
     random_outputs: tuple[int, ...] = ()
-    # Whether the ranks have crashed, timed out or lost their device.
+    # Whether the ranks have crashed, timed out or are no longer sound.
     needs_new_ranks: bool = False
     # For a random program: which of its calls or steps failed, counted from 1.
     call: int | None = None

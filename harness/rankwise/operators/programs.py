@@ -114,7 +114,10 @@ class AnyProgram(ABC):
                 if (outcome := runner.judge(lambda: _keyed(next(copy)), reference)).kind != "pass":
                     # Eager has taken the same program, and Dynamo may break the graph where it must.
                     kind = "error" if backend and outcome.kind == "unsupported" else outcome.kind
-                    return replace(outcome, kind=kind, where=f"{self.part} {number}", call=number)
+                    # An exception in the midst of tracing can leave the compiler's state behind.
+                    is_spoilt = outcome.needs_new_ranks or bool(backend and outcome.raised_in)
+                    where = f"{self.part} {number}"
+                    return replace(outcome, kind=kind, where=where, call=number, needs_new_ranks=is_spoilt)
             return Outcome("pass", runner.stage, ran_backward=self.runs_backward)
 
         eager = launch(None)

@@ -19,6 +19,7 @@ from rankwise.records.files import template
 
 _KINDS = {kind.name: kind for kind in STEP_KINDS}
 PLAIN = {feature: values[0].name for feature, values in FEATURES.items()}
+_SECOND_PLAINEST = {feature: values[1].name for feature, values in FEATURES.items()}
 # Mixed precision computes in float32, beside weights in float64. It takes the same paths as bfloat16 beside float32,
 # and hides far less. This is about ten of float32's rounding errors, in values of order 1.
 _NOISE_IN_MIXED_PRECISION = 1e-6
@@ -85,6 +86,8 @@ class TrainingProgram(AnyProgram):
     def is_legal(self) -> bool:
         chosen = self.chosen
         values = (value for feature, name in chosen.items() for value in FEATURES[feature] if value.name == name)
+        if self.layout not in layouts(chosen, self.world_size):
+            return False
         return all(each.need(chosen) for each in (*values, *(_KINDS[step.kind] for step in self.steps)))
 
     @property
@@ -138,9 +141,12 @@ class TrainingProgram(AnyProgram):
         yield from ((program, program) for _, program in changes)
 
     def apart_from(self, other: "TrainingProgram") -> "TrainingProgram | None":
-        needed = set(other.labels)
-        lacking = [each for _, each in self._changes() if each.is_legal and not needed <= set(each.labels)]
-        return max(lacking, key=lambda each: each.size, default=None) if needed <= set(self.labels) else None
+        def holds(program: TrainingProgram) -> bool:
+            any_value = (f"{feature}={_SECOND_PLAINEST[feature]}" for feature, _ in program.features)
+            return {*program.labels, *any_value}.issuperset(other.labels)
+
+        lacking = [each for _, each in self._changes() if each.is_legal and not holds(each)]
+        return max(lacking, key=lambda each: each.size, default=None) if holds(self) else None
 
     def _changes(self) -> Iterator[tuple[Hashable, "TrainingProgram"]]:
         for index, step in enumerate(self.steps):
@@ -153,6 +159,10 @@ class TrainingProgram(AnyProgram):
         for count in (4, 1):
             for start in range(0, len(names), count):
                 yield tuple(names[start : start + count]), self._without(names[start : start + count])
+        # A fault that takes any container, say, is then one cause.
+        for feature, value in self.features:
+            features = tuple((each, _SECOND_PLAINEST[each] if each == feature else own) for each, own in self.features)
+            yield (feature, value), replace(self, features=features)
         yield "one size", replace(self, steps=tuple(TrainingStep(step.kind) for step in self.steps))
 
     def _without(self, names: list[str]) -> "TrainingProgram":
