@@ -67,7 +67,12 @@ class OperatorFault(Fault[OperatorTrial]):
 
     @property
     def max_reductions(self) -> int:
-        return _MAX_REDUCTIONS[self.outcome.stage]
+        return 0 if self._is_raised_by_some else _MAX_REDUCTIONS[self.outcome.stage]
+
+    @property
+    def _is_raised_by_some(self) -> bool:
+        """Stored signatures of such an error have no culprit, and a smaller sample may raise it on all ranks."""
+        return bool(self.outcome.raised_in) and len(self.outcome.ranks) < self.options.mesh.world_size
 
     @property
     def details(self) -> dict[str, Any]:
@@ -78,7 +83,7 @@ class OperatorFault(Fault[OperatorTrial]):
             samples_of(self.operator, self.options.seed, runner.device)  # It defines what the prelude names.
 
     def diagnosed(self) -> Search[Self]:
-        if self.outcome.needs_new_ranks:
+        if self.outcome.needs_new_ranks or self._is_raised_by_some:
             return self
         if self.outcome.stage == "parallel":
             outcome = yield functools.partial(find_culprit, self.trial)
