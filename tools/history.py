@@ -75,7 +75,9 @@ def likely_tests(fix: Fix, reach: Reach, seconds: float) -> list[str]:
     by_line = (
         reach.tests_of(file, [line]) for file, text in taken_back([fix]).items() for line in changed_lines(file, text)
     )
-    tests = list(dict.fromkeys(test for own in sorted(by_line, key=len) for test in own))
+    # A test of random programs tries far more than its time would suggest.
+    in_order = (sorted(own, key=lambda test: "fixed_programs" not in test) for own in sorted(by_line, key=len))
+    tests = list(dict.fromkeys(test for own in in_order for test in own))
     spent = itertools.accumulate(reach.seconds[test] for test in tests)
     return [test for test, total in zip(tests, spent, strict=True) if total - reach.seconds[test] < seconds]
 

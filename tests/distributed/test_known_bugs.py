@@ -8,11 +8,27 @@ from pathlib import Path
 import pytest
 import torch
 
+from rankwise.internals.versions import torch_is_at_least
 from rankwise.records.known_bugs import known_bugs
 
 # Arguments with which a reproducer shows its bug in another form.
 OTHER_FORMS = [f"masked-partial-input {form}" for form in ("eager dynamic", "aot_eager", "aot_eager dynamic")]
 OTHER_FORMS.append("stale-global-size uneven")
+# What a script meets on a torch before 2.13, which does not get as far as the bug.
+NO_RULE = "does not have a sharding strategy registered"
+OUT_OF_REACH = {
+    **dict.fromkeys(["running-statistics-lost", "nansum-partial", "adaptive-pool-gradient"], NO_RULE),
+    **dict.fromkeys(["solve-triangular-batch", "pinv-partial-tolerance"], NO_RULE),
+    **dict.fromkeys(
+        ["symbolic-flatten-of-columns", "strided-shard-output"], "Attempted to flatten multiple dimensions"
+    ),
+    "cauchy-placement": "in-place operations that require placement changes are not supported",
+    "guard-without-a-source": "unhashable type: non-nested SymInt",
+    "hsdp-reentrant-group": "got mixed torch.Tensor and DTensor",
+    "inductor-nary-max": "is not tracked with proxy",
+    "selective-checkpoint-around-compiled": "Please convert all Tensors to FakeTensors first",
+    "unused-parameter-dtype": "has no attribute 'set_reduce_scatter_unused_params'",
+}
 
 
 def reproducer(name):
@@ -34,4 +50,9 @@ def test_reproducer(command):
     # A silent bug's script asserts with the bug's name.
     shows_bug = bug.is_error(run.stderr, frames) if bug.error else f"AssertionError: {name}" in run.stderr
     device = "cuda" if "cpu" in bug.spares and torch.cuda.is_available() else "cpu"
-    assert (shows_bug and run.returncode != 0) == bug.affects(torch.__version__, device), run.stderr[-3000:]
+    if bug.affects(torch.__version__, device):
+        assert (shows_bug, run.returncode != 0) == (True, True), run.stderr[-3000:]
+    elif name in OUT_OF_REACH and not torch_is_at_least("2.13"):
+        assert (shows_bug, OUT_OF_REACH[name] in run.stderr) == (False, True), run.stderr[-3000:]
+    else:
+        assert run.returncode == 0, run.stderr[-3000:]

@@ -76,9 +76,7 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
     for test, setups in now.items():
         earlier = before.get(test, {})
         for setup, results in setups.items():
-            # After an upgrade there is no result on the same torch, so the newest on any stands in.
-            past = earlier.get(setup) or max(earlier.values(), key=lambda results: results[-1].at, default=None)
-            _classify(results, past[-1] if past else None, changes)
+            _classify(results, earlier[setup][-1] if setup in earlier else _stand_in(results[-1], earlier), changes)
     for test, setups in before.items():
         # A setup that another has replaced, as after an upgrade, is not missing.
         current_setups = now.get(test, {})
@@ -96,6 +94,12 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
         group for group in newest if not group.latest or any(result.run in current_runs for result in group.results)
     )
     return changes
+
+
+def _stand_in(result: Result, earlier: dict[str, list[Result]]) -> Result | None:
+    """After an upgrade there is no result on the same torch. The newest on any serves, on this backend if possible."""
+    newest = (results[-1] for results in earlier.values())
+    return max(newest, key=lambda past: (past.backend == result.backend, past.at), default=None)
 
 
 class _File:

@@ -50,6 +50,8 @@ def explain(
             raise UsageError(f"the budget of {budget:g} s ran out during the first run; raise --budget") from None
         # An oversized verdict already says what its peak consists of.
         if found.verdict.verdict not in ("pass", "oversized"):
+            # A healthy trial must pass, however much memory it takes.
+            found.original = found.smallest = config.with_recipe(max_memory=None)
             _investigate(trials, found, repro)
         found.trials = trials.count
     write_json(json, found.as_json())

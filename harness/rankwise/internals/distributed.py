@@ -46,6 +46,12 @@ def outer_ddp(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
     return inner if isinstance(inner, nn.parallel.DistributedDataParallel) else None
 
 
+def settle_ddp_buckets(model: nn.Module) -> None:
+    """Have DDP replace its first buckets now, as its second forward would. A collective, if it does."""
+    if (ddp := outer_ddp(model)) is not None and ddp.reducer._rebuild_buckets():
+        ddp._has_rebuilt_buckets = True
+
+
 def without_ddp(model: nn.Module) -> nn.Module:
     """The model inside DDP. `plain_name` cannot drop DDP's `module.`, which could be the user's own name."""
     ddp = outer_ddp(model)

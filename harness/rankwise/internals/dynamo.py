@@ -148,6 +148,20 @@ def symbolic_arguments(names: Iterable[str]) -> contextlib.AbstractContextManage
     return patch
 
 
+@contextlib.contextmanager
+def around_compiling(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Meanwhile, call these around each compile of a frame or of a backward, and around each tuning of a kernel."""
+    handler = torch._dynamo.callback_handler
+    start = handler.register_start_callback(lambda _: before())
+    end = handler.register_end_callback(lambda _: after())
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # Dynamo was reset meanwhile.
+            handler.remove_start_callback(start)
+            handler.remove_end_callback(end)
+
+
 def forbid_suppression() -> None:
     """Make Dynamo raise its errors. Call it before each call: `build()` or `context()` may have suppressed them."""
     torch._dynamo.config.suppress_errors = False

@@ -84,9 +84,17 @@ def storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         yield from (storage for each in inner if isinstance(each, torch.Tensor) for storage in storages(each))
+    elif tensor.is_sparse:
+        yield from (storage for each in (tensor._indices(), tensor._values()) for storage in storages(each))
     elif tensor.layout == torch.strided and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor)):
         with without_modes():
-            yield tensor.untyped_storage()
+            # A subclass that keeps its data to itself has a storage with no memory.
+            own = [tensor.untyped_storage()] if tensor.data_ptr() else []
+        yield from own
+
+
+def bytes_sent(tensor: torch.Tensor) -> int:
+    return tensor._indices().nbytes + tensor._values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
 @dataclass(frozen=True)

@@ -189,7 +189,8 @@ class ProgramFault(Fault[AnyProgram]):
     @property
     def likely_cause(self) -> Hashable:
         """An error's words and place name its cause. Any other failure must be reduced before it can be told apart."""
-        return self.signature if self.outcome.raised_in else self.trial
+        bug = self.known_bug
+        return (self.signature, bug and bug.name) if self.outcome.raised_in else self.trial
 
     @property
     def _circumstances(self) -> str:

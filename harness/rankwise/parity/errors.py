@@ -18,7 +18,7 @@ from rankwise.records.errors import UsageError
 # This code observes the model in the midst of its work. An exception that it raises is rankwise's own fault.
 _OBSERVERS = ("capture/", "judge/", "parity/evidence/", "parity/storage/", "usage/", "internals/distributed.py")
 # The exceptions to that: these functions only call the model, or ask DTensor or FSDP to do their part.
-_HANDING_OVER = ("_call_compiled", "full_tensor", "placed_like", "_awaited", "reshard")
+_HANDING_OVER = ("_call_compiled", "full_tensor", "placed_like", "_awaited", "reshard", "settle_ddp_buckets")
 _DECLINED_BY_BACKEND = re.compile(
     r"(Backend \w+|ProcessGroup(Gloo|NCCL)(::\w+)?) does not support \w[\w ]*|Cannot use ReduceOp\.\w+ with (Gloo|NCCL)"
     r"|ProcessGroupGloo::\w+: unsupported device type \w+"

@@ -1,6 +1,5 @@
 """A check's usage: a meter for each stage, and what their readings say."""
 
-from rankwise.internals.memory_events import is_profiling
 from rankwise.parity.setup import Setup
 from rankwise.parity.wording import Message
 from rankwise.records.errors import UsageError
@@ -15,31 +14,34 @@ class Measurements:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._readings: dict[Stage, Reading] = {}
-        # A process has one profiler, and XLA's memory is its own affair.
-        is_taken = setup.world.device.type == "cpu" and any(setup.world.all_gather(is_profiling()))
-        self._can_measure = not (is_taken or setup.recipe.device)
-        if is_taken and setup.recipe.max_memory:
-            raise UsageError("max_memory cannot be checked while torch's profiler runs")
+        # By stage, and by the number of the iteration.
+        self._readings: dict[Stage, dict[int, Reading]] = {}
 
     def meter(self) -> Meter:
         world = self._setup.world
-        return Meter(world.device, world.layout.axes, world.layout.data_axes) if self._can_measure else IDLE
+        # XLA's memory is its own affair.
+        return IDLE if self._setup.recipe.device else Meter(world.device, world.layout.axes, world.layout.data_axes)
 
     def gather(self, stage: Stage, meter: Meter) -> None:
         """A collective."""
-        if readings := list(filter(None, self._setup.world.all_gather(meter.reading()))):
-            self._readings[stage] = excess.of_all_ranks(readings)
+        by_rank = self._setup.world.all_gather(meter.readings())
+        if numbers := [number for number in by_rank[0] if all(number in own for own in by_rank)]:
+            self._readings[stage] = {number: excess.largest([own[number] for own in by_rank]) for number in numbers}
 
     def usage(self) -> tuple[Usage | None, list[str]]:
         """The usage so far, and a line for each excess."""
-        if "parallel" not in self._readings:
+        eager, compiled = (self._readings.get(stage, {}) for stage in ("parallel", "compiled"))
+        if not eager:
             return None, []
-        lines = self._setup.facts.forward_lines
-        return excess.compare(self._readings["parallel"], self._readings.get("compiled"), lines)
+        pairs = [(eager[number], own) for number, own in compiled.items() if number in eager]
+        found = excess.find(pairs, self._setup.facts.forward_lines)
+        usages = [excess.largest(list(own.values())).usage for own in (eager, compiled) if own]
+        return Usage(usages[0], usages[1] if compiled else None, tuple(found)), list(found.values())
 
     def why_oversized(self) -> str | None:
         usage, limit = self.usage()[0], self._setup.recipe.max_memory
+        if limit and not usage:
+            raise UsageError("max_memory cannot be checked while torch's profiler runs")
         if not (usage and limit and usage.judged.peak_bytes > limit):
             return None
         peak, parts = size_words(usage.judged.peak_bytes), usage.judged.parts_words

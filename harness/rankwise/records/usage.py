@@ -127,18 +127,19 @@ def growth(earlier: Sequence[Mapping[str, Any]], later: Sequence[Mapping[str, An
             grown += [
                 f"{name} from {size_words(before[name])} to {size_words(size)}"
                 for name, size in _figures(entry).items()
-                if name in before and size > (1 + MAX_GROWTH) * before[name]
+                if size > (1 + MAX_GROWTH) * before[name]
             ]
     return grown
 
 
-def _figures(entry: Mapping[str, Any]) -> dict[str, int]:
-    figures = {}
+def _figures(entry: Mapping[str, Any]) -> Counter[str]:
+    figures = Counter[str]()
     for name, side in (("compiled", entry["compiled"]), ("eager", entry["parallel"])):
         if side is not None:
             figures[f"the {name} peak"] = side["peak_bytes"]
             figures[f"{name} bytes saved for backward"] = side["saved_bytes"]
-            figures[f"{name} traffic"] = sum(each["bytes"] for each in side["collectives"])
+            for each in side["collectives"]:
+                figures[f"{name} traffic on {each['axis']}"] += each["bytes"]
     if not all(type(size) is int for size in figures.values()):
         raise TypeError("a size is no whole number")
     return figures

@@ -1,20 +1,20 @@
 """Where a compiled model holds or sends clearly more than its twin in eager."""
 
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from rankwise.records.usage import Traffic, Usage, Waste, size_words
+from rankwise.records.usage import Traffic, Waste, size_words
 from rankwise.usage.meter import Reading
 
 # docs/figures.md has the ratios of healthy recipes, from which these come.
 MEMORY_RATIO, TRAFFIC_RATIO = 1.5, 1.25
-# What is saved beyond eager's must also be this fraction of eager's peak, since eager may save next to nothing.
-LEAST_FRACTION_OF_PEAK = 0.1
+# What is saved beyond eager's must also be this fraction of eager's activations, since eager may save next to nothing.
+LEAST_FRACTION_OF_ACTIVATIONS = 0.1
 
 
-def of_all_ranks(readings: Sequence[Reading]) -> Reading:
-    """Each figure from the rank that needs most."""
+def largest(readings: Sequence[Reading]) -> Reading:
+    """Each figure from the rank, or the call, that needs most."""
     fullest = max(readings, key=lambda each: each.usage.peak_bytes)
     saving = max(readings, key=lambda each: each.usage.saved_bytes)
     busiest = max(readings, key=lambda each: sum(traffic.bytes for traffic in each.usage.collectives))
@@ -22,22 +22,22 @@ def of_all_ranks(readings: Sequence[Reading]) -> Reading:
     return Reading(usage, saving.saved_by_block, busiest.lines)
 
 
-def compare(eager: Reading, compiled: Reading | None, block_lines: Mapping[str, str]) -> tuple[Usage, list[str]]:
-    """The usage of both, and a line for each excess. `block_lines` has the `file:line` of each block's forward."""
-    if compiled is None:
-        return Usage(eager.usage), []
-    found: dict[Waste, str | None] = {
-        "memory": _excess_memory(eager, compiled, block_lines),
-        "traffic": _excess_traffic(eager, compiled, block_lines),
-    }
-    lines = {waste: f"excess {waste}: {words}" for waste, words in found.items() if words}
-    return Usage(eager.usage, compiled.usage, tuple(lines)), list(lines.values())
+def find(pairs: Sequence[tuple[Reading, Reading]], block_lines: Mapping[str, str]) -> dict[Waste, str]:
+    """A line for each kind of excess, from the first call that has it. A later call may run another graph.
+
+    Each pair is one call in eager and compiled. `block_lines` has the `file:line` of each block's forward.
+    """
+    found: dict[Waste, str] = {}
+    for waste, excess in _KINDS.items():
+        if words := next(filter(None, (excess(*pair, block_lines) for pair in pairs)), None):
+            found[waste] = f"excess {waste}: {words}"
+    return found
 
 
 def _excess_memory(eager: Reading, compiled: Reading, block_lines: Mapping[str, str]) -> str | None:
     own, twin = compiled.usage, eager.usage
-    allowed = max(MEMORY_RATIO * twin.saved_bytes, twin.saved_bytes + LEAST_FRACTION_OF_PEAK * twin.peak_bytes)
-    if own.saved_bytes > allowed:
+    margin = LEAST_FRACTION_OF_ACTIVATIONS * twin.peak_parts["activations"]
+    if own.saved_bytes > max(MEMORY_RATIO * twin.saved_bytes, twin.saved_bytes + margin):
         blocks = [name for name in compiled.saved_by_block if name and name in eager.saved_by_block]
         block = max(blocks, key=lambda name: compiled.saved_by_block[name] - eager.saved_by_block[name], default="")
         kept, in_eager = (each.saved_by_block[block] if block else each.usage.saved_bytes for each in (compiled, eager))
@@ -71,6 +71,9 @@ def _excess_traffic(eager: Reading, compiled: Reading, block_lines: Mapping[str,
         f"compiled, {most.phase} has {most.count} {most.op} on {most.axis} of {size_words(most.bytes)} in all,"
         f" and in eager {in_eager}{_at(line or block_lines.get(''))}"
     )
+
+
+_KINDS: dict[Waste, Callable[..., str | None]] = {"memory": _excess_memory, "traffic": _excess_traffic}
 
 
 def _at(place: str | None) -> str:

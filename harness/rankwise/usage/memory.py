@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from rankwise.internals import memory_events
+from rankwise.internals import dynamo, memory_events
 from rankwise.internals.memory_events import Allocation, Boundary, Watched
 from rankwise.records.usage import Part
 
@@ -160,37 +160,43 @@ def _module_in(spans: list[str]) -> str | None:
 
 @contextlib.contextmanager
 def _never_preempting() -> Iterator[None]:
-    """When Gloo's thread wakes this one, Linux lets it finish first. So it lets go of its tensors before the model."""
-    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    """Keep this thread from preempting Gloo's when that wakes it. Gloo then drops its tensors before the model does."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # It takes Linux, and not every sandbox allows it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-        return
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    try:
-        yield
-    finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 class CudaGauge(Gauge):
     """From the CUDA allocator's own counters. They give the peak exactly, and its parts are estimated."""
 
     def __init__(self) -> None:
-        self._peak = 0
+        self._before = self._peak = 0
         # By how much the allocated memory has grown within each span.
         self._growth = Counter[str]()
         self._gathered: list[int] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        self._before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        yield
-        self._peak = torch.cuda.max_memory_allocated() - before
+        # The compiler's benchmarks have buffers of their own.
+        with dynamo.around_compiling(self._note_peak, torch.cuda.reset_peak_memory_stats):
+            yield
+        self._note_peak()
+
+    def _note_peak(self) -> None:
+        self._peak = max(self._peak, torch.cuda.max_memory_allocated() - self._before)
 
     @contextlib.contextmanager
     def span(self, name: str) -> Iterator[None]:
         before = torch.cuda.memory_allocated()
+        self._note_peak()
         yield
+        if name == ASIDE:
+            torch.cuda.reset_peak_memory_stats()
         if FORWARD not in self._growth:
             self._growth[name] += torch.cuda.memory_allocated() - before
 
@@ -198,7 +204,7 @@ class CudaGauge(Gauge):
         self, tensors: Sequence[torch.Tensor], gathers_weights: bool
     ) -> contextlib.AbstractContextManager[None]:
         if gathers_weights:
-            self._gathered.append(max(tensor.nbytes for tensor in tensors))
+            self._gathered.append(max(map(memory_events.bytes_sent, tensors)))
         return contextlib.nullcontext()
 
     def read(self, outputs: dict[int, int], gradients: dict[int, int]) -> Allocated:

@@ -15,6 +15,7 @@ from torch import nn
 
 from rankwise.capture.source import is_model_file
 from rankwise.internals import collectives, distributed
+from rankwise.internals.memory_events import bytes_sent, is_profiling
 from rankwise.records.usage import PARTS, ModelUsage, Part, Traffic
 from rankwise.usage.memory import ASIDE, BLOCK, FORWARD, CpuGauge, CudaGauge, Gauge, bytes_by_address
 
@@ -45,7 +46,7 @@ class _Call:
 
 
 class Meter:
-    """`call` frames a forward and its backward, and `step` an optimizer's step. `reading` sums them up.
+    """`call` frames a forward and its backward, and `step` an optimizer's step. `readings` has the results.
 
     `forward`, `block` and `aside` mark parts of a call, and do nothing outside one.
     """
@@ -68,11 +69,11 @@ class Meter:
 
     @contextlib.contextmanager
     def call(self, model: nn.Module, number: int, inputs: Iterable[torch.Tensor]) -> Iterator[None]:
-        """The model has no gradients yet. Of the calls with one `number`, only the first is measured."""
-        if not self._device or number in self._calls:
+        """Enter it after `zero_grad`. Of the calls with one `number`, only the first is measured."""
+        if not self._can_measure or number in self._calls:
             yield
             return
-        before = _held_by(model) + Counter[Part]({"activations": _bytes_of(inputs)})
+        before = self._held_by(model) + Counter[Part]({"activations": self._bytes_of(inputs)})
         with self._measuring("forward") as call, collectives.noting_traced_lines(self._note_line):
             yield
         allocated = call.gauge.read(call.outputs, bytes_by_address(_gradients(model)))
@@ -85,14 +86,14 @@ class Meter:
 
     @contextlib.contextmanager
     def step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        if not self._device:
+        if not self._can_measure:
             yield
             return
-        before = _held_by(model) + Counter[Part]({"gradients": _bytes_of(_gradients(model))})
+        before = self._held_by(model) + Counter[Part]({"gradients": self._bytes_of(_gradients(model))})
         with self._measuring("step") as call:
             yield
         tensors = (value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value))
-        state = _bytes_of(tensors)
+        state = self._bytes_of(tensors)
         # The first step allocates the state. The rest is what the optimizer computes with.
         passing = call.gauge.read({}, {}).at_peak.total() - (state - self._optimizer_bytes)
         call.at_peak = before + Counter[Part]({"optimizer state": max(passing, 0)})
@@ -123,17 +124,36 @@ class Meter:
         finally:
             self._is_aside = False
 
-    def reading(self) -> Reading | None:
-        """None if no call has ended. From the first step on, every call has the optimizer's state beside it."""
-        if not (calls := list(self._calls.values())):
-            return None
-        fullest = max(calls + self._steps, key=lambda call: call.at_peak.total())
-        parts = fullest.at_peak + Counter[Part]({"optimizer state": self._optimizer_bytes})
-        busiest = [max(own, key=lambda call: call.sizes.total()) for own in (calls, self._steps) if own]
-        traffic = [Traffic(*kind, call.counts[kind], size) for call in busiest for kind, size in call.sizes.items()]
-        saving = max(calls, key=lambda call: call.saved)
-        usage = ModelUsage(parts.total(), saving.saved, tuple(traffic), {part: parts[part] for part in PARTS})
-        return Reading(usage, saving.saved_by_block, {op: list(lines) for op, lines in self._lines.items()})
+    def readings(self) -> dict[int, Reading]:
+        """Of each call, by its number, with the largest step. In training, the optimizer's state is always there."""
+        steps = sorted(self._steps, key=lambda step: step.at_peak.total())[-1:]
+        lines = {op: list(own) for op, own in self._lines.items()}
+        readings = {}
+        for number, call in self._calls.items():
+            parts = max((each.at_peak for each in (call, *steps)), key=Counter.total)
+            parts = parts + Counter[Part]({"optimizer state": self._optimizer_bytes})
+            sent = [
+                Traffic(*kind, own.counts[kind], size) for own in (call, *steps) for kind, size in own.sizes.items()
+            ]
+            usage = ModelUsage(parts.total(), call.saved, tuple(sent), {part: parts[part] for part in PARTS})
+            readings[number] = Reading(usage, call.saved_by_block, lines)
+        return readings
+
+    @property
+    def _can_measure(self) -> bool:
+        """A process has one profiler, and the user's comes first."""
+        return self._device is not None and (self._device.type == "cuda" or not is_profiling())
+
+    def _bytes_of(self, tensors: Iterable[torch.Tensor]) -> int:
+        """Of those on the device: an offloaded one takes none of its memory."""
+        kind = self._device and self._device.type
+        return sum(bytes_by_address(each for each in tensors if each.device.type == kind).values())
+
+    def _held_by(self, model: nn.Module) -> Counter[Part]:
+        """What a model holds between calls. DDP keeps buckets as large as the gradients."""
+        has_buckets = distributed.data_parallelism_in(model) == "ddp"
+        buckets = self._bytes_of(each for each in model.parameters() if has_buckets and each.requires_grad)
+        return Counter[Part]({"weights": self._bytes_of([*model.parameters(), *model.buffers()]), "gradients": buckets})
 
     @contextlib.contextmanager
     def _measuring(self, phase: str) -> Iterator[_Call]:
@@ -156,7 +176,7 @@ class Meter:
         axis = self._axis_of(group)
         if axis and not self._is_aside:
             call.counts[axis, call.phase, op] += 1
-            call.sizes[axis, call.phase, op] += max(sum(tensor.nbytes for tensor in side) for side in sides)
+            call.sizes[axis, call.phase, op] += max(sum(map(bytes_sent, side)) for side in sides)
             self._note_line(op, _lines_on_the_stack())
         gathers_weights = op == "all_gather" and set(axis.split(",")) <= set(self._weight_axes)
         return call.gauge.collective([tensor for side in sides for tensor in side], gathers_weights)
@@ -191,17 +211,5 @@ def _lines_on_the_stack() -> Iterator[tuple[str, int]]:
         yield frame.f_code.co_filename, number
 
 
-def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(bytes_by_address(tensors).values())
-
-
 def _gradients(model: nn.Module) -> Iterator[torch.Tensor]:
     return (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
-
-
-def _held_by(model: nn.Module) -> Counter[Part]:
-    """What a model holds between calls. DDP keeps buckets as large as the gradients."""
-    weights = _bytes_of([*model.parameters(), *model.buffers()])
-    has_buckets = distributed.data_parallelism_in(model) == "ddp"
-    buckets = sum(each.nbytes for each in model.parameters() if each.requires_grad) if has_buckets else 0
-    return Counter[Part]({"weights": weights, "gradients": buckets})

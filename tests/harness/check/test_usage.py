@@ -150,8 +150,7 @@ def test_a_sweep_keeps_the_usage_and_a_report_fails_on_growth(command, tmp_path)
 def test_a_tests_result_keeps_the_usage_of_each_check(pytester):
     pytester.makepyfile("""
         import pytest, torch
-        from commands import rankwise
-from rankwise import assert_parity
+        from rankwise import assert_parity
 
         @pytest.mark.ranks(1)
         def test_two():
@@ -162,3 +161,35 @@ from rankwise import assert_parity
     (result,) = read_results(pytester.path / "results.jsonl")
     found = [(each["backend"], each["mesh"], each["compiled"]["peak_parts"]["weights"]) for each in result.usage]
     assert found == [("eager", "dp=1", 40), ("eager", "dp=1", 72)]
+
+
+@pytest.mark.ranks(dp=2)
+def test_ddp_sends_sparse_gradients_and_its_new_buckets_are_not_saved_activations(mesh):
+    def build():
+        return nn.Sequential(nn.Embedding(16, WIDTH, sparse=True), Stack())
+
+    recipe = {
+        "parallelize": lambda model, mesh: nn.parallel.DistributedDataParallel(model),
+        "backend": "eager",
+        "ac": "none",
+    }
+    usage = assert_parity(
+        build, lambda: [torch.randint(16, (2,)) for _ in range(3)], mesh=mesh, **recipe
+    ).usage.parallel
+    assert usage.saved_bytes == 3 * LAYERS * 2 * 4 * WIDTH
+    assert sent(usage) == {("dp", "backward", "all_reduce"): (2, WEIGHTS + 2 * (8 + 4 * WIDTH))}
+
+
+@pytest.mark.ranks(1)
+def test_an_excess_in_a_smaller_call_counts(mesh):
+    class Wasteful(nn.Linear):
+        def forward(self, x):
+            for _ in range(4 if torch.compiler.is_compiling() and len(x) < ROWS else 0):
+                x = x + 0 * x.sin().sin()
+            return super().forward(x.sin())
+
+    def inputs():
+        return [torch.randn(rows, WIDTH, requires_grad=True) for rows in (ROWS, ROWS // 16)]
+
+    usage = assert_parity(lambda: Wasteful(WIDTH, WIDTH), inputs, mesh=mesh, ac="none", backend="aot_eager").usage
+    assert (usage.excess, usage.compiled.saved_bytes) == (("memory",), usage.parallel.saved_bytes)

@@ -29,9 +29,9 @@ def test_sizes_in_words():
     assert list(map(size_words, (0, 1023, 1024, 80 << 30))) == ["0 B", "1023 B", "1.0 KiB", "80.0 GiB"]
 
 
-def result(peak=1000, saved=100, sent=400, mesh="tp=2", backend="aot_eager", ranks_backend="gloo"):
+def result(peak=1000, saved=100, sent=400, mesh="tp=2", backend="aot_eager", ranks_backend="gloo", axis="tp"):
     eager = ModelUsage(1000, 100, ())
-    usage = Usage(eager, ModelUsage(peak, saved, (Traffic("tp", "forward", "all_reduce", 2, sent),)))
+    usage = Usage(eager, ModelUsage(peak, saved, (Traffic(axis, "forward", "all_reduce", 2, sent),)))
     verdict = Verdict("pass", usage=usage, recipe={"mesh": mesh, "backend": backend})
     return Result("a.py::test", "passed", "2.13.0", "run", backend=ranks_backend, usage=verdict.stored_usage())
 
@@ -43,7 +43,8 @@ def result(peak=1000, saved=100, sent=400, mesh="tp=2", backend="aot_eager", ran
         (result(peak=10, saved=0, sent=0), None),
         (result(peak=1051), "the compiled peak from 1000 B to 1.0 KiB"),
         (result(saved=106), "compiled bytes saved for backward from 100 B to 106 B"),
-        (result(sent=421), "compiled traffic from 400 B to 421 B"),
+        (result(sent=421), "compiled traffic on tp from 400 B to 421 B"),
+        (result(sent=1, axis="dp"), "compiled traffic on dp from 0 B to 1 B"),
         (result(peak=9000, mesh="tp=4"), None),
         (result(peak=9000, backend="inductor"), None),
     ],
@@ -58,6 +59,11 @@ def test_growth_fails_a_report_and_breaks_a_fix(later, words):
 @pytest.mark.parametrize("earlier", [replace(result(), usage=[]), result(ranks_backend="nccl")], ids=["none", "nccl"])
 def test_only_like_is_held_against_like(earlier):
     assert compare_runs([[result(peak=9000)]], [[earlier]]).grown == []
+
+
+def test_after_an_upgrade_the_baseline_is_that_of_the_same_backend():
+    baseline = [replace(result(), at="1"), replace(result(ranks_backend="nccl"), at="2")]
+    assert compare_runs([[replace(result(peak=9000), torch="2.16.0")]], [baseline]).grown
 
 
 def test_usage_is_stored_whole_and_damage_is_named(tmp_path):

@@ -69,7 +69,7 @@ class Campaign:
         groups: dict[Hashable, list[Fault[Any]]] = {}
         for failure in failures:
             groups.setdefault(failure.likely_cause, []).append(failure)
-        causes: dict[str, list[Fault[Any]]] = {}
+        causes: dict[Hashable, list[Fault[Any]]] = {}
         unconfirmed = []
         for number, group in enumerate(groups.values(), 1):
             self.progress(f"reducing failure {number} of {len(groups)}")
@@ -77,7 +77,9 @@ class Campaign:
             if fault.outcome.kind == "crash" and not fault.is_repeatable:
                 unconfirmed.append(f"{fault.outcome.symptom} in {fault.trial}")
             else:
-                causes.setdefault(fault.signature, []).append(replace(fault, trials=len(group)))
+                # A known bug must not stand for a new one that ends in the same exception.
+                bug = fault.known_bug
+                causes.setdefault((fault.signature, bug and bug.name), []).append(replace(fault, trials=len(group)))
         faults = [
             replace(min(same, key=lambda fault: fault.trial.size), trials=sum(fault.trials for fault in same))
             for same in causes.values()

@@ -174,7 +174,9 @@ class TrainingProgram(AnyProgram):
         for label, method in _NEWER_METHODS.items():
             if label in self.labels and has_units(self.chosen) and not hasattr(FSDPModule, method):
                 return Outcome("unsupported", message=f"this torch has no FSDPModule.{method}")
-        return super().run(runner)
+        outcome = super().run(runner)
+        # Only what torch supports is drawn, so it may decline none of it.
+        return replace(outcome, kind="error") if outcome.kind == "unsupported" and outcome.raised_in else outcome
 
     def start(self, runner: Runner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
         device = runner.device.type

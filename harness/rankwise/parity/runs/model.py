@@ -140,8 +140,10 @@ class ModelRun:
             self.evidence.begin_iteration()
         with model_code() as self.warnings:
             self.model.zero_grad()
+            if iteration.training:  # Or the new buckets would pass for saved activations.
+                distributed.settle_ddp_buckets(self.model)
             measuring = self.meter.call(self.model, iteration.number, (each for _, each in tensors(call)))
-            with measuring, self.in_contexts(iteration.training), noting_forward_lines(is_model_file):
+            with self.in_contexts(iteration.training), measuring, noting_forward_lines(is_model_file):
                 with self.meter.forward():
                     outputs, objective = self._forward(call, iteration)
                 runs_backward = objective.requires_grad and iteration.training
