@@ -105,6 +105,14 @@ def test_a_pending_collective_as_an_input(mesh):
     assert graphs_compiled() == 2
 
 
+@known_bug("view-of-pending-input")
+def test_the_backward_of_a_graph_whose_input_was_pending(mesh):
+    x = values(mesh).requires_grad_()
+    outputs = compiled(lambda h: (h.view(-1), h * 3))(pending_sum(mesh, x))
+    sum(output.sum() for output in outputs).backward()
+    assert x.grad.unique().tolist() == [8]
+
+
 def test_a_pending_collective_as_a_gradient(mesh):
     function = compiled(lambda x: x.sin())
     x, gradient = values(mesh).requires_grad_(), values(mesh, seed=1)

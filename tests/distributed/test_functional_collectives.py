@@ -138,15 +138,21 @@ class AsModule(torch.nn.Module):
 
 
 def test_c10d_calls_are_traced(mesh, rank):
+    blocking_calls_return_none = torch.__version__ >= "2.13"
+
     def in_place(x):
         total, largest, gathered, scattered = x.clone(), x.clone(), x.new_empty(8, 6), x.new_empty(2, 6)
         swapped, parts = torch.empty_like(x), [x * 0, x * 0]
-        dist.all_reduce(total)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=dist.group.WORLD)
-        dist.all_gather_into_tensor(gathered, x)
-        dist.reduce_scatter_tensor(scattered, x, op=dist.ReduceOp.MIN)
-        dist.all_to_all_single(swapped, x)
-        dist.all_gather(parts, x)
+        returned = [
+            dist.all_reduce(total),
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group=dist.group.WORLD),
+            dist.all_gather_into_tensor(gathered, x),
+            dist.reduce_scatter_tensor(scattered, x, op=dist.ReduceOp.MIN),
+            dist.all_to_all_single(swapped, x),
+            dist.all_gather(parts, x),
+        ]
+        # Before torch 2.13, a traced call returns its output.
+        assert not blocking_calls_return_none or all(each is None for each in returned)
         return [total, largest, gathered, scattered, swapped, *parts]
 
     a, b = both = inputs_of_both(mesh)

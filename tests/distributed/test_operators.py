@@ -21,16 +21,8 @@ from rankwise.runner.runner import open_pool
 IN_TRANSFORMERS = """
     add mul sum cumsum softmax addmm cat view nn.functional.embedding nn.functional.layer_norm
 """.split()  # noqa: SIM905
-# Those of them that have no recorded fault get fewer samples by default, in a few tests.
-IN_OTHER_MODELS = """
-    all amax amin any argmax argsort baddbmm bmm bool chunk clamp clone contiguous cumprod diagonal div dot einsum
-    expand flatten flip gather index_add index_put index_select lerp linalg.vector_norm log_softmax logsumexp long
-    masked_fill matmul max mean min mm narrow nn.functional.conv2d nn.functional.cross_entropy nn.functional.gelu
-    nn.functional.group_norm nn.functional.linear nn.functional.mse_loss nn.functional.nll_loss nn.functional.pad
-    nn.functional.rms_norm nn.functional.scaled_dot_product_attention norm ones_like permute pow prod repeat reshape
-    roll scatter scatter_add select slice slice_scatter sort split split_with_sizes squeeze stack std sub t to topk
-    transpose tril unbind unflatten unsqueeze var view_as_real where
-""".split()  # noqa: SIM905
+# For the operators of other models, how many trials of five samples pass. tools/operator_passes.py writes it.
+PASSES = tomllib.loads(Path(__file__).with_name("operator_passes.toml").read_text())
 RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_text())
 # A version that is not recorded is held against the last one before it, and its differences fail.
 VERSION = max((v for v in RECORDS if Version(v) <= Version(torch.__version__)), key=Version, default=min(RECORDS))
@@ -89,12 +81,14 @@ def test_operator(report_of, name, known):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("part", range(3))
 def test_operators_of_other_models(request, part):
-    sound = [name for name in IN_OTHER_MODELS if name in RECORD["compared"].split() and name not in RECORD["faults"]]
+    """A trial that passed must go on passing: also beside a recorded fault, and where torch could now decline it."""
+    # On a torch whose passes are not recorded, those that have no recorded fault must still have none.
+    sound = {name: 0 for name in PASSES["2.13.0"] if name not in RECORD["faults"]}
     runner = runner_of(request, replace(OPTIONS, samples=5))
-    for name in sound[part::3]:
+    for name, least in list(PASSES.get(VERSION, sound).items())[part::3]:
         outcomes, failures = completed(Operator(name, runner.options).search(runner), runner)
-        assert not failures, f"{name}: {failures[0].verdict}"
-        assert any(outcome.kind == "pass" for outcome in outcomes), name
+        assert name in RECORD["faults"] or not failures, f"{name}: {failures[0].verdict}"
+        assert sum(outcome.kind == "pass" for outcome in outcomes) >= least, f"rankwise ops {name} --samples 5"
 
 
 @pytest.mark.periodic

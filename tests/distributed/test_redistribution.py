@@ -117,6 +117,16 @@ def test_a_size_that_the_compiler_may_not_look_at_is_cut_as_in_eager(mesh, devic
         assert torch.equal(cut(whole), own_part(whole, mesh, [Shard(0)])), rows
 
 
+@pytest.mark.ranks(tp=3)
+@pytest.mark.parametrize("shape", ["even", pytest.param("uneven", marks=known_bug("uneven-gather-leaves-gaps"))])
+def test_what_was_gathered_can_be_viewed(mesh, device, shape):
+    whole = numbered(SHAPES[shape], device)
+    for source in (*TARGETS, Partial()):
+        gathered = place(whole, mesh, [source]).redistribute(mesh, [Replicate()])
+        assert gathered.to_local().is_contiguous(), "gaps in what was gathered"
+        assert torch.equal(gathered.view(-1).to_local(), whole.flatten()), source
+
+
 @known_bug("second-derivative-cut")
 @pytest.mark.ranks(tp=3)
 def test_a_second_derivative_through_a_redistribution(mesh, device):
@@ -126,6 +136,17 @@ def test_a_second_derivative_through_a_redistribution(mesh, device):
         (slope,) = torch.autograd.grad(start.redistribute(mesh, [target]).pow(3).sum(), start, create_graph=True)
         (curve,) = torch.autograd.grad((slope + start).sum(), start)
         assert torch.equal(curve.full_tensor(), 6 * whole + 1), ("second derivative", source, target)
+
+
+@known_bug("second-derivative-cut")
+@pytest.mark.ranks(tp=3)
+def test_a_second_derivative_through_a_local_tensor(mesh, device):
+    whole = numbered((7, 5), device)
+    for placement in TARGETS:
+        start = distribute_tensor(whole, mesh, [placement]).requires_grad_()
+        (slope,) = torch.autograd.grad(start.to_local().pow(3).sum(), start, create_graph=True)
+        (curve,) = torch.autograd.grad((slope + start).to_local().sum(), start)
+        assert torch.equal(curve.full_tensor(), 6 * whole + 1), ("second derivative", placement)
 
 
 @pytest.mark.ranks(tp=3)
