@@ -3,6 +3,16 @@
 import itertools
 from typing import NamedTuple
 
+import torch
+
+from rankwise.models import bert, llama, mlp, moco
+
+MODELS = {
+    "mlp": (mlp, lambda batch, length: torch.randn(batch * length, mlp.WIDTH, requires_grad=True)),
+    "llama": (llama, lambda batch, length: torch.randint(llama.VOCABULARY, (batch, length))),
+    "bert": (bert, bert.batch),
+    "moco": (moco, lambda batch, length: tuple(torch.randn(2, length, moco.FEATURES))),
+}
 AXES = {
     "model": ("mlp", "llama", "bert", "moco"),
     "parallelism": ("tp", "fsdp1", "fsdp2", "ddp", "fsdp_tp", "hsdp_tp"),
@@ -49,6 +59,26 @@ class Cell(NamedTuple):
     @property
     def left_out(self):
         return any(values.items() <= self._asdict().items() for values, _ in LEFT_OUT)
+
+
+def hooks_of(cell, rank):
+    """The cell's case."""
+    model, make_call = MODELS[cell.model]
+    axes, sizes = PARALLELISM[cell.parallelism][0], SHAPES[cell.shapes][1]
+    extra = rank // axes.get("tp", 1) if cell.shapes == "ragged" else 0
+    return {
+        "build": model.build,
+        "inputs": lambda: [make_call(batch, length + extra) for batch, length in sizes],
+        "tp_plan": model.TP_PLAN if "tp" in axes else None,
+        "parallelize": getattr(model, "parallelize", None) if "tp" in axes else None,
+        "loss": getattr(model, "loss", None),
+    }
+
+
+def recipe_of(cell):
+    """The cell's recipe, but for its mesh."""
+    options = {"ac": cell.ac, "compile_scope": cell.scope, "backend": cell.backend, "dtype": cell.dtype}
+    return options | {"data_parallel": PARALLELISM[cell.parallelism][1], "dynamic": SHAPES[cell.shapes][0]}
 
 
 def cells_in(table):

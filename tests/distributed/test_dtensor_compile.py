@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from known import fix_symbolic_sequence, known_bug
 from rankwise import assert_parity
-from rankwise.models import mlp
+from rankwise.models import llama, mlp
 from rankwise.records.known_bugs import known_bugs
 
 RECIPES = [("fsdp1", "auto"), ("fsdp2", "auto"), ("fsdp2", "on")]
@@ -25,7 +25,9 @@ DEFAULT_CELLS = [
     "aot_eager-fsdp2-on-sequence",
     "aot_eager-fsdp2-on-sequence_with_known_fix",
     "inductor-fsdp2-on-rows",
+    "aot_eager-fsdp2-off-llama_8b_on_512_simulated_ranks",
 ]
+AT_SCALE = "llama_8b_on_512_simulated_ranks"
 SEQUENCE_BUG = "tp-symbolic-sequence"
 
 
@@ -47,6 +49,27 @@ def headline_cells():
         yield headline_cell(backend, fsdp, dynamic, "sequence", marks=[known_bug(SEQUENCE_BUG)])
         if backend == "aot_eager" and known_bugs()[SEQUENCE_BUG].affects(torch.__version__):
             yield headline_cell(backend, fsdp, dynamic, "sequence", fix_symbolic_sequence)
+    yield headline_cell("aot_eager", "fsdp2", "off", AT_SCALE, marks=[pytest.mark.ranks(dp=64, tp=8, simulate=True)])
+
+
+def assert_llama_8b_fits(mesh, recipe):
+    """Its figures are held against closed forms, since a simulation has no values."""
+    sizes, layers, length = llama.OF_8B, 32, 8192
+    verdict = assert_parity(
+        lambda: llama.Decoder(layers, sizes),
+        lambda: [torch.randint(sizes.vocabulary, (1, length))],
+        mesh=mesh,
+        tp_plan=llama.TP_PLAN,
+        # Attention between TP layers cannot be recomputed inside a graph: see the bug checkpointed-randomness.
+        **recipe | {"compile_scope": "inner", "dtype": "bfloat16", "max_memory": "80GiB"},
+    )
+    assert (verdict.simulated, verdict.proof.recomputed, verdict.usage.excess) == ((*range(8), 504), True, ())
+    assert (verdict.proof.graph_breaks, verdict.proof.tp_parameters) == (0, 7 * layers + 2)
+    sent = {each.kind: (each.count, each.bytes) for each in verdict.usage.compiled.collectives}
+    reductions = 2 * layers + 1
+    assert sent["tp", "forward", "all_reduce"] == (reductions, reductions * 2 * length * sizes.width)
+    # Each tp rank has an eighth of the 8.03 billion parameters, and reduces their gradients in float32.
+    assert sent["dp", "backward", "reduce_scatter"] == (layers + 1, pytest.approx(4 * 8.03e9 / 8, rel=0.005))
 
 
 def assert_frugal(usage, rows):
@@ -80,8 +103,11 @@ class TestDTensorCompileE2E:
     def test_2d_fsdp_tp_ac_compile(self, mesh, backend, fsdp, dynamic, variant, fix, record_property):
         if fix:
             fix()
-        inputs = changing_sequence if variant == "sequence" else mlp.inputs
         recipe = {"data_parallel": fsdp, "ac": "full", "compile_scope": "block", "dynamic": dynamic, "backend": backend}
+        if variant == AT_SCALE:
+            assert_llama_8b_fits(mesh, recipe)
+            return
+        inputs = changing_sequence if variant == "sequence" else mlp.inputs
         verdict = assert_parity(mlp.TwoMLPs, inputs, mesh=mesh, tp_plan=mlp.TP_PLAN, **recipe)
         proof = verdict.proof
         assert (proof.dynamic_shapes, proof.graph_breaks, proof.tp_parameters) == ("proven", 0, 8)

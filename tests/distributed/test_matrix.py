@@ -4,19 +4,22 @@ import itertools
 import operator
 
 import pytest
-import torch
 
 from known import known_bug
-from matrix import AXES, DEFAULT, PAIRWISE, PARALLELISM, SHAPES, Cell, bugs_in, wide, with_neighbours, worked_around
+from matrix import (
+    AXES,
+    DEFAULT,
+    PAIRWISE,
+    PARALLELISM,
+    Cell,
+    bugs_in,
+    hooks_of,
+    recipe_of,
+    wide,
+    with_neighbours,
+    worked_around,
+)
 from rankwise import assert_parity
-from rankwise.models import bert, llama, mlp, moco
-
-MODELS = {
-    "mlp": (mlp, lambda batch, length: torch.randn(batch * length, mlp.WIDTH, requires_grad=True)),
-    "llama": (llama, lambda batch, length: torch.randint(llama.VOCABULARY, (batch, length))),
-    "bert": (bert, bert.batch),
-    "moco": (moco, lambda batch, length: tuple(torch.randn(2, length, moco.FEATURES))),
-}
 
 
 def as_test(cell, *marks):
@@ -33,25 +36,9 @@ PERIODIC = [cell for cell in with_neighbours(PAIRWISE + wide()) if cell not in D
 @pytest.mark.filterwarnings("error:Dynamo does not know how to trace the builtin .sys._getframe")
 @pytest.mark.parametrize("cell", [*map(as_test, DEFAULT), *(as_test(cell, pytest.mark.periodic) for cell in PERIODIC)])
 def test_recipe(mesh, rank, cell):
-    model, make_call = MODELS[cell.model]
-    axes, data_parallel = PARALLELISM[cell.parallelism]
-    dynamic, sizes = SHAPES[cell.shapes]
-    extra = rank // axes.get("tp", 1) if cell.shapes == "ragged" else 0
-    verdict = assert_parity(
-        model.build,
-        lambda: [make_call(batch, length + extra) for batch, length in sizes],
-        mesh=mesh,
-        tp_plan=model.TP_PLAN if "tp" in axes else None,
-        parallelize=getattr(model, "parallelize", None) if "tp" in axes else None,
-        loss=getattr(model, "loss", None),
-        data_parallel=data_parallel,
-        ac=cell.ac,
-        compile_scope=cell.scope,
-        dynamic=dynamic,
-        backend=cell.backend,
-        dtype=cell.dtype,
-    )
-    assert verdict.proof.dynamic_shapes == ("off" if dynamic == "off" else "proven")
+    recipe = recipe_of(cell)
+    verdict = assert_parity(**hooks_of(cell, rank), mesh=mesh, **recipe)
+    assert verdict.proof.dynamic_shapes == ("off" if recipe["dynamic"] == "off" else "proven")
     assert verdict.usage.excess == (), str(verdict)
 
 

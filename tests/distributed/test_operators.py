@@ -9,7 +9,6 @@ import pytest
 import torch
 from packaging.version import Version
 
-from in_this_rank import completed, runner_of
 from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.options import SAMPLES, Options
 from rankwise.operators.single.source import Operator, names_to_test
@@ -78,15 +77,15 @@ def test_operator(report_of, name, known):
     assert bool(report.counts["pass"]) == (name in RECORD["compared"].split()), report.notes
 
 
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize("part", range(3))
-def test_operators_of_other_models(request, part):
+def test_operators_of_other_models(pool, part):
     """A trial that passed must go on passing: also beside a recorded fault, and where torch could now decline it."""
     # On a torch whose passes are not recorded, those that have no recorded fault must still have none.
     sound = {name: 0 for name in PASSES["2.13.0"] if name not in RECORD["faults"]}
-    runner = runner_of(request, replace(OPTIONS, samples=5))
     for name, least in list(PASSES.get(VERSION, sound).items())[part::3]:
-        outcomes, failures = completed(Operator(name, runner.options).search(runner), runner)
+        # Not in a marked test's ranks: their hash seeds are new each time, and torch's choice of strategy follows them.
+        source = Operator(name, replace(OPTIONS, samples=5))
+        outcomes, failures = source.run(Campaign(pool, source).driver, lambda text: None)
         assert name in RECORD["faults"] or not failures, f"{name}: {failures[0].verdict}"
         assert sum(outcome.kind == "pass" for outcome in outcomes) >= least, f"rankwise ops {name} --samples 5"
 

@@ -27,6 +27,7 @@ def explain(
     recipe: Recipe,
     layers: options.Layers = None,
     calls: options.Calls = None,
+    shapes: options.Shapes = None,
     ranks_backend: options.RanksBackend = "auto",
     ranks_share_gpus: options.ShareGpus = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT,
@@ -36,7 +37,7 @@ def explain(
     report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a bug report in Markdown.")] = None,
 ) -> None:
     """Find the ingredient, the backend, the compiler part and the module behind a failed check."""
-    source = CaseSource(case, layers, options.parse_calls(calls))
+    source = CaseSource(case, layers, options.parse_calls(calls), options.parse_shapes(shapes))
     source.precheck()
     check_writable(json, repro, report, keep=source.path)
     if not budget > 0:

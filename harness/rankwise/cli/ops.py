@@ -70,7 +70,9 @@ def ops(
     check_writable(json, keep=results)
     samples = samples or SAMPLES["named" if asked else "all", "compiled" if backend else "eager"]
     seconds = checked_timeout(timeout)
-    chosen = Options(MeshShape.parse(mesh), samples, backend, dynamic == "on", seed, seconds, programs or 0, kind)
+    shape = MeshShape.parse(mesh)
+    shape.refuse_if_too_large_to_run()
+    chosen = Options(shape, samples, backend, dynamic == "on", seed, seconds, programs or 0, kind)
     if chosen.mesh.world_size < 2:
         raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
     part = None if shard is None else RunShard.parse(shard)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import Field
 from pathlib import Path
@@ -14,6 +15,7 @@ from rankwise.records.recipe import Recipe
 
 CaseName = Annotated[str, Argument(metavar="CASE", help="A case file, hf:NAME, or builtin:mlp|llama|bert|moco.")]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep the first N layers of an hf: model.")]
+Shapes = Annotated[str | None, Option(metavar="1x8192,1x4090", help="The batch size and length of each hf: call.")]
 Calls = Annotated[str | None, Option(metavar="1,2", help="Keep only these calls of inputs().")]
 RanksBackend = Annotated[
     str, Option(metavar="auto|gloo|nccl|gloo-cuda", help="auto: NCCL if every rank can have a GPU.")
@@ -35,8 +37,9 @@ def takes_recipe(command: Command) -> Command:
 
 
 def takes_recipe_axes(command: Command) -> Command:
-    """As `takes_recipe`, but each flag may be repeated, and `axes` gets their lists. `eval` is the command's own."""
-    return _with_flags(command, "axes", tuple(f for f in Recipe.options() if f.name != "eval"), many=True, gather=dict)
+    """As `takes_recipe`, but each flag may be repeated, and `axes` gets their lists. Switches are the command's own."""
+    axes = tuple(option for option in Recipe.options() if not isinstance(option.default, bool))
+    return _with_flags(command, "axes", axes, many=True, gather=dict)
 
 
 def _with_flags(
@@ -72,3 +75,11 @@ def parse_calls(text: str | None) -> tuple[int, ...]:
     if not all(number.isdecimal() and len(number) < 9 and int(number) > 0 for number in numbers):
         raise UsageError(f"--calls takes call numbers from 1, such as 1,3, not {text!r}")
     return tuple(map(int, numbers))
+
+
+def parse_shapes(text: str | None) -> tuple[tuple[int, int], ...]:
+    parts = [] if text is None else text.lower().strip().removesuffix(",").split(",")
+    shapes = [re.fullmatch(r"\s*([1-9][0-9]{0,8})\s*[x×]\s*([1-9][0-9]{0,8})\s*", part) for part in parts]
+    if not all(shapes):
+        raise UsageError(f"--shapes takes a batch size and a length for each call, such as 1x8192,1x4090, not {text!r}")
+    return tuple((int(shape[1]), int(shape[2])) for shape in shapes if shape)

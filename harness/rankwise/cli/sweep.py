@@ -28,7 +28,9 @@ def sweep(
     axes: dict[str, list[Any] | None],
     train: Annotated[bool, Option("--train", help="Training mode: the default, unless --eval is given.")] = False,
     eval: Annotated[bool, Option("--eval", help="Evaluation mode. With --train, both.")] = False,
+    simulate: Annotated[bool, Option("--simulate", help="Simulate each cell's mesh. No values are compared.")] = False,
     layers: options.Layers = None,
+    shapes: options.Shapes = None,
     filter: Annotated[Many, Option(metavar="REGEX", help="Keep the cells whose name matches.")] = None,
     exclude: Annotated[Many, Option(metavar="REGEX", help="Drop the cells whose name matches.")] = None,
     shard: Annotated[str | None, Option(metavar="I/N", help="Run this machine's part of the cells.")] = None,
@@ -43,7 +45,10 @@ def sweep(
     timeout: options.Timeout = options.DEFAULT_TIMEOUT,
 ) -> None:
     """Check many cases under many recipes. Each recipe flag may be repeated."""
-    sources = [CaseSource(name, layers if name.startswith("hf:") else None) for name in cases]
+    sizes = options.parse_shapes(shapes)
+    sources = [CaseSource(name, layers, (), sizes) if name.startswith("hf:") else CaseSource(name) for name in cases]
+    if simulate and (repeat or not axes["mesh"]):
+        raise UsageError("--simulate needs --mesh, and cannot be timed with --repeat")
     given = {
         "backend": axes["backend"],
         "eval": [mode for mode, asked in ((False, train), (True, eval)) if asked],
@@ -52,11 +57,12 @@ def sweep(
     given["mesh"] = [MeshShape.parse(text) for text in axes["mesh"] or ()]
     given["max_memory"] = [parse_size(text, "max_memory") for text in axes["max_memory"] or ()]
     given["ignore"] = [tuple(axes["ignore"] or ())]  # All patterns hold for every cell.
+    given["simulate"] = [simulate]
     choices = {name: values or [None] for name, values in given.items()}
     for name, values in choices.items():
         for value in values:
             # Refused before any cell runs. Not so a backend, which a case may register.
-            Layout.of(Recipe.of(**{name: value}))
+            Layout.of(Recipe.of(**{"simulate": simulate, name: value}))
     part = None if shard is None else RunShard.parse(shard)
     selected = _select(make_cells(sources, choices), filter, exclude)
     cells = [cell for cell in selected if not part or part.holds(cell.name)]

@@ -49,7 +49,7 @@ class Explainer:
         self._smallest_verdict = found.verdict
 
     def run(self) -> None:
-        if self.verdict.verdict == "hang":
+        if self.verdict.verdict == "hang" and not self.verdict.simulated:
             return  # Each further trial would cost a whole timeout, and the flight recorder has told the story.
         # A case that compiles by itself keeps its own backend, whichever the recipe names.
         can_change_backend = self.verdict.stage == "compiled" and "compiled" not in self.verdict.proof.by_case
@@ -69,6 +69,9 @@ class Explainer:
         found, config = self.found, self.found.smallest
         if config.recipe.device:
             found.reproducer_note = "not written: a script with torch alone cannot use --device"
+            return False
+        if config.recipe.simulate:
+            found.reproducer_note = "not written: a script with torch alone cannot simulate. Explain it on real ranks"
             return False
         case = self.trials.run(config.with_recipe(mesh=Layout().shape), summarize_case, "reading the case")
         script = write_script(config, self._smallest_verdict, case)

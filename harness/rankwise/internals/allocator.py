@@ -4,7 +4,12 @@ import ctypes
 import gc
 import os
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_PR_SET_THP_DISABLE = 41
+# What `make_room_for` adds to the heap, and in which pieces.
+_RESERVE, _PIECE = 1 << 41, 1 << 30
+_MACHINE = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_reserved: list[int] = []
 _libc = ctypes.CDLL(None)
 _is_glibc = hasattr(_libc, "malloc_trim")
 
@@ -12,7 +17,7 @@ _is_glibc = hasattr(_libc, "malloc_trim")
 def release_memory() -> None:
     gc.collect()
     if _is_glibc:
-        _libc.malloc_trim(0)
+        _libc.malloc_trim(ctypes.c_size_t(sum(_reserved)))
 
 
 def return_large_blocks_at_once() -> None:
@@ -27,3 +32,24 @@ def return_large_blocks_at_once() -> None:
 def use_huge_pages() -> None:
     """Put large tensors on huge pages, which are far cheaper to touch first. torch reads this on its first use."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def avoid_huge_pages() -> None:
+    """Keep the header of an untouched block from costing 2 MiB."""
+    if hasattr(_libc, "prctl"):
+        _libc.prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+
+
+def make_room_for(size: int) -> None:
+    """Let glibc hand out a block of this size, even if it is larger than the machine's memory.
+
+    Linux refuses to map that much at once, but lets the heap grow piece by piece. The process cannot fork afterwards.
+    """
+    if size < _MACHINE // 2 or _reserved or not _is_glibc:
+        return
+    _libc.malloc.restype = ctypes.c_void_p
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    for piece in [_libc.malloc(ctypes.c_size_t(_PIECE)) for _ in range(_RESERVE // _PIECE)]:
+        _libc.free(ctypes.c_void_p(piece))
+    _reserved.append(_RESERVE)

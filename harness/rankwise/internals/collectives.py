@@ -13,9 +13,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
+from rankwise.internals.patching import never_compile
 from rankwise.records.comm_log import ANY_RANK, Collective, CommLog, Group, PeerMessage
 
 # Each operator's name for users, and the argument whose tensors are as large on every rank.
@@ -97,9 +97,7 @@ class CollectiveLogger:
             # No collective has a kernel for this key, and every call passes it just before the device's kernel.
             kernel = functools.partial(self._issue, name, operator, parameters)
             self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        # After a graph break, Dynamo would try to compile the kernel.
-        skip = eval_frame._FrameAction.SKIP
-        eval_frame.set_code_exec_strategy(self._issue.__code__, eval_frame._FrameExecStrategy(skip, skip))
+        never_compile(self._issue)
 
     def snapshot(self) -> CommLog:
         """Any thread may ask."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 # Dynamo would have to model whatever a wrapper's closure holds, so that holds only a position in this list.
 _arounds: list[Callable[..., Any]] = []
@@ -24,3 +25,9 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[..., 
 
     setattr(owner, name, wrapper)
     return wrapper
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """After a graph break, Dynamo would try to compile a kernel that is written in Python, and all that it calls."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))

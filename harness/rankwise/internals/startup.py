@@ -8,6 +8,7 @@ import warnings
 from datetime import timedelta
 
 from rankwise.internals.caches import compile_on_one_thread
+from rankwise.records.verdict import SIMULATED
 
 # Inductor's search for the CPU's vector instructions. It starts a Python for each set, which can take half a minute.
 CPU_KERNELS = "CPU kernels"
@@ -131,6 +132,8 @@ def abort_groups() -> None:
 
 def backend_of(config: str, device_type: str) -> str:
     """rankwise's name for what carries a device's tensors in a group such as `cpu:gloo,cuda:nccl`."""
+    if config == "fake":
+        return SIMULATED
     if device_type != "cuda":
         return "gloo"
     return "nccl" if "nccl" in config else "gloo-cuda"

@@ -35,10 +35,13 @@ class Unsupported(Exception):
 class HubModel:
     """A model on the hub or in a folder, with the hooks of a case."""
 
-    def __init__(self, name: str, layers: int | None) -> None:
+    def __init__(self, name: str, layers: int | None, shapes: tuple[tuple[int, int], ...] = ()) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.name = name
+        # Calls of the user's shapes are packed, as in training. The others have a padded row.
+        self.shapes = shapes or tuple((ROWS, length) for length in LENGTHS)
+        self.pads = not shapes
         self.downloaded = False
         self.config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         for part in self.config_parts():
@@ -50,6 +53,8 @@ class HubModel:
         with torch.device("meta"):
             on_meta: Any = self.with_random_weights()
         self.main_input = on_meta.main_input_name
+        if shapes and self.main_input != "input_ids":
+            raise Unsupported(f"--shapes gives batches of tokens, and this model takes {self.main_input}")
         self.parameters = inspect.signature(on_meta.forward).parameters
         self.image_token = getattr(self.config, "image_token_id", None)
         self.tokens_per_image = self.count_image_tokens(on_meta) if self.main_input == "input_ids" else 0
@@ -111,8 +116,8 @@ class HubModel:
         return ""
 
     def inputs(self) -> list[dict[str, torch.Tensor]]:
-        calls = [self.main_inputs(number) for number in range(len(LENGTHS))]
-        for call, length in zip(calls, LENGTHS, strict=True):
+        calls = [self.main_inputs(number) for number in range(len(self.shapes))]
+        for call, (_, length) in zip(calls, self.shapes, strict=True):
             if self.config.is_encoder_decoder and hasattr(self.config.get_text_config(decoder=True), "vocab_size"):
                 vocabulary = self.config.get_text_config(decoder=True).vocab_size
                 call["decoder_input_ids"] = torch.randint(vocabulary, (len(call[self.main_input]), length - 1))
@@ -156,11 +161,12 @@ class HubModel:
         return call | self.images(len(text)) | {name: tokens.eq(image[0, 0]).long() for name in kinds[:1]}
 
     def main_inputs(self, number: int) -> dict[str, torch.Tensor]:
-        config, length = self.config, LENGTHS[number]
+        config, (rows, length) = self.config, self.shapes[number]
         if self.main_input == "input_ids":
-            tokens = torch.randint(config.get_text_config().vocab_size, (ROWS, length))
+            tokens = torch.randint(config.get_text_config().vocab_size, (rows, length))
             mask = torch.ones_like(tokens)
-            mask[-1, int(torch.randint(2, length, ())) :] = 0
+            if self.pads:
+                mask[-1, int(torch.randint(2, length, ())) :] = 0
             return (
                 self.with_images(tokens, mask)
                 if self.tokens_per_image

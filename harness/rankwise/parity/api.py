@@ -12,11 +12,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from rankwise.parity.case import Call, Case
 from rankwise.parity.engine import Check, RankError
 from rankwise.parity.layout import DATA
+from rankwise.parity.simulated import SimulatedCheck
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.records.reported import VERDICTS
 from rankwise.records.verdict import Verdict
+from rankwise.simulation.rank import simulated_rank
 
 __all__ = ["ParityError", "Verdict", "assert_parity"]
 
@@ -27,6 +29,10 @@ class ParityError(AssertionError):
     def __init__(self, verdict: Verdict) -> None:
         super().__init__(verdict)
         self.verdict = verdict
+
+
+def check_class(recipe: Recipe) -> type[Check]:
+    return SimulatedCheck if recipe.simulate else Check
 
 
 def assert_parity(
@@ -51,15 +57,20 @@ def assert_parity(
     reference: str = "ranks",
     ignore: str | Sequence[str] = (),
     max_memory: int | str | None = None,
+    simulate: bool | None = None,
 ) -> Verdict:
     """Check that the sharded, checkpointed and compiled model computes what the plain one does.
 
     Every rank must call it. It returns the passing verdict, and raises `ParityError` with any other.
     Without `mesh`, all ranks are data-parallel. `ac`, `dynamic` and `backend` default to full, auto and inductor.
+    In a test whose marker has `simulate=True`, the check is a simulated one.
     """
     __tracebackhide__ = True
     if not dist.is_initialized():
         raise UsageError("assert_parity needs a process group: mark the test with @pytest.mark.ranks")
+    is_simulated = simulated_rank() is not None
+    if simulate not in (None, is_simulated):
+        raise UsageError(f"simulate={simulate} needs ranks that match: give the test's marker simulate={simulate} too")
     shape = MeshShape.of({DATA: dist.get_world_size()}) if mesh is None else _shape_of(mesh)
     if mesh is None:
         on_gpu = any(word in dist.get_backend() for word in ("nccl", "cuda"))
@@ -83,9 +94,10 @@ def assert_parity(
         reference=reference,
         ignore=ignore,
         max_memory=max_memory,
+        simulate=is_simulated,
     )
     try:
-        verdict = Check(case, recipe, own_device).run()
+        verdict = check_class(recipe)(case, recipe, own_device).run()
     except RankError as error:
         raise ParityError(error.verdict) from error.__cause__
     VERDICTS.append(verdict)

@@ -32,7 +32,7 @@ from rankwise.parity.plan import Plan, Planner
 from rankwise.parity.runs.moved import with_moved_weights
 from rankwise.parity.setup import Setup, set_up
 from rankwise.parity.stage import ParallelStage, StageRun
-from rankwise.parity.stages import Stages
+from rankwise.parity.stages import Stages, compiled_recipes
 from rankwise.parity.storage.scratch import Scratch
 from rankwise.parity.wording import Message, Note
 from rankwise.parity.world import World
@@ -103,12 +103,16 @@ class Check:
         return _CheckOnMovedWeights(self).complete(verdict)
 
     def with_stages(self, work: Callable[[Stages], T]) -> T:
-        """Plan the check, and do `work` with its stages. Only what the model or torch raised becomes a verdict."""
+        """Plan the check, and do `work` with its stages."""
+        return self.with_scratch(lambda scratch: work(self._plan_stages(scratch)))
+
+    def with_scratch(self, work: Callable[[Scratch], T]) -> T:
+        """Do `work` with the ranks' scratch folder. Only what the model or torch raised becomes a verdict."""
         scratch = None
         try:
             self._enter("reference", "building")
             scratch = Scratch(World(Layout.of(self.recipe), self.device))
-            result = work(self._plan_stages(scratch))
+            result = work(scratch)
             scratch.world.barrier()
             return result
         except UsageError:
@@ -147,7 +151,7 @@ class Check:
             return failure
         # Missing evidence is the verdict only if no later stage finds a mismatch or an error.
         unproven = self._gather_evidence()
-        for compiled in stages.compiled_recipes():
+        for compiled in compiled_recipes(stages.factory, stages.plan.recipe, stages.plan.done_by_case):
             launches = Launches(stages.setup.scratch)
             with launches.first() as limit_hits:
                 if failure := self._compiled_stage(stages, compiled.recipe, limit_hits):
@@ -157,8 +161,9 @@ class Check:
             if not unproven and (failure := self._second_launch(stages, compiled.recipe, launches)):
                 return failure
         self.notes += limits_of_a_pass(stages.setup, stages.plan)
-        if unproven:
-            return unproven
+        return unproven or self._pass_if_it_fits()
+
+    def _pass_if_it_fits(self) -> Verdict:
         assert self.measurements
         if why := self.measurements.why_oversized():
             return replace(self._verdict("oversized", why), where="", step=None, call=None)
@@ -324,7 +329,7 @@ class Check:
         self.proof = max(
             (proof for proof, _ in by_rank), key=lambda each: (each.dynamic_shapes == "proven", each.graphs)
         )
-        unproven = {rank: theirs for rank, (_, theirs) in enumerate(by_rank) if theirs}
+        unproven = {rank: theirs for rank, (_, theirs) in zip(self.setup.world.ranks, by_rank, strict=True) if theirs}
         if not unproven:
             return None
         at_the_end = len(self.setup.iterations)

@@ -4,6 +4,7 @@ from rankwise.judge.compare import Comparison
 from rankwise.judge.shard import Key
 from rankwise.judge.tally import has_tensors, is_all_nonfinite
 from rankwise.parity.plan import Plan
+from rankwise.parity.runs.recipe import DoneByCase
 from rankwise.parity.setup import Setup
 from rankwise.parity.wording import Message, Note
 from rankwise.records.findings import TensorKind
@@ -19,8 +20,7 @@ def nothing_to_compare(comparison: Comparison) -> str | None:
 
 
 def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
-    """The notes that any verdict gets."""
-    recipe, layout = setup.recipe, setup.world.layout
+    """The notes that any verdict of a real check gets."""
     notes: list[str] = []
     if plan.recipe_changes_draws:
         notes.append(Note.RANDOMNESS_OFF)
@@ -28,29 +28,36 @@ def notes_on(setup: Setup, plan: Plan, proof: Proof) -> list[str]:
         notes.append(Note.RANDOMNESS_ON)
     if proof.weighted_losses:
         notes.append(Note.WEIGHTED_LOSSES)
-    if proof.by_case:
-        notes.append(Note.DONE_BY_CASE.format(done=" and ".join(proof.by_case)))
-    done = plan.done_by_case
-    if done.data_parallel and done.compiles and recipe.ac == "none" and not (done.recomputes or recipe.is_ac_chosen):
-        notes.append(Note.AS_WRITTEN)
-    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not done.data_parallel:
-        notes.append(Note.REDUCED_BY_CASE)
+    notes += notes_on_the_recipe(setup, plan.done_by_case, proof)
     if setup.gpu_shortage:
         notes.append(Note.REFERENCES_ON_CPU.format(why=setup.gpu_shortage))
     if plan.why_no_float64:
         notes.append(Note.NO_FLOAT64.format(why=plan.why_no_float64))
     if plan.precision.mixed:
         notes.append(Note.MIXED_PRECISION)
+    if plan.behaviour.communicates:
+        notes.append(Note.COMMUNICATES)
+    if proof.fallbacks:
+        notes.append(Note.FALLBACKS.format(device=setup.recipe.device, operators=", ".join(proof.fallbacks)))
+    return notes
+
+
+def notes_on_the_recipe(setup: Setup, done: DoneByCase, proof: Proof) -> list[str]:
+    """The notes that a simulation's verdict gets too."""
+    recipe, layout = setup.recipe, setup.world.layout
+    notes: list[str] = []
+    if proof.by_case:
+        notes.append(Note.DONE_BY_CASE.format(done=" and ".join(proof.by_case)))
+    if done.data_parallel and done.compiles and recipe.ac == "none" and not (done.recomputes or recipe.is_ac_chosen):
+        notes.append(Note.AS_WRITTEN)
+    if recipe.data_parallel == "none" and layout.data_ranks > 1 and not done.data_parallel:
+        notes.append(Note.REDUCED_BY_CASE)
     if setup.autocast.is_idle:
         notes.append(Note.IDLE_AUTOCAST.format(device=setup.world.device.type))
     if setup.case.tp_plan and layout.tensor_ranks == 1:
         notes.append(Note.PLAN_NOT_CHECKED.format(why=setup.case.why_no_tp(2)))
-    if plan.behaviour.communicates:
-        notes.append(Note.COMMUNICATES)
     if proof.dynamic_shapes == "not exercised":
         notes.append(Note.SHAPES_NOT_EXERCISED.format(count="two" if recipe.dynamic == "on" else "three"))
-    if proof.fallbacks:
-        notes.append(Note.FALLBACKS.format(device=recipe.device, operators=", ".join(proof.fallbacks)))
     return notes
 
 

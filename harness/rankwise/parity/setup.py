@@ -19,7 +19,7 @@ from rankwise.parity.iterations import Iteration, schedule
 from rankwise.parity.layout import is_fsdp
 from rankwise.parity.runs.blocks import blocks
 from rankwise.parity.runs.builder import Builder
-from rankwise.parity.runs.calls import Calls, loss_weights, own_calls
+from rankwise.parity.runs.calls import Calls, SimulatedCalls, loss_weights, own_calls
 from rankwise.parity.runs.devices import Device
 from rankwise.parity.runs.precision import PrecisionPolicy
 from rankwise.parity.runs.recipe import DoneByCase, apply_case
@@ -147,6 +147,8 @@ def set_up(
 
 
 def _calls(case: Case, recipe: Recipe, world: World) -> Calls:
+    if world.is_simulated:
+        return SimulatedCalls(case.new_calls(world.data_rank), world.data_rank, shares_direction=False)
     calls = own_calls(case, world)
     is_joined = recipe.reference == "joined"
     weights = () if recipe.eval else loss_weights(calls, world, is_joined)
@@ -182,7 +184,7 @@ def _facts_after_parallelize(facts: ModelFacts, builder: Builder, device: Device
 
 def _differs_between_leaders(model: nn.Module | None, world: World) -> bool:
     checksums = None
-    if model is not None and world.is_leader and world.layout.data_ranks > 1:
+    if model is not None and world.is_leader and world.layout.data_ranks > 1 and not world.is_simulated:
         checksums = tuple(checksum(weight) for weight in distributed.local_weights(model) if not weight.is_meta)
     return len(set(world.all_gather(checksums)) - {None}) > 1
 

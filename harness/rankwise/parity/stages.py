@@ -9,6 +9,7 @@ from rankwise.parity.factory import ModelFactory, PlainOptions
 from rankwise.parity.judging import DistributedJudge
 from rankwise.parity.plan import Plan
 from rankwise.parity.runs.calls import JoinedCalls, joined_calls
+from rankwise.parity.runs.recipe import DoneByCase
 from rankwise.parity.runs.reference import Reference, References
 from rankwise.parity.runs.twin import Twin
 from rankwise.parity.stage import CompiledStage, ParallelStage, ReferenceStage
@@ -22,6 +23,16 @@ class CompiledRecipe:
     recipe: Recipe
     # Whether it must show that every block was compiled.
     needs_evidence: bool = True
+
+
+def compiled_recipes(factory: ModelFactory, recipe: Recipe, done: DoneByCase) -> list[CompiledRecipe]:
+    """The runs of the compiled stage, for what the case leaves of the recipe. They are known once eager has run."""
+    if factory.setup.recipe.backend is None:
+        return []
+    if done.compiles or not any(factory.setup.world.all_gather(factory.bypassed.compiled)):
+        return [CompiledRecipe(recipe)]
+    # The model calls compiled functions. Inside the recipe's regions, its backend would replace theirs.
+    return [CompiledRecipe(replace(recipe, backend=None), needs_evidence=False), CompiledRecipe(recipe)]
 
 
 class _ReferenceKind(NamedTuple):
@@ -53,16 +64,6 @@ class Stages:
         references = self._references(randomness, self._is_joined)
         run = self.factory.parallel(self.plan.recipe, evidence, compiles=False, randomness=randomness)
         return ParallelStage(self.setup, self.plan, self.judge, run, references, self._twin)
-
-    def compiled_recipes(self) -> list[CompiledRecipe]:
-        """The runs of the compiled stage. They are known once the parallel stage has run."""
-        recipe = self.plan.recipe
-        if self.setup.recipe.backend is None:
-            return []
-        if self.plan.done_by_case.compiles or not any(self.setup.world.all_gather(self.factory.bypassed.compiled)):
-            return [CompiledRecipe(recipe)]
-        # The model calls compiled functions. Inside the recipe's regions, its backend would replace theirs.
-        return [CompiledRecipe(replace(recipe, backend=None), needs_evidence=False), CompiledRecipe(recipe)]
 
     def compiled(self, recipe: Recipe, evidence: Evidence) -> CompiledStage:
         references = self._references(randomness=True, joined=self._is_joined and not self.plan.recipe_changes_draws)

@@ -63,6 +63,7 @@ class Note(StrEnum):
     CACHE_IS_THE_CAUSE = SECOND_LAUNCH
     AS_WRITTEN = "the case shards and compiles by itself, so it ran as written; give --ac to add recomputation"
     NO_GRADIENTS = "nothing got a gradient, so backward was not checked"
+    NOT_SAVED = "a simulation saves and loads no checkpoint"
     JOINED = "the gradients were held against one process that got all ranks' batches"
     NOT_JOINED = "not checked: that the loss and the gradients are those of one process; add --reference joined"
     # The first of these starts each of the others.

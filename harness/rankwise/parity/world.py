@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.parity.layout import TENSOR, Layout
+from rankwise.simulation.rank import simulated_rank
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -19,13 +20,17 @@ def device_mesh(layout: Layout, device_type: str) -> DeviceMesh:
 
 
 class World:
-    """This rank's view of all ranks. Making it is a collective, and so is every method."""
+    """This rank's view of all ranks. Making it is a collective, and so is every method. Only real ranks `gather`."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self.layout = layout
         self.device = device
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
+        self._simulation = simulated_rank()
+        self.is_simulated = self._simulation is not None
+        # Those that run, and so take part in the methods.
+        self.ranks = self._simulation.ranks if self._simulation else range(self.size)
         self.is_rank_0 = self.rank == 0
         self.data_rank = layout.data_rank(self.rank)
         self.is_leader = layout.is_leader(self.rank)
@@ -39,7 +44,8 @@ class World:
         elif layout.tensor_ranks > 1:
             self.data_group = self.data_mesh.get_group()
         # A group of its own, so that a model's stray collective never pairs with one of the check's.
-        self._group = dist.new_group(backend="gloo", group_desc="the checker's group") if self.size > 1 else None
+        has_peers = self.size > 1 and not self.is_simulated
+        self._group = dist.new_group(backend="gloo", group_desc="the checker's group") if has_peers else None
         self._solo_group: Any = None
 
     def solo_group(self) -> Any:
@@ -49,18 +55,22 @@ class World:
         return self._solo_group
 
     def all_gather(self, value: T) -> list[T]:
+        if self._simulation:
+            return self._simulation.all_gather(value)
         values: list[Any] = [value] * self.size
         if self._group:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
     def barrier(self) -> None:
-        if self._group:
+        if self._simulation:
+            self.all_gather(None)
+        elif self._group:
             dist.barrier(self._group)
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        values = [value]
+        values = self.all_gather(value) if self._simulation else [value]
         if self._group:
             dist.broadcast_object_list(values, src=0, group=self._group)
         return values[0]

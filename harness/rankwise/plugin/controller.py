@@ -91,7 +91,7 @@ def report_attributes(logs: Sequence[RankLog], rerun: str, failing_rank: int | N
         "devices": [log.config.device for log in logs],
         "failing_rank": failing_rank,
         "collectives_on": sorted({backend for log in logs for backend in log.comm_log.backends}),
-        "usage": [message.entry for message in logs[0].messages if isinstance(message, MeasuredUsage)],
+        "usage": [message.entry for message in logs[-1].messages if isinstance(message, MeasuredUsage)],
     }
     return {"rankwise": for_results, _SPAWN_REASON: next((log.spawn_reason for log in logs if log.spawn_reason), None)}
 
@@ -134,8 +134,11 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         try:
-            sizes = [spec.shape.world_size for spec in map(read_spec, session.items) if spec]
-            if sizes or self.launch:
+            specs = [spec for spec in map(read_spec, session.items) if spec]
+            sizes = [spec.shape.world_size for spec in specs if not spec.simulate]
+            if specs and not (sizes or self.launch):
+                self.header = "rankwise: simulated ranks, which compare no values"
+            elif sizes or self.launch:
                 self.header = f"rankwise: {self.pool.describe(sizes or [1], self.config.getoption('ranks_spawn'))}"
             elif not (self.config.getoption("ranks_adopt") and any(map(torch_base_class, session.items))):
                 self.pool.close()
@@ -244,11 +247,13 @@ class Controller:
         nodeid = item.stash.get(COLLECTED_AS, item.nodeid)
         task = RunItem(nodeid, names, call_id, spec.shape, str(item.path), worker_input)
         folder = private.new_folder(self.config, "ranks")
-        return self.pool.run(
+        run = self.pool.simulate if spec.simulate else self.pool.run
+        size: Any = spec.shape if spec.simulate else spec.shape.world_size
+        return run(
             task,
-            spec.shape.world_size,
+            size,
             folder,
-            spec.timeout,
+            timeout=spec.timeout,
             warm=parts_to_warm(item),
             on_output=live,
             seed=seed,

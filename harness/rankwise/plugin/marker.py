@@ -29,6 +29,7 @@ class RanksSpec:
     timeout: float
     # Whether each rank imports its libraries itself too.
     spawn: bool
+    simulate: bool
 
 
 def _closest_marker(item: pytest.Item) -> pytest.Mark | None:
@@ -69,11 +70,12 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     axes = dict(mark.kwargs)
     default = item.config.getoption("ranks_timeout")
     timeout = checked_timeout(axes.pop("timeout", DEFAULT_TIMEOUT if default is None else default))
-    spawn = axes.pop("spawn", False)
-    if not isinstance(spawn, bool):
-        raise UsageError(f"spawn must be True or False, not {spawn!r}")
+    switches = {name: axes.pop(name, False) for name in ("spawn", "simulate")}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} must be True or False, not {value!r}")
     for name in axes:
-        if meant := difflib.get_close_matches(name, ("timeout", "spawn"), 1, 0.7):
+        if meant := difflib.get_close_matches(name, ("timeout", *switches), 1, 0.7):
             raise UsageError(f"{name!r} would be a mesh axis; did you mean {meant[0]}?")
     if len(mark.args) > 1 or not (mark.args or axes):
         raise UsageError("give one rank count or a mesh, as in ranks(4) or ranks(dp=2, tp=2)")
@@ -81,7 +83,9 @@ def read_spec(item: pytest.Item) -> RanksSpec | None:
     shape = MeshShape.of(axes or {"dp": count})
     if count not in (None, shape.world_size):
         raise UsageError(f"{count} ranks disagree with the mesh {shape}, which has {shape.world_size}")
-    return RanksSpec(shape, timeout, spawn)
+    if not switches["simulate"]:
+        shape.refuse_if_too_large_to_run("; add simulate=True")
+    return RanksSpec(shape, timeout, **switches)
 
 
 class MarkerReader:

@@ -9,6 +9,7 @@ from rankwise.ranks.protocol import FailureReport, RankConfig
 from rankwise.records.comm_log import CommLog, CommState, Difference, first_difference
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.mesh import name_ranks
+from rankwise.records.simulation import Traits, what_sets_apart
 
 
 @dataclass
@@ -27,6 +28,8 @@ class RankLog:
     comm_state: CommState | None = None
     # As of its end, or of the last inspection.
     comm_log: CommLog = field(default_factory=CommLog)
+    # Of a simulated rank that has finished.
+    traits: Traits | None = None
     # Where the rank imported torch from, once it has joined the group.
     torch_path: str | None = None
     # Why it had to be a new interpreter.
@@ -122,7 +125,12 @@ class JobResult:
 
     def collective_mismatch(self, finished: bool = True) -> Difference | None:
         """The first collective or message on which the ranks disagree."""
-        return first_difference({log.rank: log.comm_log for log in self.logs}, finished)
+        difference = first_difference({log.rank: log.comm_log for log in self.logs}, finished)
+        traits = {log.rank: log.traits for log in self.logs if log.traits}
+        if not (difference and traits):
+            return difference
+        sides = {rank: own for rank, own in traits.items() if rank in difference.ranks} or traits
+        return difference._replace(words="\n".join([difference.words, *what_sets_apart(sides)]))
 
     def secondary_failures(self, cause: RankFailure | None) -> list[str]:
         """One line for each thing that happened besides `cause`. Ranks with the same line share it."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,10 +18,13 @@ from rankwise.ranks.seeds import DEFAULT_SEED, fixed_hash_seed, hash_seed
 from rankwise.ranks.supervisor import OnMessage, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Leader, TorchrunLaunch, follow
 from rankwise.records.errors import UsageError
+from rankwise.records.mesh import MeshShape
+from rankwise.records.simulation import first_ranks, further_ranks
 
 DEFAULT_TIMEOUT = 300.0
 MAX_TIMEOUT = 7 * 24 * 3600.0
 KEEPALIVE = "keepalive"
+_RANKS_ON_A_NODE = 8
 
 
 def checked_timeout(seconds: object) -> float:
@@ -99,6 +102,26 @@ class Pool:
         with self.job(task, world_size, folder, *more, **options) as supervisor:
             return supervisor.run()
 
+    def simulate(
+        self,
+        task: object,
+        shape: MeshShape,
+        folder: Path,
+        is_settled: Callable[[JobResult], bool] = lambda result: False,
+        **options: Any,
+    ) -> JobResult:
+        """Run a task on those ranks of a mesh that can differ. Some are known only from the shards of the first ones.
+
+        Those run in a second job, unless the first has failed or `is_settled`. Their logs come last.
+        """
+        ranks = first_ranks(shape)
+        first = self.run(task, shape.world_size, folder, simulated=(ranks, ranks), **options)
+        traits = first.logs[0].traits
+        if not traits or first.failures or is_settled(first) or not (further := further_ranks(traits.cuts, ranks)):
+            return first
+        second = self.run(task, shape.world_size, folder, simulated=(further, sorted(ranks + further)), **options)
+        return replace(second, logs=first.logs + second.logs)
+
     @contextlib.contextmanager
     def job(
         self,
@@ -114,23 +137,38 @@ class Pool:
         disposable: bool = False,
         imports: ImportState | None = None,
         adopted: bool = False,
+        simulated: tuple[Sequence[int], Sequence[int]] | None = None,
     ) -> Iterator[Supervisor]:
         """A job that is ready to start: `task` on each of `world_size` new ranks. `folder` is empty and theirs to use.
 
         The startup's entry decides what a task is. By default it is called with the rank's `RankContext`.
-        `Job` describes the other options.
+        `simulated` has the ranks to start, and those with the ones that ran before. `Job` describes the other options.
         """
         imports = imports or ImportState()
         # A `seed_everything` sets PYTHONHASHSEED too late for torchrun's processes, but in time for torch's harness.
         environment = self._startup.environment_in(imports) if adopted else self._startup.environment
         # Adopted ranks pick GPUs themselves, so the caller already holds `all_gpus`.
         needs_lease = not (adopted and self.uses_gpus)
-        with self._assign_ranks(world_size, str(folder), timeout, needs_lease) as configs:
+        if simulated:
+            assignment = self._assign_simulated_ranks(*simulated, world_size, str(folder), timeout)
+        else:
+            assignment = self._assign_ranks(world_size, str(folder), timeout, needs_lease)
+        with assignment as configs:
             seeded = tuple(replace(config, hash_seed=hash_seed(seed, config.rank, environment)) for config in configs)
             if "inductor" in warm and configs[0].gpu is None:
                 warm = (*warm, CPU_KERNELS)
             job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, adopted)
-            yield Supervisor(self._host, job, on_output, on_message)
+            yield Supervisor(self._local if simulated else self._host, job, on_output, on_message)
+
+    @contextlib.contextmanager
+    def _assign_simulated_ranks(
+        self, ranks: Sequence[int], peers: Sequence[int], size: int, folder: str, timeout: float
+    ) -> Iterator[list[RankConfig]]:
+        """They run on this machine's cores, also under torchrun. Each is told of nodes of the usual size."""
+        node = min(size, _RANKS_ON_A_NODE)
+        first = RankConfig(0, size, 0, node, "simulated", None, False, True, folder, timeout, simulated=tuple(peers))
+        with lease(self.shared, "core", len(ranks), self.machine.cores) if self.shared else contextlib.nullcontext():
+            yield [replace(first, rank=rank, local_rank=rank % node) for rank in ranks]
 
     @contextlib.contextmanager
     def _assign_ranks(

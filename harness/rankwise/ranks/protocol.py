@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from rankwise.ranks.variables import Changes, with_changes
 from rankwise.records.comm_log import CommLog, CommState
+from rankwise.records.simulation import Traits
 
-Backend = Literal["gloo", "nccl", "gloo-cuda"]
+Backend = Literal["gloo", "nccl", "gloo-cuda", "simulated"]
 # A test that passes on a laptop sends CPU tensors, which NCCL cannot. Given a plain "gloo", a mesh would add NCCL.
 BACKEND_CONFIGS: dict[Backend, str] = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl", "gloo-cuda": "cpu:gloo,cuda:gloo"}
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
@@ -42,6 +43,8 @@ class RankConfig:
     # Host, port and key prefix of torchrun's store. Without it, ranks meet in a file in `folder`.
     store: tuple[str, int, str] | None = None
     hash_seed: int = 0
+    # In a simulation: the ranks that run, or have run before this job.
+    simulated: tuple[int, ...] = ()
 
     @property
     def scratch(self) -> Path:
@@ -206,6 +209,7 @@ class Finished:
     """The rank has run its task and its exit handlers."""
 
     comm_log: CommLog
+    traits: Traits | None = None
 
 
 Message = Joined | TaskMessage | FailureReport | Skipped | TimeLimit | CommState | Finished

@@ -36,6 +36,7 @@ from rankwise.ranks.protocol import (
 )
 from rankwise.ranks.variables import ReadVariables, set_environment
 from rankwise.records.comm_log import CommLog, CommState
+from rankwise.records.simulation import Traits
 
 if TYPE_CHECKING:
     import torch
@@ -58,6 +59,7 @@ class RankContext:
         self._released = threading.Event()
         self._joined = self._failed = False
         self._comm_log: Callable[[], CommLog] = CommLog
+        self._traits: Callable[[], Traits | None] = lambda: None
         self._pid = os.getpid()
         set_environment(start.environment)
         self._restart_if_stale()
@@ -123,6 +125,9 @@ class RankContext:
         # The controller's timeout must fire first: it is the one that explains the hang.
         group_timeout = timedelta(seconds=config.timeout + 300)
         set_group_timeout(group_timeout)
+        if config.simulated:
+            self._simulate(group_timeout)
+            return
         store: dist.Store
         if config.store is None:
             store = dist.FileStore(str(Path(config.folder, "store")), config.world_size)
@@ -147,6 +152,15 @@ class RankContext:
         # group of some ranks (pytorch#145376), and on a mesh after any group of some ranks (pytorch#189073).
         world: Any = dist.group.WORLD
         world.bound_device_id = None
+        self._report_joined()
+
+    def _simulate(self, timeout: timedelta) -> None:
+        from rankwise.simulation.rank import SimulatedRank
+
+        config = self.config
+        rank = SimulatedRank(config.rank, config.world_size, config.simulated, Path(config.folder), timeout)
+        rank.guard_memory(lambda error: self.fail(str(error), payload=error))
+        self._traits = rank.traits
         self._report_joined()
 
     def start_without_group(self) -> None:
@@ -207,7 +221,7 @@ class RankContext:
             torch.cuda.synchronize()
         _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
-        self._write(Finished(self._comm_log()))
+        self._write(Finished(self._comm_log(), self._traits()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
         self._released.wait(LINGER_SECONDS)

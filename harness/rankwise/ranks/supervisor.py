@@ -228,7 +228,8 @@ class Supervisor:
             case CommState():
                 log.comm_state = message
                 log.comm_log = message.comm_log
-            case Finished(comm_log):
+            case Finished(comm_log, traits):
+                log.traits = traits
                 log.finished = True
                 log.comm_log = comm_log
 

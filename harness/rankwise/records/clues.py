@@ -20,3 +20,5 @@ class Clue(StrEnum):
     UNTIED_BY_SHARDING = "data parallelism broke a tie"
     SHARED_CACHE = "a second launch loaded the ranks' shared compile cache"
     PARTLY_WARM_CACHE = "the compiler issues collectives that a warm cache leaves out"
+    SOME_REUSED_A_GRAPH = "shards are uneven, and only some ranks compiled anew"
+    EMPTY_SHARD = "some ranks have an empty shard"

@@ -1,9 +1,10 @@
 """What each rank sent through its process groups, and the first point at which the ranks disagree."""
 
 import itertools
+import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rankwise.records.mesh import name_ranks
@@ -76,6 +77,8 @@ class Difference(NamedTuple):
     words: str
     # The rank that most likely went wrong, if one stands out.
     rank: int | None = None
+    # The ranks on all of its sides, where they are known.
+    ranks: tuple[int, ...] = ()
 
 
 Logs = Mapping[int, CommLog]
@@ -99,6 +102,21 @@ def first_difference(logs: Logs, finished: bool) -> Difference | None:
     return _opposite_orders(logs, members) or next(messages, None)
 
 
+def as_far_as(logs: Logs, stopped: Iterable[int]) -> Logs:
+    """The logs without the collectives that these ranks, which have raised, never came to."""
+    reached: dict[Group, int] = {}
+    for rank in stopped:
+        counts = Counter(collective.group for collective in logs[rank].collectives)
+        reached |= {group: min(counts[group], reached.get(group, counts[group])) for group in logs[rank].groups}
+
+    def shortened(log: CommLog) -> CommLog:
+        numbers: dict[Group, Iterator[int]] = defaultdict(itertools.count)
+        kept = [each for each in log.collectives if next(numbers[each.group]) < reached.get(each.group, math.inf)]
+        return replace(log, collectives=kept)
+
+    return {rank: shortened(log) for rank, log in logs.items()}
+
+
 def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) -> Iterator[tuple[int, Difference]]:
     """Each group's first, with how many collectives a rank had issued before it."""
     queues: dict[tuple[Group, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -112,7 +130,7 @@ def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) ->
             issued = {rank: logs[rank].collectives[at] for rank, at in zip(ranks, row, strict=True) if at is not None}
             if found := _unlike(issued, ranks):
                 words = f"the ranks part at collective #{number} on {group.label}: {found.words}"
-                yield min(at for at in row if at is not None), found._replace(words=words)
+                yield min(at for at in row if at is not None), found._replace(words=words, ranks=tuple(sorted(ranks)))
                 break
 
 

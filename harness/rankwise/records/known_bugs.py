@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from rankwise.records.mesh import MeshShape
-from rankwise.records.verdict import Verdict
+from rankwise.records.verdict import SIMULATED, Verdict
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class KnownBug:
     spares: Sequence[str] = ()
     # Of a fault that `rankwise ops` finds: a regular expression for its signature there.
     operator_fault: str = ""
+    # Of a bug in which the ranks' collectives differ: the clue with which a simulation's `hang` shows it.
+    hang_clue: str = ""
     # Of a silent fault that `check` cannot meet: a regular expression for the suite's failed assertion.
     assertion: str = ""
 
@@ -59,6 +61,8 @@ class KnownBug:
 
     def shows_in(self, verdict: Verdict) -> bool:
         """Whether a verdict has this bug's signs, whatever its recipe."""
+        if self.hang_clue and verdict.verdict == "hang":
+            return verdict.stage == self.stage and self.hang_clue in verdict.clues
         is_met_elsewhere = (self.operator_fault or self.assertion) and not self.clues
         if is_met_elsewhere or verdict.stage != self.stage or not {*self.clues} <= {*verdict.clues}:
             return False
@@ -89,7 +93,8 @@ def known_bugs() -> dict[str, KnownBug]:
 
 
 def matching_bugs(verdict: Verdict) -> list[KnownBug]:
-    setting = verdict.torch, "cpu" if verdict.ranks_backend == "gloo" else "cuda", verdict.recipe.get("dtype", "")
+    device = "cpu" if verdict.ranks_backend in ("gloo", SIMULATED) else "cuda"
+    setting = verdict.torch, device, verdict.recipe.get("dtype", "")
     return [bug for bug in known_bugs().values() if bug.affects(*setting) and bug.explains(verdict)]
 
 

@@ -9,7 +9,7 @@ from rankwise.records.errors import UsageError
 
 # A mesh of only these has them in this order.
 USUAL_AXES = ("replicate", "dp", "tp")
-MAX_RANKS = 64
+MAX_RANKS, MAX_SIMULATED_RANKS = 64, 131_072
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ class MeshShape:
     def world_size(self) -> int:
         return math.prod(size for _, size in self.axes)
 
+    def refuse_if_too_large_to_run(self, advice: str = "") -> None:
+        if (size := self.world_size) > MAX_RANKS:
+            raise UsageError(f"the number of ranks is {size}, above the limit of {MAX_RANKS} real ranks{advice}")
+
     def __str__(self) -> str:
         return ",".join(f"{name}={size}" for name, size in self.axes)
 
@@ -49,8 +53,9 @@ def rank_count(value: object, what: str) -> int:
     """A user's number of ranks, or a UsageError that calls it `what`."""
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise UsageError(f"{what} must be a whole number of at least 1, not {value!r}")
-    if value > MAX_RANKS:
-        raise UsageError(f"{what} is {value}, above the limit of {MAX_RANKS} ranks")
+    if value > MAX_SIMULATED_RANKS:
+        limits = f"{MAX_RANKS} real ranks, and of {MAX_SIMULATED_RANKS} simulated ones"
+        raise UsageError(f"{what} is {value}, above the limit of {limits}")
     return value
 
 

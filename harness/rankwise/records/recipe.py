@@ -56,6 +56,7 @@ class Recipe:
     )
     ignore: tuple[str, ...] = _option((), "Leave out the tensors with such a name. Repeatable.", "PATTERN")
     max_memory: int | None = _option(None, "Fail if a rank's peak is above this.", "80GiB")
+    simulate: bool = _option(False, "Run the mesh at its real size, on a few of its ranks. No values are compared.")
     # Whether the user chose `ac`. A case that shards and compiles by itself gets no recomputation otherwise.
     is_ac_chosen: bool = field(default=False, compare=False)
 
@@ -91,6 +92,10 @@ class Recipe:
             raise UsageError("the joined reference judges gradients, and eval makes none")
         if self.max_memory and self.device:
             raise UsageError(f"max_memory cannot be used on {self.device}, whose memory is not measured")
+        if self.simulate and (self.device or self.reference == "joined"):
+            raise UsageError("a simulation runs on the CPU and compares no values, so it takes no device or reference")
+        if self.mesh and not self.simulate:
+            self.mesh.refuse_if_too_large_to_run("; add --simulate")
         if not all(isinstance(pattern, str) and pattern for pattern in self.ignore):
             raise UsageError(f"ignore takes names of tensors, or patterns of them, not {self.ignore!r}")
 

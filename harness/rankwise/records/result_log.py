@@ -15,6 +15,7 @@ from typing import BinaryIO
 from rankwise.records.errors import UsageError
 from rankwise.records.results import ALL_TESTS, EMPTY_SHARD, PLACEHOLDER, Result, RunShard, as_line, read_results
 from rankwise.records.runs import group_runs
+from rankwise.records.verdict import SIMULATED
 
 
 class ResultLog:
@@ -72,7 +73,9 @@ class ResultLog:
         for result in self.earlier.values():
             if result.torch != self.torch:
                 difference = f"torch {result.torch}, and this is {self.torch}"
-            elif result.backend and result.backend != (backend := backend_for(len(result.devices))):
+            elif result.backend not in (None, "", SIMULATED) and result.backend != (
+                backend := backend_for(len(result.devices))
+            ):
                 difference = f"the {result.backend} backend, and this is {backend}"
             else:
                 continue

@@ -5,11 +5,13 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from rankwise.records.findings import Finding, TensorKind
-from rankwise.records.mesh import name_ranks
+from rankwise.records.mesh import MeshShape, name_ranks
 from rankwise.records.patterns import Pattern
 from rankwise.records.usage import Usage
 
 SCHEMA = 1
+# What stands for the ranks' backend in a simulation.
+SIMULATED = "simulated"
 Kind = Literal[
     "pass",
     "mismatch",
@@ -120,6 +122,8 @@ class Verdict:
     clues: tuple[str, ...] = ()
     # What the stages that agreed have sent and held.
     usage: Usage | None = None
+    # Of a simulation: the ranks that ran.
+    simulated: tuple[int, ...] | None = None
 
     @property
     def passed(self) -> bool:
@@ -146,14 +150,19 @@ class Verdict:
 
     @property
     def headline(self) -> str:
+        simulation = ""
+        if self.simulated:
+            size = MeshShape.parse(self.recipe["mesh"]).world_size
+            simulation = f"simulated on {len(self.simulated)} of {size} ranks: no values were compared"
         if self.passed:
             mesh = self.recipe.get("mesh") and f"mesh {self.recipe['mesh']}"
-            return ", ".join(filter(None, [f"pass on torch {self.torch}", mesh, self.ranks_backend]))
+            return ", ".join(filter(None, [f"pass on torch {self.torch}", mesh, simulation or self.ranks_backend]))
         backend = f" ({self.backend})" if self.stage == "compiled" else ""
         parts = [
             f"{self.verdict} in the {self.stage} stage{backend}",
             self.where,
             self.ranks and name_ranks(self.ranks),
+            simulation,
         ]
         return ", ".join(part for part in parts if part)
 
@@ -192,7 +201,9 @@ class Verdict:
     def pass_lines(self) -> list[str]:
         """What was compared and what was in effect, for the text below the headline."""
         proof = self.proof
-        lines = [f"{proof.tensors} tensors compared in {proof.calls} call{'' if proof.calls == 1 else 's'}"]
+        calls = f"{proof.calls} call{'' if proof.calls == 1 else 's'}"
+        found = "those ranks issue the same collectives" if self.simulated else f"{proof.tensors} tensors compared"
+        lines = [f"{found} in {calls}"]
         if proof.worst:
             lines.append(f"closest to its limit: {proof.worst}")
         if proof.graphs:

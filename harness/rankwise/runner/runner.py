@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwise.parity.layout import Layout
 from rankwise.ranks.host import this_startup
-from rankwise.ranks.job_result import JobResult, RankFailure
+from rankwise.ranks.job_result import JobResult, RankFailure, RankLog
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
 from rankwise.ranks.seeds import DEFAULT_SEED
@@ -68,7 +68,10 @@ class Runner:
         """Fill in the recipe's defaults. The default mesh depends on the case, which one rank loads to find out."""
         source.precheck()
         Layout.of(recipe)
-        if recipe.mesh and source.hub_name is None:  # A download should happen once, not on every rank.
+        if recipe.simulate and not recipe.mesh:
+            raise UsageError("--simulate needs the job's mesh, such as --mesh dp=64,tp=8")
+        # A download of weights should happen once, not on every rank.
+        if recipe.simulate or (recipe.mesh and source.hub_name is None):
             return recipe
         self.progress(f"loading {source.name}")
         try:
@@ -100,16 +103,20 @@ class Runner:
             job_result = self._run(source, recipe, work, ranks, longer)
         if failures := job_result.failures:
             raise VerdictError(_verdict_of(failures, job_result, recipe))
-        return next(message.value for message in job_result.logs[0].messages if isinstance(message, ReturnValue))
+        # Of a simulation, the ranks that ran last know most.
+        return _returned(job_result.logs[-1 if recipe.simulate else 0])
 
     def _run(self, source: CaseSource, recipe: Recipe, work: Work, ranks: int, timeout: float) -> JobResult:
-        warm = ["compile", "rankwise.parity.engine", *source.modules_to_warm()]
+        warm = ["compile", "rankwise.parity.api", *source.modules_to_warm()]
         if recipe.backend == "inductor" and not ranks:
             warm.append("inductor")
         with tempfile.TemporaryDirectory(prefix="rankwise-", ignore_cleanup_errors=True) as folder:
             task = CaseTask(source, recipe, work)
-            size = ranks or recipe.shape.world_size
-            job_result = self.pool.run(task, size, Path(folder), timeout, warm, on_message=self._show, disposable=True)
+            options: dict[str, Any] = {"timeout": timeout, "warm": warm, "on_message": self._show, "disposable": True}
+            if recipe.simulate:
+                job_result = self.pool.simulate(task, recipe.shape, Path(folder), _has_hung, **options)
+            else:
+                job_result = self.pool.run(task, ranks or recipe.shape.world_size, Path(folder), **options)
         self.messages = [message for log in job_result.logs for message in log.messages]
         self.devices = [log.config.device for log in job_result.logs]
         self.imports = imported_files(self.messages) | self.imports
@@ -120,6 +127,14 @@ class Runner:
             self.progress(f"{message.stage}: {message.where}")
         elif rank == 0 and isinstance(message, Announcement):
             self.announce(message.text)
+
+
+def _returned(log: RankLog) -> Any:
+    return next(message.value for message in log.messages if isinstance(message, ReturnValue))
+
+
+def _has_hung(simulation: JobResult) -> bool:
+    return getattr(_returned(simulation.logs[0]), "verdict", None) == "hang"
 
 
 def _timed_out(job_result: JobResult) -> bool:
@@ -152,6 +167,7 @@ def _verdict_of(failures: list[RankFailure], job_result: JobResult, recipe: Reci
         recipe=recipe.as_json(),
         torch=version("torch"),
         ranks_backend=job_result.logs[0].config.backend,
+        simulated=job_result.logs[-1].config.simulated or None,
     )
 
 

@@ -32,6 +32,12 @@ class CaseSource:
     layers: int | None = None
     # The numbers, from 1, of the calls to keep. Empty keeps all.
     calls: tuple[int, ...] = ()
+    # For an `hf:` model: each call's batch size and length.
+    shapes: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def shapes_text(self) -> str:
+        return ",".join(f"{rows}x{length}" for rows, length in self.shapes)
 
     @property
     def hub_name(self) -> str | None:
@@ -68,14 +74,15 @@ class CaseSource:
         """The `rankwise` command that runs this case under a recipe."""
         layers = ["--layers", str(self.layers)] if self.layers else []
         calls = ["--calls", ",".join(map(str, self.calls))] if self.calls else []
-        return f"{shlex.join(['rankwise', verb, self.name, *layers, *calls])} {recipe.flags()}".strip()
+        shapes = ["--shapes", self.shapes_text] if self.shapes else []
+        return f"{shlex.join(['rankwise', verb, self.name, *layers, *calls, *shapes])} {recipe.flags()}".strip()
 
     def precheck(self) -> None:
         """Refuse what can be refused without running the case or importing torch."""
         if self.hub_name is not None:
             return
-        if self.layers is not None:
-            raise UsageError("--layers applies only to hf: models")
+        if self.layers is not None or self.shapes:
+            raise UsageError(f"{'--shapes' if self.shapes else '--layers'} applies only to hf: models")
         if self.built_in not in (None, *BUILT_IN):
             raise UsageError(f"no built-in model {self.built_in!r}; there are {', '.join(BUILT_IN)}")
         self._compile()
@@ -102,7 +109,7 @@ class CaseSource:
         if self.hub_name is not None:
             from rankwise.models.hugging_face import hugging_face_case
 
-            return hugging_face_case(self.hub_name, self.layers)
+            return hugging_face_case(self.hub_name, self.layers, self.shapes)
         module = importlib.import_module(f"rankwise.models.{self.built_in}") if self.built_in else self._execute()
         names = vars(module)
         for required in ("build", "inputs"):

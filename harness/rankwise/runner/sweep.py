@@ -47,6 +47,8 @@ class Cell:
         rest = [f"{name}={','.join(value) if isinstance(value, tuple) else value}" for name, value in changed.items()]
         if self.source.layers:
             rest.append(f"layers={self.source.layers}")
+        if self.source.shapes:
+            rest.append(f"shapes={self.source.shapes_text}")
         return f"{self.source.name}::{'-'.join(map(str, filter(None, [backend, mode, mesh, *rest])))}"
 
 

@@ -73,9 +73,10 @@ def fill_defaults(case: "Case", recipe: Recipe, context: RankContext) -> Recipe:
 
 
 def check_parity(case: "Case", recipe: Recipe, context: RankContext) -> Any:
-    from rankwise.parity.engine import Check
+    from rankwise.parity.api import check_class
 
     def progress(stage: Stage, where: str) -> None:
         context.send(Progress(stage, where))
 
-    return Check(case, recipe, context.device, progress, lambda text: context.send(Announcement(text))).run()
+    check = check_class(recipe)(case, recipe, context.device, progress, lambda text: context.send(Announcement(text)))
+    return check.run()

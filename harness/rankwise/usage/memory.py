@@ -77,7 +77,13 @@ class CpuGauge(Gauge):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _never_preempting(), memory_events.recording() as self._events:
+        # What the compiler allocates, such as copies of the random state, is gone before the graph runs.
+        compiling = contextlib.ExitStack()
+        with (
+            _never_preempting(),
+            memory_events.recording() as self._events,
+            dynamo.around_compiling(lambda: compiling.enter_context(self.span(ASIDE)), compiling.close),
+        ):
             yield
 
     def span(self, name: str) -> contextlib.AbstractContextManager[None]:

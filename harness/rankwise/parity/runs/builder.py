@@ -96,8 +96,9 @@ class Builder:
         self.scratch = scratch
         self.world = scratch.world
         # A model that is built and untouched, and serves for the next build.
-        self._spare = build_if_small(case, self.world.size)
-        self.is_large = any(self.world.all_gather(self._spare is None))
+        self._spare = None if self.world.is_simulated else build_if_small(case, self.world.size)
+        # A simulation's weights take no memory.
+        self.is_large = not self.world.is_simulated and any(self.world.all_gather(self._spare is None))
         self.spill = TensorSpill(scratch.new_folder() if self.is_large else None)
         if self.is_large:
             self._spare = None

@@ -85,6 +85,13 @@ class JoinedCalls(Calls):
         return torch.cat(directions).double() / len(shapes)
 
 
+class SimulatedCalls(Calls):
+    """Calls whose outputs' direction takes no memory."""
+
+    def _direction(self, key: Key, part: int, shape: Shape, iteration: Iteration) -> torch.Tensor:
+        return torch.ones(shape)
+
+
 def _packed(calls: list[Call]) -> bytes:
     """The calls as bytes. Unlike a plain pickle, this keeps views of one storage together."""
     buffer = io.BytesIO()

@@ -72,10 +72,11 @@ class ModelRun:
         with self.history.at(iteration, self.model, self._written_weights()), weights:
             call = self.prepare(iteration)
             before = self._marks(call)
-            outputs = self._execute(call.as_passed, iteration)
+            outputs, objective = self.execute(call.as_passed, iteration)
             changed = [key for key, mark in self._marks(call).items() if mark != before.get(key)]
             self.also_changed.update(changed)
             with model_code():
+                self.objective = objective.cpu().item()
                 shards = [Shard.whole(key, _copied(value)) for key, value in outputs.items()]
                 if iteration.training:
                     shards += self._gradients() + self._input_gradients(call)
@@ -133,8 +134,8 @@ class ModelRun:
         for target, value in zip(distributed.local_weights(self.model), weights, strict=True):
             target.copy_(value.cpu())  # A lazy device would make the two share one buffer.
 
-    def _execute(self, call: Call, iteration: Iteration) -> dict[Key, Value]:
-        """Run forward and backward, and give the outputs, still on their device."""
+    def execute(self, call: Call, iteration: Iteration) -> tuple[dict[Key, Value], torch.Tensor]:
+        """Run forward and backward, and give the outputs and the objective, still on their device."""
         executions_before = self.device.executions()
         if self.evidence:
             self.evidence.begin_iteration()
@@ -152,11 +153,10 @@ class ModelRun:
             self.device.finish_step()
             if not runs_backward:
                 distributed.reshard(self.model)
-            self.objective = objective.detach().cpu().item()
         if self.evidence and executions_before is not None:
             executions = (self.device.executions() or 0) - executions_before
             self.evidence.device.see_iteration(iteration, executions, self.device.fallbacks())
-        return outputs
+        return outputs, objective.detach()
 
     def _forward(self, call: Call, iteration: Iteration) -> tuple[dict[Key, Value], torch.Tensor]:
         """The outputs, and the scalar that backward starts from."""

@@ -40,7 +40,7 @@ class Scratch:
         self.ranks_on_disk = sorted(int(marker.suffix[1:]) for marker in self.folder.glob("rank.*"))
         self.owns_folder = world.rank == self.ranks_on_disk[0]
         owners = sorted(set(world.all_gather(self.ranks_on_disk[0])))
-        self.has_several_disks = len(owners) > 1
+        self.has_several_disks = len(owners) > 1 and not world.is_simulated
         self._owners = unlisted_gloo_group(name, owners) if self.has_several_disks and self.owns_folder else None
         self._numbers = itertools.count()
 
