@@ -1,6 +1,6 @@
 """Measure the parity rule: false alarms on healthy runs, and misses when one whole gradient is scaled.
 
-python tools/calibrate.py [RUNS] [FIRST_SEED]
+python tools/calibrate.py [RUNS] [FIRST_SEED] [MODEL...]
 
 Each seed draws a model, a mesh, a dtype, a backend and a gradient scale. It runs healthy, and then with one
 parameter's gradient scaled by 0.1% (float32) or 2% (bfloat16). That must be caught, or listed as too noisy.
@@ -24,7 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from rankwise.internals.distributed import plain_name, without_ddp
 from rankwise.internals.dynamo import compiled_modules
 from rankwise.internals.trees import tensors
-from rankwise.models import bert, llama, mlp, moco
+from rankwise.models import bert, context, experts, llama, mlp, moco, slices
 from rankwise.parity import factory
 from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
@@ -56,6 +56,17 @@ CASES = {
     "bert with dropout": Case(lambda: bert.Encoder(1, 0.1), lambda: bert.inputs()[1:2], bert.TP_PLAN),
     "llama": Case(lambda: llama.Decoder(1), lambda: llama.inputs()[1:2], llama.TP_PLAN, llama.parallelize),  # type: ignore[arg-type]
     "moco": Case(moco.build, lambda: moco.inputs()[:2], loss=moco.loss),
+    "slices": Case(lambda: slices.Model(1), lambda: slices.inputs()[:1], parallelize=slices.parallelize),
+    "context": Case(
+        lambda: context.Model(1), lambda: context.inputs()[:1], None, context.parallelize, context.shard_inputs
+    ),
+    "experts": Case(lambda: experts.Model(1), lambda: experts.inputs()[:1], parallelize=experts.parallelize),
+}
+# Of the cases that have a layout of their own.
+MESHES = {
+    "slices": ["tp=2", "tp=3", "dp=2,tp=2"],
+    "context": ["cp=2", "dp=2,cp=2"],
+    "experts": ["ep=2", "ep=4", "dp=2,ep=2"],
 }
 
 
@@ -89,10 +100,13 @@ class Run:
         choose = random.Random(seed)
         model = list(CASES)[seed % len(CASES)]
         meshes = ["dp=1", "dp=2", *(["tp=2", "tp=2", "dp=2,tp=2"] if CASES[model].tp_plan else [])]
-        mesh = MeshShape.parse(choose.choice(meshes))
+        mesh = MeshShape.parse(choose.choice(MESHES.get(model, meshes)))
         with_tp = "tp" in dict(mesh.axes)
         data_parallel = choose.choice(["fsdp2", "fsdp1"] if with_tp else ["fsdp2", "fsdp1", "ddp"])
-        if model == "llama" and with_tp:  # FSDP1 would untie its head: the known bug untied-by-fsdp1.
+        if model == "slices":
+            data_parallel = choose.choice(["fsdp2", "fsdp1", "ddp"])
+        # FSDP1 would untie Llama's head: the known bug untied-by-fsdp1.
+        if (model == "llama" and with_tp) or model in ("context", "experts"):
             data_parallel = "fsdp2"
         recipe = Recipe(
             mesh,
@@ -121,9 +135,9 @@ class Run:
             ]
             return self.scale * torch.stack(waves).sum()
 
-        with_tp = "tp" in dict(self.recipe.shape.axes)
+        is_cut = dict(self.recipe.shape.axes).keys() != {"dp"}
         build, inputs = (lambda: reseeded(base.build)), (lambda: reseeded(base.inputs))
-        return replace(base, build=build, inputs=inputs, loss=loss, parallelize=base.parallelize if with_tp else None)
+        return replace(base, build=build, inputs=inputs, loss=loss, parallelize=base.parallelize if is_cut else None)
 
     def __call__(self, context: RankContext) -> None:
         context.init_process_group()
@@ -139,10 +153,11 @@ class Run:
 
 
 def main() -> int:
-    runs, first = (int(word) for word in [*sys.argv[1:], *("200", "0")[len(sys.argv) - 1 :]])
+    runs, first = (int(word) for word in [*sys.argv[1:3], *("200", "0")[len(sys.argv) - 1 :]])
     tally: Counter[tuple[str, str]] = Counter()
     with open_pool(BackendPolicy("gloo"), None) as pool:
-        for run in map(Run.draw, range(first, first + runs)):
+        drawn = map(Run.draw, range(first, first + runs))
+        for run in (each for each in drawn if each.model in (sys.argv[3:] or CASES)):
             with tempfile.TemporaryDirectory() as folder:
                 job_result = pool.run(run, run.recipe.shape.world_size, Path(folder), warm=["compile", "inductor"])
             healthy, planted, victim = (

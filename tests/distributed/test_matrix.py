@@ -4,6 +4,7 @@ import itertools
 import operator
 
 import pytest
+import torch
 
 from known import known_bug
 from matrix import (
@@ -20,6 +21,7 @@ from matrix import (
     worked_around,
 )
 from rankwise import assert_parity
+from rankwise.models import context, experts, slices
 
 
 def as_test(cell, *marks):
@@ -40,6 +42,37 @@ def test_recipe(mesh, rank, cell):
     verdict = assert_parity(**hooks_of(cell, rank), mesh=mesh, **recipe)
     assert verdict.proof.dynamic_shapes == ("off" if recipe["dynamic"] == "off" else "proven")
     assert verdict.usage.excess == (), str(verdict)
+
+
+def layout_row(case, mesh, data_parallel, backend, dtype, is_default=False):
+    marks = [pytest.mark.ranks(**mesh, timeout=900), *([] if is_default else [pytest.mark.periodic])]
+    name = "-".join([case.__name__.rpartition(".")[2], *mesh, data_parallel, backend, dtype])
+    return pytest.param(
+        case, {"data_parallel": data_parallel, "backend": backend, "dtype": dtype}, id=name, marks=marks
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "recipe"),
+    [
+        layout_row(slices, {"dp": 2, "tp": 2}, "fsdp2", "aot_eager", "float32", is_default=True),
+        layout_row(slices, {"dp": 2, "tp": 2}, "ddp", "aot_eager", "bfloat16"),
+        layout_row(slices, {"dp": 2, "tp": 3}, "fsdp1", "inductor", "float32"),
+        layout_row(context, {"dp": 2, "cp": 2}, "fsdp2", "aot_eager", "float32", is_default=True),
+        layout_row(context, {"cp": 4}, "fsdp2", "inductor", "bfloat16"),
+        layout_row(experts, {"dp": 2, "ep": 2}, "fsdp2", "aot_eager", "float32", is_default=True),
+        layout_row(experts, {"ep": 4}, "fsdp2", "inductor", "bfloat16"),
+        layout_row(experts, {"replicate": 2, "dp": 2, "ep": 2}, "fsdp2", "aot_eager", "float32"),
+    ],
+)
+def test_other_layouts(mesh, case, recipe):
+    """Plain slices, context parallelism and expert parallelism, with recomputation and dynamic shapes."""
+    if case is experts and torch.__version__ < "2.12":
+        pytest.skip("FSDP2 has one mesh for all parameters in torch 2.11")
+    hooks = {name: getattr(case, name, None) for name in ("parallelize", "shard_inputs")}
+    verdict = assert_parity(case.build, case.inputs, mesh=mesh, **hooks, **recipe)
+    assert (verdict.proof.dynamic_shapes, verdict.proof.recomputed, verdict.usage.excess) == ("proven", True, ())
+    assert verdict.proof.tp_parameters == {slices: 6, context: 12, experts: 4}[case]
 
 
 def possible_cells():

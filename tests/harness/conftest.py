@@ -1,11 +1,17 @@
 import contextlib
 import json
 import os
+import site
+import subprocess
+import sys
 import time
 import uuid
+import venv
+from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 from typer.testing import CliRunner
 
 from rankwise.ranks.machine import BackendPolicy
@@ -109,3 +115,21 @@ def tiny_llama(tmp_path):
 def gloo_pool():
     with open_pool(BackendPolicy("gloo"), None) as pool:
         yield pool
+
+
+@pytest.fixture
+def python_with(pytestconfig):
+    """Gives the Python of an environment that has some packages on top of this one's."""
+
+    def install(*packages):
+        folder = pytestconfig.cache.mkdir(f"{Path(sys.prefix).name}-{packages[0]}")
+        python = folder / "bin" / "python"
+        with FileLock(folder / "lock"):
+            if not (folder / "ready").exists():
+                venv.create(folder, with_pip=True)
+                next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(site.getsitepackages()[0])
+                subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+                (folder / "ready").touch()
+        return str(python)
+
+    return install

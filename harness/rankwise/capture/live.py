@@ -30,6 +30,15 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     return names
 
 
+def parameter_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """By each name in the plain model. That of a DTensor is its global one, and FSDP1's are those before flattening."""
+    model = distributed.without_ddp(model)
+    named = ((name, each) for name, each in model.named_parameters(remove_duplicate=False) if "_flat_param" not in name)
+    shapes = {plain_name(name): () if nn.parameter.is_lazy(each) else tuple(each.shape) for name, each in named}
+    flat = distributed.flat_parameters(model)
+    return shapes | {plain_name(name): weight.shape for names, weight, _ in flat for name in names}
+
+
 def local_parameters(model: nn.Module) -> list[LocalParameter]:
     """This rank's part of every parameter. A collective, if a gradient is still a partial sum."""
     model = distributed.without_ddp(model)

@@ -13,7 +13,9 @@ from typer import Argument, Option
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
-CaseName = Annotated[str, Argument(metavar="CASE", help="A case file, hf:NAME, or builtin:mlp|llama|bert|moco.")]
+CaseName = Annotated[
+    str, Argument(metavar="CASE", help="A case file, hf:NAME, or builtin:NAME, such as builtin:llama.")
+]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep the first N layers of an hf: model.")]
 Shapes = Annotated[str | None, Option(metavar="1x8192,1x4090", help="The batch size and length of each hf: call.")]
 Calls = Annotated[str | None, Option(metavar="1,2", help="Keep only these calls of inputs().")]

@@ -10,7 +10,7 @@ from rankwise.diagnose.search import find_culprit
 from rankwise.diagnose.trials import CheckConfig, Trials, same_failure
 from rankwise.diagnose.work import Locate, summarize_case
 from rankwise.internals.compiler_parts import Part
-from rankwise.parity.layout import DATA, REPLICATE, TENSOR, Layout
+from rankwise.parity.layout import DP, EP, REPLICATE, TP, Layout
 from rankwise.records.clues import Clue
 from rankwise.records.mesh import MeshShape
 from rankwise.records.signature import verdict_signature
@@ -26,6 +26,7 @@ _KINDS_OF_PART = {
 }
 # The feature that each of these options of a recipe belongs to.
 _FEATURES = {"ac": "checkpointing", "dynamic": "dynamic shapes", "data_parallel": "data parallelism"}
+_PARALLELISMS = {TP: "tensor parallelism", EP: "expert parallelism", "cp": "context parallelism"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class Explainer:
             return False
         if config.recipe.simulate:
             found.reproducer_note = "not written: a script with torch alone cannot simulate. Explain it on real ranks"
+            return False
+        verdict = self._smallest_verdict
+        if Layout.of(config.recipe).ep > 1 or (
+            verdict.proof.plain_slices and verdict.findings and verdict.stage == "parallel"
+        ):
+            found.reproducer_note = "not written: a script with torch alone cannot place experts or plain slices"
             return False
         case = self.trials.run(config.with_recipe(mesh=Layout().shape), summarize_case, "reading the case")
         script = write_script(config, self._smallest_verdict, case)
@@ -122,9 +129,13 @@ class Explainer:
         """A generator, since the later ones depend on how the earlier ones came out."""
         yield _Simplification("optimizer steps", lambda config: config.with_recipe(steps=0))
         yield _Simplification("replication", functools.partial(_with_at_most, 1, REPLICATE))
-        yield _Simplification(_FEATURES["data_parallel"], functools.partial(_with_at_most, 1, DATA))
-        yield _Simplification("tensor parallelism", functools.partial(_with_at_most, 1, TENSOR))
-        for axis in (DATA, TENSOR):
+        yield _Simplification(_FEATURES["data_parallel"], functools.partial(_with_at_most, 1, DP))
+        case_axes = Layout.of(self.found.original.recipe).case_axes
+        for axis in case_axes:
+            yield _Simplification(
+                _PARALLELISMS.get(axis, f"the {axis} axis"), functools.partial(_with_at_most, 1, axis)
+            )
+        for axis in (DP, *case_axes):
             two_ranks = functools.partial(_with_at_most, 2, axis)
             yield _Simplification(f"more than two {axis} ranks", two_ranks, is_feature=False)
         yield _Simplification(_FEATURES["ac"], lambda config: config.with_recipe(ac="none"))
@@ -208,8 +219,9 @@ def _with_at_most(ranks: int, axis: str, config: CheckConfig) -> CheckConfig:
     if sizes.get(axis, 1) <= ranks:
         return config
     sizes[axis] = ranks
-    in_use = {name: size for name, size in sizes.items() if size > 1}
-    return config.with_recipe(mesh=MeshShape.of(in_use or {DATA: 1}))
+    # A case finds dp and tp in every mesh, and its other axes only where the mesh names them.
+    in_use = {name: size for name, size in sizes.items() if size > 1 or name not in (REPLICATE, DP, TP)}
+    return config.with_recipe(mesh=MeshShape.of(in_use or {DP: 1}))
 
 
 def _in_short(verdict: Verdict) -> str:

@@ -73,7 +73,7 @@ def _source_of(source: CaseSource) -> str:
             return file.read()
     name = str(Path(source.hub_name).absolute()) if Path(source.hub_name).is_dir() else source.hub_name
     adapter = files("rankwise.models").joinpath("hf_model.py").read_text(encoding="utf-8")
-    hooks = "build, inputs, TP_PLAN = HUB.build, HUB.inputs, HUB.tp_plan()"
+    hooks = "build, inputs, parallelize = HUB.build, HUB.inputs, HUB.parallelize"
     return f"{adapter}\n\nHUB = HubModel({name!r}, {source.layers}, {source.shapes})\n{hooks}"
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from rankwise.internals.versions import torch_is_at_least
+from rankwise.records.errors import UsageError
 
 __all__ = ["AsyncCollectiveTensor", "checkpoint_wrapper"]
 
@@ -100,6 +101,28 @@ def unlisted_gloo_group(name: str, ranks: list[int]) -> Any:
     store = dist.PrefixStore(name, default_store())
     timeout = dist.distributed_c10d._get_default_timeout(dist.Backend("gloo"))
     return dist.ProcessGroupGloo(store, ranks.index(dist.get_rank()), len(ranks), timeout)
+
+
+def mesh_ranks(mesh: Any) -> list[int]:
+    """Those along each of a mesh's axes from this rank."""
+    return [rank for group in mesh.get_all_groups() for rank in dist.get_process_group_ranks(group)]
+
+
+def with_last_two_axes_as_one(mesh: Any) -> Any:
+    """A collective."""
+    *outer, first, second = mesh.mesh_dim_names
+    flat = mesh[first, second]._flatten()
+    return type(mesh)._concatenate([mesh[tuple(outer)], flat]) if outer else flat
+
+
+def on_own_mesh(parameters: Collection[nn.Parameter], mesh: Any) -> Callable[[nn.Parameter], Any]:
+    """A `shard_placement_fn` with which FSDP2 shards these parameters on another mesh than the rest."""
+    if not torch_is_at_least("2.12"):
+        raise UsageError("FSDP2 can leave an ep axis out only from torch 2.12; use --data-parallel none")
+    from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
+
+    placement = _fsdp_common.ShardPlacementResult(None, _fsdp_init._get_mesh_info(mesh))  # type: ignore[arg-type]
+    return lambda parameter: placement if parameter in parameters else None
 
 
 def clear_sharding_cache() -> None:

@@ -17,6 +17,7 @@ class ShardStats:
     shape: tuple[int, ...]
     box: Box
     sums: ErrorSums
+    is_slice: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Baseline:
     def stats(self, shard: Shard, precision: Precision | None) -> ShardStats:
         peers, working, exact = self._counterparts(shard)
         sums = error_sums(shard, peers, working, exact, fill_tolerance=(precision or FULL).floor)
-        return ShardStats(shard.key, shard.shape, shard.box, sums)
+        return ShardStats(shard.key, shard.shape, shard.box, sums, shard.is_slice)
 
     def all_stats(self, shards: Sequence[Shard], precision: Precision | None) -> list[ShardStats]:
         """The stats of one rank's shards, and of each tensor of its batch that only the reference has."""

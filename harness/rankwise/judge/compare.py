@@ -66,7 +66,7 @@ def compare(
     """
     replicas: dict[Key, list[_Replica]] = {key: [] for key in expected_keys}
     replicas |= _replicas(stats_by_rank, all_shared)
-    totals = {key: [_total(replica) for replica in found] for key, found in replicas.items()}
+    totals = {key: [_total(each, each is found[0]) for each in found] for key, found in replicas.items()}
     kind_sizes: dict[TensorKind, float] = {}
     for key, own_totals in totals.items():
         ordinary = [sums.without_huge if sums.without_huge and has_fill(sums) else sums for sums in own_totals]
@@ -120,11 +120,11 @@ def _replicas(stats_by_rank: Sequence[Sequence[ShardStats]], all_shared: bool) -
     return replicas
 
 
-def _total(replica: _Replica) -> ErrorSums:
+def _total(replica: _Replica, is_first: bool) -> ErrorSums:
     total: ErrorSums = functools.reduce(operator.add, (stats.sums for _, stats in replica))
     _, first = replica[0]
     needed = math.prod(first.shape)
-    if total.form != Form.OTHER and total.elements != needed:
+    if total.form != Form.OTHER and total.elements != needed and (is_first or not first.is_slice):
         return ErrorSums(Form.OTHER, Reason.INCOMPLETE, Details(count=total.elements, total=needed))
     return total
 

@@ -57,6 +57,8 @@ class Shard:
     values: Value
     shape: tuple[int, ...] = ()
     offset: tuple[int, ...] = ()
+    # Whether it is from a plain slice. More ranks may hold some of such a tensor's parts than others.
+    is_slice: bool = False
 
     @classmethod
     def whole(cls, key: Key, value: Value) -> "Shard":

@@ -1,3 +1,3 @@
 """Small built-in cases, and the Hugging Face adapter. Each built-in module is a case file."""
 
-BUILT_IN = ("mlp", "llama", "bert", "moco")
+BUILT_IN = ("mlp", "llama", "bert", "moco", "slices", "context", "experts")

@@ -1,24 +1,13 @@
 """A Hugging Face model as it is: its own class, weights, ties and TP plan. It needs only torch and transformers."""
 
-import fnmatch
 import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
 from torch import nn
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-STYLES: dict[str, Callable[[], ParallelStyle]] = {
-    "colwise": ColwiseParallel,
-    "rowwise": RowwiseParallel,
-    "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
-    "rowwise_split_input": lambda: RowwiseParallel(input_layouts=Replicate()),
-    "embedding_rowwise": lambda: RowwiseParallel(input_layouts=Replicate()),
-}
 LAYER_COUNTS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 # These differ from each other and from any usual head count or width, since equal sizes would share a symbol.
@@ -28,12 +17,11 @@ LENGTHS = (10, 18, 14)
 GRID = 2
 
 
-class Unsupported(Exception):
-    """An `hf:` case cannot do this with the model."""
-
-
 class HubModel:
     """A model on the hub or in a folder, with the hooks of a case."""
+
+    # What it raises for something that it cannot do. A script has no `UsageError`.
+    unsupported: type[Exception] = ValueError
 
     def __init__(self, name: str, layers: int | None, shapes: tuple[tuple[int, int], ...] = ()) -> None:
         transformers.logging.set_verbosity_error()
@@ -54,13 +42,11 @@ class HubModel:
             on_meta: Any = self.with_random_weights()
         self.main_input = on_meta.main_input_name
         if shapes and self.main_input != "input_ids":
-            raise Unsupported(f"--shapes gives batches of tokens, and this model takes {self.main_input}")
+            raise self.unsupported(f"--shapes gives batches of tokens, and this model takes {self.main_input}")
         self.parameters = inspect.signature(on_meta.forward).parameters
         self.image_token = getattr(self.config, "image_token_id", None)
         self.tokens_per_image = self.count_image_tokens(on_meta) if self.main_input == "input_ids" else 0
-        # The model's plan, not the config's, whose names lack the base model's prefix.
-        names = [name for name, _ in (*on_meta.named_modules(), *on_meta.named_parameters())]
-        self.styles = {key: style for key, style in (on_meta._tp_plan or {}).items() if fnmatch.filter(names, key)}
+        self.tp_styles, self.ep_styles = (set((plan or {}).values()) for plan in (on_meta.tp_plan, on_meta.ep_plan))
 
     def config_parts(self) -> list[Any]:
         parts = [self.config]
@@ -75,10 +61,12 @@ class HubModel:
         counts = [(part, name, getattr(part, name, None)) for part in parts for name in (*LAYER_COUNTS, "depths")]
         counts = [(part, name, count) for part, name, count in counts if isinstance(count, int | list | tuple)]
         if not counts:
-            raise Unsupported(f"--layers cannot be used: the config has none of {', '.join(LAYER_COUNTS)} or depths")
+            raise self.unsupported(
+                f"--layers cannot be used: the config has none of {', '.join(LAYER_COUNTS)} or depths"
+            )
         most = max(count if isinstance(count, int) else max(count) for *_, count in counts)
         if not 1 <= layers <= most:
-            raise Unsupported(f"--layers must be from 1 to the model's {most}, not {layers}")
+            raise self.unsupported(f"--layers must be from 1 to the model's {most}, not {layers}")
         for part, name, count in counts:
             if name == "depths":
                 part.depths = [min(depth, layers) for depth in count]
@@ -102,14 +90,34 @@ class HubModel:
         self.downloaded = True
         return cast(nn.Module, model)
 
-    def tp_plan(self) -> dict[str, ParallelStyle]:
-        return {key: STYLES[style]() for key, style in self.styles.items() if style in STYLES}
+    def parallelize(self, model: Any, mesh: Any) -> nn.Module:
+        """Apply the model's own plans with transformers' own code, as `from_pretrained` does."""
+        from transformers.distributed import DistributedConfig, expert_parallel, tensor_parallel, utils
+
+        sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True))
+        tp, ep = sizes["tp"], sizes.get("ep", 1)
+        if ep > 1 and not self.ep_styles:
+            raise self.unsupported("the mesh has ep > 1, but the model has no plan for experts")
+        if tp * ep == 1:
+            return cast(nn.Module, model)
+        # transformers spreads experts over the tp ranks too.
+        config = DistributedConfig(tp_size=tp, fsdp_size=ep, ep_size=ep * tp if ep > 1 else 1)
+        model._mesh_manager = utils.TransformersDeviceMesh(mesh, mesh)
+        tp_plan, ep_plan, _ = model._resolve_parallel_plans(config)
+        if tp > 1:
+            tensor_parallel.apply_tensor_parallelism(model, mesh["tp"], tp_plan)
+        if ep > 1:
+            experts = mesh["ep", "tp"]._flatten() if tp > 1 else mesh["ep"]
+            expert_parallel.apply_expert_parallelism(model, experts, mesh["tp"], ep_plan)
+        model.tie_weights()
+        return cast(nn.Module, model)
 
     def why_no_tp(self, degree: int) -> str:
         """Why the model cannot use so many tp ranks, as ": a reason", or else an empty string."""
-        if unknown := sorted(set(self.styles.values()) - STYLES.keys()):
-            return f": the model's TP plan has styles that torch lacks ({', '.join(unknown)})"
-        for name in HEAD_COUNTS if self.styles else ():
+        if not self.tp_styles:
+            return ": the model has no TP plan"
+        # That style copies a head of keys to several ranks.
+        for name in HEAD_COUNTS[:1] if "unit_colwise" in self.tp_styles else HEAD_COUNTS:
             count = getattr(self.config.get_text_config(), name, None)
             if isinstance(count, int) and count % degree:
                 return f": tp={degree} does not divide the model's {count} heads ({name})"
@@ -181,4 +189,4 @@ class HubModel:
         if self.main_input == "input_features" and hasattr(config, "num_mel_bins"):
             # Whisper takes exactly this many frames, so one row is already a long sequence.
             return {"input_features": torch.randn(1, config.num_mel_bins, 2 * config.max_source_positions)}
-        raise Unsupported(f"hf: makes token, image and speech inputs, not {self.main_input}; write a case file")
+        raise self.unsupported(f"hf: makes token, image and speech inputs, not {self.main_input}; write a case file")

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.parity.case import Call, Case
 from rankwise.parity.engine import Check, RankError
-from rankwise.parity.layout import DATA
+from rankwise.parity.layout import DP, Layout
 from rankwise.parity.simulated import SimulatedCheck
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
@@ -71,7 +71,7 @@ def assert_parity(
     is_simulated = simulated_rank() is not None
     if simulate not in (None, is_simulated):
         raise UsageError(f"simulate={simulate} needs ranks that match: give the test's marker simulate={simulate} too")
-    shape = MeshShape.of({DATA: dist.get_world_size()}) if mesh is None else _shape_of(mesh)
+    shape = MeshShape.of({DP: dist.get_world_size()}) if mesh is None else _shape_of(mesh)
     if mesh is None:
         on_gpu = any(word in dist.get_backend() for word in ("nccl", "cuda"))
     else:
@@ -107,11 +107,14 @@ def assert_parity(
 
 
 def _shape_of(mesh: DeviceMesh) -> MeshShape:
-    names = mesh.mesh_dim_names or ((DATA,) if mesh.ndim == 1 else None)
+    names = mesh.mesh_dim_names or ((DP,) if mesh.ndim == 1 else None)
     if names is None:
         raise UsageError("the mesh needs names for its axes, such as dp and tp")
     shape = MeshShape.of(dict(zip(names, mesh.shape, strict=True)))
     in_order = mesh.mesh.flatten().tolist() == list(range(dist.get_world_size()))
-    if tuple(name for name, _ in shape.axes) != names or not in_order:
-        raise UsageError("the mesh must hold all ranks in order, with its axes in the order replicate, dp, tp")
+    expected = [name for name in Layout.of(Recipe(shape, simulate=True)).axes if name in names]
+    if expected != list(names) or not in_order:
+        raise UsageError(
+            "the mesh must hold all ranks in order, with its axes in the order replicate, dp, ep, the rest"
+        )
     return shape

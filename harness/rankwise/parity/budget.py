@@ -131,11 +131,11 @@ class GpuBudget:
     def references(self, rank: int) -> float:
         """The most that a rank's references need. Each pair holds the weights in float64, and twice in float32."""
         layout, recipe = Layout.of(self.recipe), self.recipe
-        if not layout.is_leader(rank):
+        if layout.batch_owner(rank) != rank:
             return 0
         is_joined = recipe.reference == "joined"
         # A second pair runs without randomness, or without FSDP's casts.
-        has_second = is_joined or layout.tensor_ranks > 1 or recipe.dtype != "float32"
+        has_second = is_joined or bool(layout.case_axes) or recipe.dtype != "float32"
         pairs = 1 + has_second + (is_joined and rank == 0)
         # One more copy in float64 is for nudged weights, or for gradients.
         return self.size.parameters * _FLOAT32_BYTES * (4 * pairs + 2)
@@ -173,8 +173,8 @@ class GpuBudget:
 def _fraction_on_a_rank(recipe: Recipe) -> float:
     """The fraction of the sharded model that one rank holds."""
     layout = Layout.of(recipe)
-    copies = layout.replicas if is_fsdp(layout.sharding(recipe)) else layout.data_ranks
-    return copies / layout.shape.world_size
+    copies = layout.dp_replicate if is_fsdp(layout.sharding(recipe)) else layout.data_ranks
+    return copies / (layout.data_ranks * layout.tp)
 
 
 def _held_bytes(size: ModelSize, recipe: Recipe) -> float:
@@ -188,7 +188,7 @@ def _gathered_bytes(size: ModelSize, recipe: Recipe) -> float:
     layout = Layout.of(recipe)
     if not is_fsdp(layout.sharding(recipe)):
         return 0
-    return 3 * _FLOAT32_BYTES * (size.outside_blocks + 2 * size.largest_block) / layout.tensor_ranks
+    return 3 * _FLOAT32_BYTES * (size.outside_blocks + 2 * size.largest_block) / layout.tp
 
 
 def _gib(count: float) -> str:

@@ -63,6 +63,10 @@ class Case:
     # For an `hf:` case: a `build` for the meta device, and why a tp degree cannot be used, as `: a reason`.
     build_on_meta: Callable[[], nn.Module] | None = None
     why_no_tp: Callable[[int], str] = lambda degree: ""
+    # Whether `parallelize` applies a TP plan of the model's own.
+    applies_own_plan: bool = False
+    # That of a built-in case which needs another axis than dp and tp.
+    default_mesh: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.build, nn.Module):
@@ -73,6 +77,10 @@ class Case:
                 raise UsageError(f"{name} must be a function, not {type(hook).__name__}")
         if not isinstance(self.tp_plan, Mapping | None):
             raise UsageError(f"the TP plan must be a dict of module names, not {type(self.tp_plan).__name__}")
+
+    @property
+    def has_tp_plan(self) -> bool:
+        return bool(self.tp_plan) or self.applies_own_plan
 
     @property
     def can_shard(self) -> bool:

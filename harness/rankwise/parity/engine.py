@@ -39,6 +39,7 @@ from rankwise.parity.world import World
 from rankwise.records.clues import Clue
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.findings import Finding, TensorKind, ranks_in
+from rankwise.records.patterns import CommonFactor, Pattern
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Proof, Stage, StepRecord, Verdict
 from rankwise.usage.meter import IDLE, Meter
@@ -60,6 +61,10 @@ class RankError(Exception):
 def _print_once(text: str) -> None:
     if dist.get_rank() == 0:
         print(f"rankwise: {text}", file=sys.stderr)
+
+
+def _is_a_sum(pattern: Pattern, data_ranks: int) -> bool:
+    return isinstance(pattern, CommonFactor) and pattern.tensor_kind == TensorKind.GRAD and pattern.is_about(data_ranks)
 
 
 class Check:
@@ -281,6 +286,8 @@ class Check:
         patterns = patterns_in(comparison, layout.axes | {"data": layout.data_ranks}, agreed_before)
         patterns += [pattern for key, pattern in run.wrong_rows.items() if key in wrong]
         hints, clues = self._hints(run, wrong)
+        if self.recipe.reference != "joined" and any(_is_a_sum(each, layout.data_ranks) for each in patterns):
+            hints.append(Message.SUM_ON_PURPOSE)
         by_rank = run.setup.world.all_gather((run.tested.warnings, clues))
         return replace(
             self._mismatch(findings, "\n".join(hints)),
@@ -349,6 +356,7 @@ class Check:
             tensors=sum(tally.tensors for tally in tallies),
             worst=max(tallies, key=lambda tally: tally.worst_ratio).worst,
             backends=self.evidence.proof().backends if self.evidence else (),
+            plain_slices=self.proof.plain_slices or (self.evidence.cuts.slices if self.evidence else 0),
         )
         if setup:
             proof = replace(

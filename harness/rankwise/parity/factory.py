@@ -54,11 +54,13 @@ class ModelFactory:
         self.written: frozenset[Key] = frozenset()
 
     def reference(self, options: PlainOptions) -> Reference:
-        return Reference(self.setup.scratch, self.plain_on_leaders(options))
+        return Reference(self.setup.scratch, self.plain_on_batch_owners(options))
 
-    def plain_on_leaders(self, options: PlainOptions, calls: Calls | None = None, group: Any = None) -> PlainRun | None:
-        """The plain model on the leaders, and None on the other ranks."""
-        model = self.setup.builder.build_on_leaders()
+    def plain_on_batch_owners(
+        self, options: PlainOptions, calls: Calls | None = None, group: Any = None
+    ) -> PlainRun | None:
+        """The plain model on the batch owners, and None on the other ranks."""
+        model = self.setup.builder.build_on_batch_owners()
         return None if model is None else self._plain(model, options, calls, group)
 
     def plain_on_all_ranks(self, options: PlainOptions) -> PlainRun:
@@ -75,10 +77,14 @@ class ModelFactory:
         with model_code():
             model = case.after_sharding(apply_case(model, case, world.mesh, spill))
             if evidence:
-                evidence.tensor_parallelism.see_model(model)
+                evidence.cuts.see_model(model, setup.facts.sliced_names)
                 if len(live.ties(model)) < len(setup.facts.ties):
                     evidence.add_clue(Clue.UNTIED_BY_PLAN)
-            model = apply_recipe(model, recipe, world, evidence, compiles)
+            model = apply_recipe(model, recipe, world, evidence, compiles, setup.facts.expert_names)
+        if setup.slices:
+            with model_code():
+                weights = live.weights(live.local_parameters(model))
+            setup.slices.learn(weights, world.all_gather)
         shard_inputs = case.shard_inputs
         return ModelRun(
             model=model,
@@ -89,7 +95,8 @@ class ModelFactory:
             contexts=self._parallel_contexts(evidence, compiles, randomness),
             convert_input=functools.partial(cast_floats, dtype=policy.overall),
             shard_inputs=(lambda call: shard_inputs(call, world.mesh)) if shard_inputs else None,
-            tp_group=world.tensor_mesh.get_group(),
+            sharing_groups=world.sharing_groups,
+            slices=setup.slices,
             evidence=evidence,
             written=self.written,
         )

@@ -1,12 +1,20 @@
 """The axes that a recipe uses, and which rank gets which data. Nothing else in a check does arithmetic on ranks."""
 
+import math
 from dataclasses import dataclass
 
 from rankwise.records.errors import UsageError
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 
-REPLICATE, DATA, TENSOR = "replicate", "dp", "tp"
+REPLICATE, DP, EP, TP = "replicate", "dp", "ep", "tp"
+# The ranks along these get batches of their own. Those along any other axis share one.
+_DATA_AXES = (REPLICATE, DP, EP)
+_REFUSED = {
+    "pp": "a check has no pipeline schedule. `rankwise audit` checks a script that has one",
+    "dp_replicate": f"call it {REPLICATE}",
+    **dict.fromkeys(("dp_shard", "fsdp", "ddp"), f"call it {DP}"),
+}
 
 
 def is_fsdp(sharding: str | None) -> bool:
@@ -15,58 +23,75 @@ def is_fsdp(sharding: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes of the three axes. The tp axis is innermost, and the ranks of one tp group get the same data."""
+    """The sizes of a mesh's axes. The data axes are outermost, so the ranks that share a batch are neighbours."""
 
-    replicas: int = 1
-    shards: int = 1
-    tensor_ranks: int = 1
+    dp_replicate: int = 1
+    dp_shard: int = 1
+    # None where the mesh has no such axis.
+    ep_axis: int | None = None
+    # The axes whose ranks share a batch, in the user's order. tp is always among them.
+    sharing: tuple[tuple[str, int], ...] = ((TP, 1),)
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Layout":
         sizes = dict(recipe.shape.axes)
-        if foreign := [name for name in sizes if name not in (REPLICATE, DATA, TENSOR)]:
-            raise UsageError(
-                f"a recipe cannot use the mesh axis {foreign[0]!r}: it knows {REPLICATE}, {DATA} and {TENSOR}"
-            )
-        layout = cls(sizes.get(REPLICATE, 1), sizes.get(DATA, 1), sizes.get(TENSOR, 1))
-        if layout.sharding(recipe) == "ddp" and layout.tensor_ranks > 1:
-            raise UsageError("DDP cannot be combined with tp > 1; use fsdp2 or fsdp1")
+        for name in sizes.keys() & _REFUSED:
+            raise UsageError(f"a recipe cannot use the mesh axis {name!r}: {_REFUSED[name]}")
+        sharing = {name: size for name, size in sizes.items() if name not in _DATA_AXES}
+        sharing.setdefault(TP, 1)
+        layout = cls(sizes.get(REPLICATE, 1), sizes.get(DP, 1), sizes.get(EP), tuple(sharing.items()))
+        if layout.ep > 1 and layout.sharding(recipe) in ("ddp", "fsdp1"):
+            raise UsageError(f"{recipe.data_parallel} cannot leave out the experts of an ep axis; use fsdp2 or none")
         return layout
+
+    @property
+    def ep(self) -> int:
+        return self.ep_axis or 1
+
+    @property
+    def tp(self) -> int:
+        return dict(self.sharing)[TP]
 
     @property
     def axes(self) -> dict[str, int]:
         """The axes of the mesh that a case is given, outermost first."""
-        axes = {DATA: self.shards, TENSOR: self.tensor_ranks}
-        return {REPLICATE: self.replicas} | axes if self.replicas > 1 else axes
+        replicate = {REPLICATE: self.dp_replicate} if self.dp_replicate > 1 else {}
+        return replicate | {DP: self.dp_shard} | ({EP: self.ep} if self.ep_axis else {}) | dict(self.sharing)
 
     @property
     def data_axes(self) -> tuple[str, ...]:
-        return tuple(name for name in self.axes if name != TENSOR)
+        return tuple(name for name in self.axes if name in _DATA_AXES)
+
+    @property
+    def case_axes(self) -> tuple[str, ...]:
+        """Those along which the case itself must cut something."""
+        return tuple(name for name, size in self.axes.items() if size > 1 and name not in (REPLICATE, DP))
 
     @property
     def shape(self) -> MeshShape:
-        return MeshShape.of({name: size for name, size in self.axes.items() if size > 1} or {DATA: 1})
+        return MeshShape.of({name: size for name, size in self.axes.items() if size > 1} or {DP: 1})
 
     @property
     def data_ranks(self) -> int:
         """How many different batches there are in one call."""
-        return self.replicas * self.shards
+        return self.dp_replicate * self.dp_shard * self.ep
+
+    @property
+    def ranks_per_batch(self) -> int:
+        return math.prod(size for _, size in self.sharing)
 
     def data_rank(self, rank: int) -> int:
         """The number of the rank's batch."""
-        return rank // self.tensor_ranks
+        return rank // self.ranks_per_batch
 
-    def is_leader(self, rank: int) -> bool:
-        """Whether the rank is the first of its tp group. It makes the group's batch, and runs the references on it."""
-        return rank % self.tensor_ranks == 0
-
-    def leader_of(self, rank: int) -> int:
-        return rank - rank % self.tensor_ranks
+    def batch_owner(self, rank: int) -> int:
+        """The first of the ranks that share this one's batch. It makes the batch, and runs the references on it."""
+        return rank - rank % self.ranks_per_batch
 
     def data_groups(self) -> list[list[int]]:
         """The data-parallel groups, each of which has one rank for each batch."""
-        size = self.data_ranks * self.tensor_ranks
-        return [list(range(first, size, self.tensor_ranks)) for first in range(self.tensor_ranks)]
+        size = self.data_ranks * self.ranks_per_batch
+        return [list(range(first, size, self.ranks_per_batch)) for first in range(self.ranks_per_batch)]
 
     def sharding(self, recipe: Recipe) -> str | None:
         """The data parallelism that the recipe applies. There is none for one batch."""

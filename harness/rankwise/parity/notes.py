@@ -54,7 +54,7 @@ def notes_on_the_recipe(setup: Setup, done: DoneByCase, proof: Proof) -> list[st
         notes.append(Note.REDUCED_BY_CASE)
     if setup.autocast.is_idle:
         notes.append(Note.IDLE_AUTOCAST.format(device=setup.world.device.type))
-    if setup.case.tp_plan and layout.tensor_ranks == 1:
+    if setup.case.has_tp_plan and layout.tp == 1:
         notes.append(Note.PLAN_NOT_CHECKED.format(why=setup.case.why_no_tp(2)))
     if proof.dynamic_shapes == "not exercised":
         notes.append(Note.SHAPES_NOT_EXERCISED.format(count="two" if recipe.dynamic == "on" else "three"))
@@ -68,8 +68,9 @@ def zero_gradients_note(note: Note, keys: list[Key], why: str = "") -> str:
 
 def limits_of_a_pass(setup: Setup, plan: Plan) -> list[str]:
     """The notes that only a pass gets."""
+    notes: list[str] = [Note.SLICES_NOT_SAVED] if setup.slices and setup.recipe.steps else []
     if setup.world.layout.data_ranks == 1 or setup.recipe.eval:
-        return []
+        return notes
     if setup.recipe.reference == "joined":
-        return [Note.JOINED]
-    return [Note.NOT_JOINED] if setup.case.loss or plan.behaviour.communicates else []
+        return [*notes, Note.JOINED]
+    return [*notes, Note.NOT_JOINED] if setup.case.loss or plan.behaviour.communicates else notes

@@ -203,7 +203,7 @@ class Planner:
         setup = self.setup
         if setup.gpu_shortage or not setup.device.draws_like_the_reference() or recipe.reference == "joined":
             return True
-        if self.world.layout.tensor_ranks == 1:
+        if self.world.layout.ranks_per_batch == 1 and self.world.layout.ep == 1:
             return False
         # A sharded activation draws its own mask, and a replicated one the plain model's. Only a run can tell.
         sharded = self.factory.parallel(recipe, None, compiles=False)

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankwise.capture import live
+from rankwise.capture.slices import SliceMap, changed_names
 from rankwise.capture.source import definition_line
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, plain_name
 from rankwise.judge.checksum import checksum
 from rankwise.parity.case import Case
 from rankwise.parity.errors import model_code
+from rankwise.parity.evidence.features import axes_of
 from rankwise.parity.iterations import Iteration, schedule
-from rankwise.parity.layout import is_fsdp
+from rankwise.parity.layout import DP, EP, is_fsdp
 from rankwise.parity.runs.blocks import blocks
 from rankwise.parity.runs.builder import Builder
 from rankwise.parity.runs.calls import Calls, SimulatedCalls, loss_weights, own_calls
@@ -25,8 +28,9 @@ from rankwise.parity.runs.precision import PrecisionPolicy
 from rankwise.parity.runs.recipe import DoneByCase, apply_case
 from rankwise.parity.runs.targets import device_class
 from rankwise.parity.sizing import build_if_it_fits
+from rankwise.parity.slicing import find_slices
 from rankwise.parity.storage.scratch import Scratch
-from rankwise.parity.world import World
+from rankwise.parity.world import World, device_mesh
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Stage
@@ -54,6 +58,10 @@ class ModelFacts:
     # Whether `build()` gives the dp ranks different weights, and whether `parallelize()` then makes them equal.
     builds_differ: bool = False
     parallelize_equalizes: bool = False
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # Of this rank's parameters: those that are plain slices, and those that the case has cut along ep.
+    sliced_names: frozenset[str] = frozenset()
+    expert_names: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class Setup:
     # Why the references run on the CPU although the ranks have GPUs, if they do.
     gpu_shortage: str | None
     facts: ModelFacts
+    # Which elements the plain slices hold, if there are any. A simulation has no need of it.
+    slices: SliceMap | None
     # The data parallelism in effect, whether it is the case's own or the recipe's.
     sharding: str | None
     precision_policy: PrecisionPolicy
@@ -117,9 +127,10 @@ def set_up(
     facts = _facts_of(first.model, case, world)
     builder.reuse(first.model)
     del first
+    slices = None
     if case.parallelize:
         enter("parallel", "building")
-        facts = _facts_after_parallelize(facts, builder, device)
+        facts, slices = _facts_after_parallelize(facts, builder, device)
         world.barrier()  # So that a rank that hangs in `parallelize` holds the others in this stage.
         enter("reference", "building")
     if (
@@ -140,6 +151,7 @@ def set_up(
         device=device,
         gpu_shortage=gpu_shortage,
         facts=facts,
+        slices=slices,
         sharding=sharding,
         precision_policy=_precision_policy(recipe, facts, sharding),
         autocast=_autocast_of(case, world.device.type),
@@ -164,27 +176,47 @@ def _facts_of(model: nn.Module | None, case: Case, world: World) -> ModelFacts:
         modules = {plain_name(path): owner.get_submodule(name) for path, owner, name in blocks(model)} | {"": model}
         lines = {name: definition_line(distributed.class_as_built(each).forward) for name, each in modules.items()}  # type: ignore[attr-defined]
         known_lines = {name: line for name, line in lines.items() if line}
-        facts = ModelFacts(live.ties(model), block_names, known_lines, DoneByCase.of(model))
+        facts = ModelFacts(
+            live.ties(model), block_names, known_lines, DoneByCase.of(model), shapes=live.parameter_shapes(model)
+        )
     if facts.done_by_case.fsdp_units:
         raise UsageError(
             "build() must return an unsharded model, since that is the reference; shard it in parallelize()"
         )
     facts = world.broadcast(facts)
-    return replace(facts, builds_differ=_differs_between_leaders(model, world))
+    return replace(facts, builds_differ=_differs_between_batch_owners(model, world))
 
 
-def _facts_after_parallelize(facts: ModelFacts, builder: Builder, device: Device) -> ModelFacts:
-    model = device.place(builder.build())
-    with model_code():
-        model = apply_case(model, builder.case, builder.world.mesh, builder.spill)
-    done = DoneByCase.of(model)
-    equalizes = facts.builds_differ and not _differs_between_leaders(model, builder.world)
-    return replace(facts, done_by_case=done, parallelize_equalizes=equalizes)
+def _facts_after_parallelize(facts: ModelFacts, builder: Builder, device: Device) -> tuple[ModelFacts, SliceMap | None]:
+    world, layout = builder.world, builder.world.layout
+
+    def parallelize(plain: nn.Module, mesh: DeviceMesh = world.mesh) -> nn.Module:
+        plain = device.place(plain)
+        with model_code():
+            return apply_case(plain, builder.case, mesh, builder.spill)
+
+    model = parallelize(builder.build())
+    equalizes = facts.builds_differ and not _differs_between_batch_owners(model, world)
+    facts = replace(facts, done_by_case=DoneByCase.of(model), parallelize_equalizes=equalizes)
+    if not layout.case_axes:
+        return facts, None
+    shapes = live.parameter_shapes(model)
+    facts = replace(facts, sliced_names=changed_names(shapes, facts.shapes))
+    has_slices = any(world.all_gather(bool(facts.sliced_names)))
+    if layout.ep > 1:
+        before = facts.shapes
+        if has_slices and layout.ranks_per_batch > 1:  # Only a mesh without ep tells along which axis they are cut.
+            axes = layout.axes | {DP: layout.dp_shard * layout.ep, EP: 1}
+            before = live.parameter_shapes(parallelize(builder.build(), device_mesh(axes, world.device.type)))
+        named = live.parameter_names(model)
+        placed = {name for each, own in named.items() for name in own if EP in axes_of(each, layout.shape)}
+        facts = replace(facts, expert_names=changed_names(shapes, before) | placed)
+    return facts, find_slices(builder, model, parallelize) if has_slices and not world.is_simulated else None
 
 
-def _differs_between_leaders(model: nn.Module | None, world: World) -> bool:
+def _differs_between_batch_owners(model: nn.Module | None, world: World) -> bool:
     checksums = None
-    if model is not None and world.is_leader and world.layout.data_ranks > 1 and not world.is_simulated:
+    if model is not None and world.owns_batch and world.layout.data_ranks > 1 and not world.is_simulated:
         checksums = tuple(checksum(weight) for weight in distributed.local_weights(model) if not weight.is_meta)
     return len(set(world.all_gather(checksums)) - {None}) > 1
 

@@ -13,7 +13,7 @@ from rankwise.records.recipe import Recipe
 
 @dataclass(frozen=True)
 class FirstBuild:
-    # A large model is built on the leaders alone.
+    # A large model is built on the batch owners alone.
     model: nn.Module | None
     # Why the references must run on the CPU although the ranks have GPUs, if they must.
     gpu_shortage: str | None
@@ -33,14 +33,14 @@ def build_if_it_fits(
     model = None
     size = world.broadcast(size_without_building(builder.case) if world.is_rank_0 else None)
     if size is None:  # The meta device will not do.
-        model = builder.build_on_leaders()
+        model = builder.build_on_batch_owners()
         size = world.broadcast(size_of(nn.Identity() if model is None else model))
     budget = Budget(recipe, calls, len(builder.scratch.ranks_on_disk), on_gpus=world.device.type != "cpu")
     for theirs in world.all_gather(available):
         budget.refuse_if_too_small(size, theirs)
     announce(budget.describe(size))
     shortage = _gpu_shortage(builder, recipe, size, announce) if on_gpus else None
-    return FirstBuild(builder.build_on_leaders() if model is None else model, shortage)
+    return FirstBuild(builder.build_on_batch_owners() if model is None else model, shortage)
 
 
 def _gpu_shortage(builder: Builder, recipe: Recipe, size: ModelSize, announce: Callable[[str], None]) -> str | None:

@@ -194,10 +194,12 @@ class ParallelStage(StageRun):
 
     def save_and_load(self) -> Comparison:
         setup, world = self.setup, self.setup.world
+        if setup.slices:
+            return {}
         folder = training.save(self.run, setup.scratch)
         own_buffers = {shard.key.name: shard.values for shard in self.shards if shard.key.kind == TensorKind.BUFFER}
         buffers_by_rank = world.gather(own_buffers)
-        model = setup.builder.build_on_leaders()
+        model = setup.builder.build_on_batch_owners()
         comparison: Comparison = {}
         if model is not None and self._weights is not None and world.is_rank_0:
             weights = {key.name: value for key, value in self._weights.items()}

@@ -93,5 +93,5 @@ class Stages:
         """A reference on the joined batches. Rank 0 runs it, alone in its process group."""
         world = self.setup.world
         calls = JoinedCalls(self._joined_calls, 0, True, lambda iteration, key: by_rank.table(iteration).shapes(key))
-        plain = self.factory.plain_on_leaders(options, calls, world.solo_group())
+        plain = self.factory.plain_on_batch_owners(options, calls, world.solo_group())
         return Reference(self.setup.scratch, plain if world.is_rank_0 else None, is_joined=True)

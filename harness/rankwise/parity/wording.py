@@ -12,6 +12,7 @@ class Message(StrEnum):
     NONDETERMINISTIC = "two runs of the plain model disagree"
     UNEQUAL_REPLICAS = "replicas start from different values: does a seed depend on the rank?"
     BUILDS_DIFFER = "build() gives the dp ranks different weights, and FSDP joins a shard of each"
+    SUM_ON_PURPOSE = "if that sum is meant, hold the gradients against one process with --reference joined"
     BROKEN_TIE = "the tie between {names} was broken"
     HARMFUL_CASTS = (
         "FSDP casts floating-point inputs to the parameters' dtype, and that alone moves these by more than rounding;\n"
@@ -21,7 +22,7 @@ class Message(StrEnum):
     NO_TENSORS = "the model gave no tensor to compare"
     SETS_WEIGHTS_ITSELF = "parallelize() sets weights itself"
     # Stored signatures hold the text of an `error`, such as the three above and the next two.
-    NOTHING_SHARDED = "nothing was sharded: no parameter or input is a DTensor on the tp axis"
+    NOTHING_SHARDED = "nothing was sharded: no parameter or input is a DTensor on the {axis} axis"
     NOTHING_RECOMPUTED = "checkpointing recomputed nothing"
     NOTHING_EXECUTED = "{device} executed nothing"
     PARTLY_WARM_CACHE = (
@@ -54,7 +55,7 @@ class Note(StrEnum):
     NO_FLOAT64 = "the working dtype stands in for float64 ({why})"
     MIXED_PRECISION = "parts of the model compute in half precision or TF32; bfloat16's limits apply to what they reach"
     IDLE_AUTOCAST = "context()'s autocast is for another device, and had no effect on {device}"
-    PLAN_NOT_CHECKED = "the mesh has one tp rank, so the TP plan was not checked{why}"
+    PLAN_NOT_CHECKED = "the mesh has one tp rank, so TP was left out, and the plan was not checked{why}"
     COMMUNICATES = "the model uses its process group, which in the reference holds the dp ranks"
     SHAPES_NOT_EXERCISED = (
         "dynamic shapes were not exercised: that takes {count} different sizes, above 1, of a dimension"
@@ -63,6 +64,7 @@ class Note(StrEnum):
     CACHE_IS_THE_CAUSE = SECOND_LAUNCH
     AS_WRITTEN = "the case shards and compiles by itself, so it ran as written; give --ac to add recomputation"
     NO_GRADIENTS = "nothing got a gradient, so backward was not checked"
+    SLICES_NOT_SAVED = "no checkpoint was saved and loaded, since plain slices need checkpoint code of their own"
     NOT_SAVED = "a simulation saves and loads no checkpoint"
     JOINED = "the gradients were held against one process that got all ranks' batches"
     NOT_JOINED = "not checked: that the loss and the gradients are those of one process; add --reference joined"

@@ -1,22 +1,24 @@
 """The ranks of a check: their mesh, and the collectives with which the check itself exchanges small values."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankwise.parity.layout import TENSOR, Layout
+from rankwise.internals.distributed import with_last_two_axes_as_one
+from rankwise.parity.layout import EP, Layout
 from rankwise.simulation.rank import simulated_rank
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-def device_mesh(layout: Layout, device_type: str) -> DeviceMesh:
-    ranks = torch.arange(layout.shape.world_size).view(*layout.axes.values())
-    return DeviceMesh(device_type, ranks, mesh_dim_names=tuple(layout.axes))
+def device_mesh(axes: Mapping[str, int], device_type: str) -> DeviceMesh:
+    ranks = torch.arange(math.prod(axes.values())).view(*axes.values())
+    return DeviceMesh(device_type, ranks, mesh_dim_names=tuple(axes))
 
 
 class World:
@@ -33,15 +35,19 @@ class World:
         self.ranks = self._simulation.ranks if self._simulation else range(self.size)
         self.is_rank_0 = self.rank == 0
         self.data_rank = layout.data_rank(self.rank)
-        self.is_leader = layout.is_leader(self.rank)
-        self.mesh = device_mesh(layout, device.type)
-        self.data_mesh = self.mesh[layout.data_axes]
-        self.tensor_mesh = self.mesh[TENSOR]
+        self.owns_batch = layout.batch_owner(self.rank) == self.rank
+        self.mesh = device_mesh(layout.axes, device.type)
+        # FSDP spans the first for most parameters, and the second for experts.
+        self.data_mesh = self.expert_mesh = self.mesh[tuple(axis for axis in layout.data_axes if axis != EP)]
+        if layout.ep > 1:
+            self.data_mesh = with_last_two_axes_as_one(self.mesh[layout.data_axes])
+        # The groups along the axes whose ranks share a batch.
+        self.sharing_groups = [self.mesh.get_group(axis) for axis, size in layout.sharing if size > 1]
         # It has one rank for each batch.
         self.data_group: Any = dist.group.WORLD
-        if layout.tensor_ranks > 1 and self.data_mesh.ndim > 1:
+        if layout.ranks_per_batch > 1 and self.data_mesh.ndim > 1:
             self.data_group, _ = dist.new_subgroups_by_enumeration(layout.data_groups())
-        elif layout.tensor_ranks > 1:
+        elif layout.ranks_per_batch > 1:
             self.data_group = self.data_mesh.get_group()
         # A group of its own, so that a model's stray collective never pairs with one of the check's.
         has_peers = self.size > 1 and not self.is_simulated

@@ -4,7 +4,7 @@ import functools
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 
 from packaging.specifiers import SpecifierSet
@@ -116,7 +116,10 @@ def bug_of_program(
 
 
 def describe_matches(verdict: Verdict) -> list[str]:
-    return describe_bugs(matching_bugs(verdict))
+    bugs = matching_bugs(verdict)
+    if "compiled" in verdict.proof.by_case:  # The case must change its own code: the recipe's flags do not reach it.
+        bugs = [replace(bug, workaround=re.sub(r" \(--compile-scope \w+\)", "", bug.workaround)) for bug in bugs]
+    return describe_bugs(bugs)
 
 
 def describe_bugs(bugs: Sequence[KnownBug]) -> list[str]:

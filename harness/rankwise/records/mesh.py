@@ -41,6 +41,14 @@ class MeshShape:
     def world_size(self) -> int:
         return math.prod(size for _, size in self.axes)
 
+    def axes_spanned_by(self, ranks: Iterable[int]) -> tuple[str, ...]:
+        """The axes along which these ranks differ."""
+        rest, spanned = set(ranks), []
+        for name, size in reversed(self.axes):
+            spanned += [name] if len({rank % size for rank in rest}) > 1 else []
+            rest = {rank // size for rank in rest}
+        return tuple(reversed(spanned))
+
     def refuse_if_too_large_to_run(self, advice: str = "") -> None:
         if (size := self.world_size) > MAX_RANKS:
             raise UsageError(f"the number of ranks is {size}, above the limit of {MAX_RANKS} real ranks{advice}")

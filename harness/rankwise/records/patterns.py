@@ -38,15 +38,18 @@ class CommonFactor(Pattern):
     # The name and size of each group of ranks that could explain the factor.
     axes: tuple[tuple[str, int], ...] = ()
 
+    def is_about(self, factor: float) -> bool:
+        return factor != 1 and math.isclose(self.factor, factor, rel_tol=_FACTOR_TOLERANCE)
+
     @property
     def text(self) -> str:
         which = f"all {self.total}" if self.count == self.total else f"{self.count} of {self.total}"
         plural = _PLURALS.get(self.tensor_kind, f"{self.tensor_kind}s")
         text = f"{which} {plural} are {self.factor:#.4g} times the reference's"
         for name, size in self.axes:
-            if size > 1 and math.isclose(self.factor, size, rel_tol=_FACTOR_TOLERANCE):
+            if self.is_about(size):
                 return f"{text}: a sum over the {size} {name} ranks where a mean was meant?"
-            if size > 1 and math.isclose(self.factor, 1 / size, rel_tol=_FACTOR_TOLERANCE):
+            if self.is_about(1 / size):
                 return f"{text}: divided by the {size} {name} ranks once too often?"
         return text
 

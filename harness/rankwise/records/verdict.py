@@ -40,6 +40,7 @@ class Proof:
     graph_breaks: int = 0
     symbolic_dims: int = 0
     dynamic_shapes: Literal["off", "proven", "not exercised"] = "off"
+    # How many parameters the case has cut, along tp or another axis of its own.
     tp_parameters: int = 0
     recomputed: bool = False
     worst: Finding | None = None
@@ -58,6 +59,8 @@ class Proof:
     second_launch: bool = False
     # The outermost modules with parameters that no call has used.
     never_ran: tuple[str, ...] = ()
+    # How many of `tp_parameters` are plain slices, and no DTensors.
+    plain_slices: int = 0
 
 
 @dataclass(frozen=True)
@@ -212,10 +215,12 @@ class Verdict:
                 f" symbolic dimensions: {proof.symbolic_dims}; dynamic shapes: {proof.dynamic_shapes}"
             )
         applied = []
-        if proof.tp_parameters:
-            applied.append(f"{proof.tp_parameters} parameters are DTensors on tp")
-        elif proof.tp_inputs:
-            applied.append("only inputs are DTensors on tp")
+        mesh = MeshShape.parse(self.recipe.get("mesh") or "tp=2")
+        axes = " and ".join(name for name, size in mesh.axes if size > 1 and name not in ("replicate", "dp")) or "tp"
+        counts = {"DTensors": proof.tp_parameters - proof.plain_slices, "plain slices": proof.plain_slices}
+        applied += [f"{count} parameters are {kind} on {axes}" for kind, count in counts.items() if count]
+        if proof.tp_inputs and not proof.tp_parameters:
+            applied.append(f"only inputs are DTensors on {axes}")
         if proof.recomputed:
             applied.append("activations were recomputed")
         if proof.second_launch:

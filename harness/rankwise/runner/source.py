@@ -117,9 +117,10 @@ class CaseSource:
                 raise UsageError(f"{self.name} defines no {required}()")
         hooks = ("build", "inputs", "TP_PLAN", "parallelize", "shard_inputs", "loss", "context")
         case = Case(*(names.get(hook) for hook in hooks))  # type: ignore[arg-type]
-        if self.built_in and "HEAD_COUNTS" in names:
-            return replace(case, why_no_tp=functools.partial(_why_heads_do_not_split, names["HEAD_COUNTS"]))
-        return case
+        if not self.built_in:
+            return case
+        why_no_tp = functools.partial(_why_heads_do_not_split, names.get("HEAD_COUNTS", ()))
+        return replace(case, why_no_tp=why_no_tp, default_mesh=names.get("MESH"))
 
     def _read(self) -> bytes:
         try:

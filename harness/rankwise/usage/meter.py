@@ -1,7 +1,6 @@
 """Measure the calls of one version of a model, on one rank."""
 
 import contextlib
-import math
 import sys
 import traceback
 from collections import Counter, defaultdict
@@ -16,6 +15,7 @@ from torch import nn
 from rankwise.capture.source import is_model_file
 from rankwise.internals import collectives, distributed
 from rankwise.internals.memory_events import bytes_sent, is_profiling
+from rankwise.records.mesh import MeshShape
 from rankwise.records.usage import PARTS, ModelUsage, Part, Traffic
 from rankwise.usage.memory import ASIDE, BLOCK, FORWARD, CpuGauge, CudaGauge, Gauge, bytes_by_address
 
@@ -57,7 +57,7 @@ class Meter:
         Without a `device` it measures nothing.
         """
         self._device = device
-        self._axes = axes
+        self._shape = MeshShape(tuple(axes.items()))
         self._weight_axes = weight_axes
         self._calls: dict[int, _Call] = {}
         self._steps: list[_Call] = []
@@ -189,14 +189,8 @@ class Meter:
     def _axis_of(self, group: Any) -> str:
         """The axes along which the group's ranks differ, as `dp` or `replicate,dp`. A group of one has none."""
         if group.group_name not in self._axis_names:
-            ranks, sizes = dist.get_process_group_ranks(group), list(self._axes.values())
-            strides = (math.prod(sizes[index + 1 :]) for index in range(len(sizes)))
-            spans = [
-                len({rank // stride % size for rank in ranks}) > 1 for stride, size in zip(strides, sizes, strict=True)
-            ]
-            self._axis_names[group.group_name] = ",".join(
-                name for name, own in zip(self._axes, spans, strict=True) if own
-            )
+            spanned = self._shape.axes_spanned_by(dist.get_process_group_ranks(group))
+            self._axis_names[group.group_name] = ",".join(spanned)
         return self._axis_names[group.group_name]
 
 

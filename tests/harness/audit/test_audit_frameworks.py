@@ -1,14 +1,10 @@
 """`rankwise audit` on frameworks' own trainers. Each gets an environment of its own, on top of the torch under test."""
 
 import shlex
-import site
-import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 from audits import GROUPS, SCRIPTS, assert_gets_its_answer, audit
 from commands import ROOT, torchrun
@@ -21,22 +17,6 @@ HERE = Path(__file__).parent
 @pytest.fixture(autouse=True)
 def _with_the_helpers(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests" / "support"), prepend=":")
-
-
-@pytest.fixture
-def python_with(pytestconfig):
-    def install(*packages):
-        folder = pytestconfig.cache.mkdir(f"{Path(sys.prefix).name}-{packages[0]}")
-        python = folder / "bin" / "python"
-        with FileLock(folder / "lock"):
-            if not (folder / "ready").exists():
-                venv.create(folder, with_pip=True)
-                next(folder.glob("lib/*/site-packages")).joinpath("outer.pth").write_text(site.getsitepackages()[0])
-                subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-                (folder / "ready").touch()
-        return str(python)
-
-    return install
 
 
 @pytest.mark.parametrize(

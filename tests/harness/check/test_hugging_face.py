@@ -65,7 +65,7 @@ def test_inputs_fit_and_layers_cut_every_stack(tmp_path, architecture):
     later_layers = [name for name, _ in model.named_modules() if name.endswith(("layers.1", "block.1"))]
     assert later_layers == []
     assert len(list(model.parameters())) < len(list(whole.new_model().parameters()))
-    assert str(with_default_mesh(case, Recipe()).mesh) == "dp=2"
+    assert str(with_default_mesh(case, Recipe()).mesh) == ("dp=2,tp=2" if "Qwen3" in architecture else "dp=2")
 
 
 def test_a_tp_degree_that_the_heads_do_not_allow_is_refused_at_once(tmp_path):
@@ -81,3 +81,36 @@ def test_each_kind_of_model_passes(tmp_path, architecture):
     flags = ["--layers=1", "--ac=none", "--dynamic=off", "--backend=aot_eager", "--calls=1"]
     done, verdict = with_json(tmp_path, "check", f"hf:{folder_of(tmp_path, architecture)}", *flags)
     assert verdict["verdict"] == "pass", done.stdout
+
+
+DENSE = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
+DENSE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+ROUTED = DENSE | {"num_experts_per_tok": 2}
+# The table in docs/check.md.
+CURRENT = {
+    "LlamaForCausalLM": {"model_type": "llama", **DENSE, "tie_word_embeddings": True},
+    "Qwen3ForCausalLM": {"model_type": "qwen3", **DENSE},
+    "Gemma3ForCausalLM": {"model_type": "gemma3_text", **DENSE},
+    "Phi3ForCausalLM": {"model_type": "phi3", **DENSE},
+    "Qwen3MoeForCausalLM": {"model_type": "qwen3_moe", **ROUTED, "num_experts": 4, "moe_intermediate_size": 16},
+    "MixtralForCausalLM": {"model_type": "mixtral", **ROUTED, "num_local_experts": 4},
+    "GptOssForCausalLM": {"model_type": "gpt_oss", **ROUTED, "num_local_experts": 4},
+    "DeepseekV3ForCausalLM": {"model_type": "deepseek_v3", **ROUTED, "num_key_value_heads": 4, "n_routed_experts": 4}
+    | {"moe_intermediate_size": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"kv_lora_rank": 8, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+    **{name: WITH_IMAGES[name] for name in ("LlavaForConditionalGeneration", "Qwen2VLForConditionalGeneration")},
+}
+
+
+def own_plan(architecture, mesh="dp=2,tp=2"):
+    return pytest.param(architecture, mesh, marks=() if architecture == "Qwen3ForCausalLM" else pytest.mark.periodic)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mesh"), [*map(own_plan, CURRENT), own_plan("Qwen3MoeForCausalLM", "ep=2,tp=2")]
+)
+def test_a_models_own_plan(command, tmp_path, architecture, mesh):
+    (tmp_path / "config.json").write_text(json.dumps(CURRENT[architecture] | {"architectures": [architecture]}))
+    flags = ["--compile-scope=inner", "--dynamic=off", "--backend=aot_eager", "--calls=1"]
+    status, text = command("", "check", f"hf:{tmp_path}", f"--mesh={mesh}", *flags)
+    assert (status, "parameters are DTensors on" in text) == (0, True), text

@@ -7,7 +7,7 @@ from torch import nn
 
 from rankwise.internals import dynamo
 from rankwise.parity.evidence.compilation import CompileEvidence
-from rankwise.parity.evidence.features import DeviceEvidence, RecomputationEvidence, TensorParallelEvidence
+from rankwise.parity.evidence.features import CutEvidence, DeviceEvidence, RecomputationEvidence
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.layout import Layout
 from rankwise.parity.wording import Message
@@ -22,7 +22,7 @@ class Evidence:
 
     def __init__(self, recipe: Recipe, compiles: bool, limit_hits: Sequence[str] = (), meter: Meter = IDLE) -> None:
         self.meter = meter
-        self.tensor_parallelism = TensorParallelEvidence(is_expected=Layout.of(recipe).tensor_ranks > 1)
+        self.cuts = CutEvidence(Layout.of(recipe))
         self.recomputation = RecomputationEvidence()
         self.device = DeviceEvidence(recipe.device)
         self.compilation = CompileEvidence(self.recomputation, limit_hits, meter) if compiles else None
@@ -61,8 +61,10 @@ class Evidence:
         by_iteration = [*self.device.unproven, *(self.compilation.unproven if self.compilation else ())]
         if by_iteration:
             return min(by_iteration, key=lambda each: each.iteration.number if each.iteration else 0)
-        if self.tensor_parallelism.is_missing:
-            return Unproven("error", Message.NOTHING_SHARDED)
+        readings = self.meter.readings().values()
+        sent_along = {each.axis for reading in readings for each in reading.usage.collectives} if readings else None
+        if axis := self.cuts.unused_axis(sent_along):
+            return Unproven("error", Message.NOTHING_SHARDED.format(axis=axis))
         if self._trains and self.recomputation.is_missing:
             return Unproven("uncompiled" if self.compilation else "error", Message.NOTHING_RECOMPUTED)
         return None
@@ -78,8 +80,9 @@ class Evidence:
             graph_breaks=sum(dynamo.graph_breaks().values()) if self.compilation else 0,
             symbolic_dims=max((graph.symbols for graph in graphs), default=0),
             dynamic_shapes=self.compilation.dynamic_shapes if self.compilation else "off",
-            tp_parameters=self.tensor_parallelism.parameters,
-            tp_inputs=self.tensor_parallelism.inputs,
+            tp_parameters=self.cuts.parameters,
+            tp_inputs=self.cuts.inputs,
+            plain_slices=self.cuts.slices,
             recomputed=self.recomputation.recomputed,
             device_executions=self.device.executions,
             fallbacks=self.device.fallbacks,

@@ -1,5 +1,6 @@
-"""The evidence for tensor parallelism, for recomputation, and for a device that could leave its work to the CPU."""
+"""The evidence for the case's own axes, for recomputation, and for a device that could leave its work to the CPU."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,36 +8,54 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from rankwise.capture.live import parameter_names
+from rankwise.internals.distributed import mesh_ranks
 from rankwise.internals.trees import tensors
 from rankwise.parity.evidence.unproven import Unproven
 from rankwise.parity.iterations import Iteration
-from rankwise.parity.layout import TENSOR
+from rankwise.parity.layout import TP, Layout
 from rankwise.parity.wording import Message
+from rankwise.records.mesh import MeshShape
 
 
-def is_on_tensor_axis(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) and TENSOR in (tensor.device_mesh.mesh_dim_names or ())
+def axes_of(tensor: torch.Tensor, shape: MeshShape) -> set[str]:
+    """The axes of the check's mesh on which a tensor is a DTensor, whatever its own mesh calls them."""
+    return set(shape.axes_spanned_by(mesh_ranks(tensor.device_mesh))) if isinstance(tensor, DTensor) else set()
 
 
-@dataclass
-class TensorParallelEvidence:
-    """How many parameters and inputs are DTensors on the tp axis."""
+class CutEvidence:
+    """That the case uses each of its axes: with DTensors, with plain slices, or with collectives of its own."""
 
-    is_expected: bool
-    parameters: int = 0
-    inputs: int = 0
+    def __init__(self, layout: Layout) -> None:
+        self._shape = layout.shape
+        self._expected = layout.case_axes
+        self._used: set[str] = set()
+        # How many parameters are cut along those axes, how many of them are plain slices, and how many inputs are.
+        self.parameters = self.slices = self.inputs = 0
 
-    def see_model(self, model: nn.Module) -> None:
-        if self.is_expected:
-            self.parameters = sum(map(is_on_tensor_axis, model.parameters()))
+    def see_model(self, model: nn.Module, sliced_names: Collection[str]) -> None:
+        if not self._expected:
+            return
+        named = parameter_names(model)
+        self.slices = sum(names[0] in sliced_names for names in named.values())
+        self.parameters = sum(self._is_cut(each) or names[0] in sliced_names for each, names in named.items())
+        if self.slices and len(self._expected) == 1:
+            self._used.update(self._expected)
 
     def see_inputs(self, call: Any) -> None:
-        if self.is_expected:
-            self.inputs = max(self.inputs, sum(is_on_tensor_axis(tensor) for _, tensor in tensors(call)))
+        self.inputs = max(self.inputs, sum(self._is_cut(tensor) for _, tensor in tensors(call)))
 
-    @property
-    def is_missing(self) -> bool:
-        return self.is_expected and not (self.parameters or self.inputs)
+    def unused_axis(self, sent_along: Collection[str] | None) -> str | None:
+        """`sent_along` are the axes of the collectives in its calls, if those are known."""
+        unused = [axis for axis in self._expected if axis not in self._used]
+        if sent_along is None:
+            return TP if TP in unused and not self.slices else None
+        return next((axis for axis in unused if axis not in sent_along), None)
+
+    def _is_cut(self, tensor: torch.Tensor) -> bool:
+        own = axes_of(tensor, self._shape).intersection(self._expected)
+        self._used |= own
+        return bool(own)
 
 
 @dataclass

@@ -103,12 +103,12 @@ class Builder:
         if self.is_large:
             self._spare = None
 
-    def build_on_leaders(self) -> nn.Module | None:
-        """The model on the leaders, and None elsewhere. All ranks build a small one, which may call collectives."""
-        if self.is_large and not self.world.is_leader:
+    def build_on_batch_owners(self) -> nn.Module | None:
+        """The model on the batch owners, and None elsewhere. All build a small one, which may call collectives."""
+        if self.is_large and not self.world.owns_batch:
             return None
         model = self.build(self.world.data_rank)
-        return model if self.world.is_leader else None
+        return model if self.world.owns_batch else None
 
     def build(self, place_in_line: int | None = None) -> nn.Module:
         if self._spare is not None:

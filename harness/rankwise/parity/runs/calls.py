@@ -105,12 +105,13 @@ def _unpacked(data: bytes) -> list[Call]:
 
 
 def own_calls(case: Case, world: World) -> list[Call]:
-    """This rank's calls. The ranks of a tp group all take their leader's. A collective."""
+    """This rank's calls. Ranks that share a batch all take its owner's. A collective."""
     calls = [copy_with(call, torch.Tensor.cpu) for call in case.new_calls(world.data_rank)]
-    if world.layout.tensor_ranks > 1:
-        box = [_packed(calls) if world.is_leader else b""]
-        dist.broadcast_object_list(box, world.layout.leader_of(world.rank), world.tensor_mesh.get_group())
-        calls = calls if world.is_leader else _unpacked(box[0])
+    if world.sharing_groups:
+        box = [_packed(calls) if world.owns_batch else b""]
+        for group in world.sharing_groups:
+            dist.broadcast_object_list(box, group=group, group_src=0)
+        calls = calls if world.owns_batch else _unpacked(box[0])
     if len(counts := set(world.all_gather(len(calls)))) > 1:
         raise UsageError(f"inputs() must give every dp rank the same number of calls, not {sorted(counts)}")
     return calls
@@ -138,7 +139,7 @@ def loss_weight(data_rank: int, data_ranks: int) -> float:
 
 def joined_calls(calls: list[Call], world: World) -> list[Call]:
     """On rank 0, every data rank's calls joined along dimension 0. A collective."""
-    batches = [_unpacked(data) for data in world.gather(_packed(calls) if world.is_leader else b"") if data]
+    batches = [_unpacked(data) for data in world.gather(_packed(calls) if world.owns_batch else b"") if data]
     joined = []
     reason = None
     for number, call in enumerate(zip(*batches, strict=True), 1):

@@ -1,7 +1,7 @@
 """Run one version of the model on one rank's calls, and read what it gives."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,11 +12,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from rankwise.capture import live
+from rankwise.capture.slices import SliceMap
 from rankwise.capture.source import is_model_file
 from rankwise.internals import distributed
 from rankwise.internals.autograd import noting_forward_lines
 from rankwise.internals.distributed import full_tensor, snapshot
 from rankwise.internals.trees import copy_with, leaves, tensors
+from rankwise.judge.checksum import checksum
 from rankwise.judge.nudge import nudged
 from rankwise.judge.shard import Key, Shard, Value
 from rankwise.parity.case import Call, seed_all, split_call
@@ -57,7 +59,9 @@ class ModelRun:
     contexts: list[Context]
     convert_input: Callable[[torch.Tensor], torch.Tensor]
     shard_inputs: Callable[[Call], Call] | None = None
-    tp_group: Any = None
+    # The groups whose ranks share a batch.
+    sharing_groups: Sequence[Any] = ()
+    slices: SliceMap | None = None
     evidence: Evidence | None = None
     objective: float | None = None
     warnings: list[str] = field(default_factory=list)
@@ -118,7 +122,7 @@ class ModelRun:
             if tensor.requires_grad and not tensor.is_leaf:
                 tensor.retain_grad()
         if self.evidence:
-            self.evidence.tensor_parallelism.see_inputs(as_passed)
+            self.evidence.cuts.see_inputs(as_passed)
         return PreparedCall(whole, as_passed)
 
     @contextlib.contextmanager
@@ -184,7 +188,11 @@ class ModelRun:
             self.evidence.add_clue(Clue.BACKWARD_DREW)
 
     def _gradients(self) -> list[Shard]:
-        return live.gradients(live.local_parameters(self.model))
+        return self.placed(live.gradients(live.local_parameters(self.model)))
+
+    def placed(self, shards: list[Shard]) -> list[Shard]:
+        """Shards of the weights or of their gradients, as parts of the plain model's."""
+        return self.slices.placed(shards) if self.slices else shards
 
     def _input_gradients(self, call: PreparedCall) -> list[Shard]:
         originals = dict(_inputs(call.whole))
@@ -195,9 +203,11 @@ class ModelRun:
                 continue
             gradient = tensor.grad
             if tensor.shape != original.shape and not isinstance(tensor, DTensor) and original.grad is not None:
-                # A plain slice: each tp rank holds the gradient of its own part.
+                # A plain slice: each rank holds the gradient of its own part.
                 gradient = original.grad
-                dist.all_reduce(gradient, group=self.tp_group)
+                for group in self.sharing_groups:
+                    if len(self.sharing_groups) == 1 or _differs_within(group, tensor):
+                        dist.all_reduce(gradient, group=group)
             shards.append(Shard.whole(Key(TensorKind.INPUT_GRAD, name), _copied(gradient)))
         return shards
 
@@ -213,6 +223,12 @@ class ModelRun:
 def _inputs(call: Call) -> Iterator[tuple[str, torch.Tensor]]:
     args, kwargs = split_call(call)
     return ((path.lstrip("."), tensor) for path, tensor in tensors(kwargs or args))
+
+
+def _differs_within(group: Any, tensor: torch.Tensor) -> bool:
+    checksums: list[Any] = [None] * group.size()
+    dist.all_gather_object(checksums, checksum(tensor.detach()), group)
+    return len(set(checksums)) > 1
 
 
 def _copied(value: Value) -> Value:

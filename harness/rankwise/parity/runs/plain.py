@@ -42,7 +42,7 @@ class PlainRun(ModelRun):
     def __post_init__(self) -> None:
         if self.convert_weight:
             parameters = list(self.model.parameters())
-            # Two leaders that work from opposite ends each write half of the files that they share.
+            # Two batch owners that work from opposite ends each write half of the files that they share.
             for parameter in reversed(parameters) if self.calls.data_rank % 2 else parameters:
                 self._set_weight(parameter, parameter.data, self.spill.share)
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -13,22 +13,25 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, ShardingStrategy, fully_shard
 from torch.distributed.fsdp import MixedPrecision as Fsdp1Precision
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+from rankwise.capture.live import parameter_names
 from rankwise.internals import distributed
 from rankwise.internals.distributed import MixedPrecision, checkpoint_wrapper, plain_name
 from rankwise.internals.dynamo import compiled_modules, make_traceable
 from rankwise.parity.case import Case
 from rankwise.parity.evidence.evidence import Evidence
-from rankwise.parity.layout import TENSOR
+from rankwise.parity.layout import TP
 from rankwise.parity.runs.blocks import blocks, replace_blocks
 from rankwise.parity.storage.spill import TensorSpill
 from rankwise.parity.world import World
 from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 
+NO_DDP_ON_DTENSORS = "DDP cannot be combined with parameters that are DTensors, as under a TP plan; use fsdp2 or fsdp1"
 _aten = torch.ops.aten
 # Selective recomputation keeps the results of these.
 _WORTH_SAVING = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default)
@@ -85,9 +88,9 @@ def apply_case(model: nn.Module, case: Case, mesh: DeviceMesh, spill: TensorSpil
             distributed.replace_local(parameter, spill.share)
 
     # Inputs that are DTensors need parameters that are, even when there is one tp rank.
-    if case.tp_plan and (mesh[TENSOR].size() > 1 or case.shard_inputs):
+    if case.tp_plan and (mesh[TP].size() > 1 or case.shard_inputs):
         with register_module_parameter_registration_hook(spill_shard) if spill.folder else contextlib.nullcontext():
-            parallelize_module(model, mesh[TENSOR], copy.deepcopy(dict(case.tp_plan)))
+            parallelize_module(model, mesh[TP], copy.deepcopy(dict(case.tp_plan)))
     if case.parallelize:
         model = case.parallelize(model, mesh)
         if not isinstance(model, nn.Module):
@@ -96,9 +99,9 @@ def apply_case(model: nn.Module, case: Case, mesh: DeviceMesh, spill: TensorSpil
 
 
 def apply_recipe(
-    model: nn.Module, recipe: Recipe, world: World, evidence: Evidence | None, compiles: bool
+    model: nn.Module, recipe: Recipe, world: World, evidence: Evidence | None, compiles: bool, experts: Collection[str]
 ) -> nn.Module:
-    """Apply the rest of the recipe. With no `evidence`, it adds no observer."""
+    """Apply the rest of the recipe. With no `evidence`, it adds no observer. `experts` name parameters."""
     has_blocks = any(blocks(model))
     scope = recipe.compile_scope if has_blocks or recipe.compile_scope == "inner" else "block"
     traced_by_case: set[nn.Module] = set()
@@ -139,7 +142,7 @@ def apply_recipe(
         model = prepared("the model", model)
     if scope == "model" and compiles:
         make_traceable(model)
-    model = _data_parallel(model, recipe, world, has_blocks)
+    model = _data_parallel(model, recipe, world, has_blocks, experts)
     return compiled("the model", model) if scope == "model" else model
 
 
@@ -155,13 +158,17 @@ def _with_recomputation(block: nn.Module, ac: str) -> nn.Module:
     return checkpoint_wrapper(block, context_fn=functools.partial(create_selective_checkpoint_contexts, _save_matmuls))
 
 
-def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: bool) -> nn.Module:
+def _data_parallel(
+    model: nn.Module, recipe: Recipe, world: World, has_blocks: bool, experts: Collection[str]
+) -> nn.Module:
     low = torch.bfloat16 if recipe.dtype == "bfloat16" else None
     sharding = world.layout.sharding(recipe)
     wrap: Any
     if sharding is None:
         return model
     if sharding == "ddp":
+        if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+            raise UsageError(NO_DDP_ON_DTENSORS)
         with warnings.catch_warnings():
             # What torch offers in its place still copies the first rank's buffers at the start.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
@@ -172,6 +179,10 @@ def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: b
     if sharding == "fsdp2":
         policy = MixedPrecisionPolicy(param_dtype=low, reduce_dtype=low and torch.float32)
         wrap = functools.partial(fully_shard, mesh=world.data_mesh, mp_policy=policy)
+        if experts:
+            wrap = functools.partial(
+                wrap, shard_placement_fn=distributed.on_own_mesh(_named(model, experts), world.expert_mesh)
+            )
     else:
         wrap = functools.partial(
             FullyShardedDataParallel,
@@ -183,4 +194,18 @@ def _data_parallel(model: nn.Module, recipe: Recipe, world: World, has_blocks: b
         )
     if has_blocks:
         replace_blocks(model, lambda _, block: cast(nn.Module, wrap(block)))
-    return cast(nn.Module, wrap(model))
+    model = cast(nn.Module, wrap(model))
+    # An expert has got the tokens of all ep ranks, whose batches FSDP's mean leaves out.
+    for parameter in _named(model, experts):
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(functools.partial(_divide_gradient, world.layout.ep))
+    return model
+
+
+def _named(model: nn.Module, names: Collection[str]) -> set[nn.Parameter]:
+    return {parameter for parameter, own in parameter_names(model).items() if own[0] in names}
+
+
+def _divide_gradient(divisor: int, parameter: torch.Tensor) -> None:
+    if parameter.grad is not None:
+        parameter.grad.div_(divisor)

@@ -17,8 +17,8 @@ _MAX_ERROR_LENGTH = 140
 class Reference:
     """The plain model's results, with a table for each iteration. Every method is a collective.
 
-    Each leader runs the model on its batch, and the table holds the mean of their gradients. `plain` is None on the
-    ranks that run nothing.
+    Each batch owner runs the model on its batch, and the table holds the mean of their gradients. `plain` is None on
+    the ranks that run nothing.
     """
 
     def __init__(self, scratch: Scratch, plain: PlainRun | None, is_joined: bool = False) -> None:

@@ -67,7 +67,7 @@ class PlainOptimizer:
 def current_weights(run: ModelRun) -> list[Shard]:
     with model_code():
         reshard(run.model)
-        return live.weights(live.local_parameters(run.model))
+        return run.placed(live.weights(live.local_parameters(run.model)))
 
 
 def save(run: ModelRun, scratch: Scratch) -> Path:
