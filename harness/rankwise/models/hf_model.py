@@ -100,6 +100,10 @@ class HubModel:
             raise self.unsupported("the mesh has ep > 1, but the model has no plan for experts")
         if tp * ep == 1:
             return cast(nn.Module, model)
+        # It ties weights only after it has sharded them.
+        for name, weight in list(model.named_parameters(remove_duplicate=False)):
+            path, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(path), own_name, nn.Parameter(weight.detach(), weight.requires_grad))
         # transformers spreads experts over the tp ranks too.
         config = DistributedConfig(tp_size=tp, fsdp_size=ep, ep_size=ep * tp if ep > 1 else 1)
         model._mesh_manager = utils.TransformersDeviceMesh(mesh, mesh)
