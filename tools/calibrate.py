@@ -21,7 +21,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
-from rankwise.internals.distributed import plain_name, without_ddp
+from rankwise.internals.distributed import full_tensor, plain_name, without_ddp
 from rankwise.internals.dynamo import compiled_modules
 from rankwise.internals.trees import tensors
 from rankwise.models import bert, context, experts, llama, mlp, moco, slices
@@ -131,7 +131,8 @@ class Run:
             if base.loss:
                 return self.scale * base.loss(output)
             waves = [
-                (y.float() * torch.arange(y.numel()).view(y.shape).mul(1.7).sin()).sum() for _, y in tensors(output)
+                (full_tensor(y).float() * torch.arange(y.numel()).view(y.shape).mul(1.7).sin()).sum()
+                for _, y in tensors(output)
             ]
             return self.scale * torch.stack(waves).sum()
 

@@ -1,13 +1,16 @@
 """What changed between two sets of results."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from rankwise.records.results import ALL_TESTS, Result, RunShard
 from rankwise.records.runs import RunGroup, group_runs, missing_shards
 from rankwise.records.signature import same_cause
 from rankwise.records.usage import growth
 
+_SLOWER_TIMES, _SLOWER_SECONDS = 3, 5
 # Each test's results on each torch version, oldest first.
 History = dict[str, dict[str, list[Result]]]
 
@@ -28,6 +31,14 @@ def setup_of(result: Result) -> str:
     return f"{result.torch} {result.backend or ''}".strip()
 
 
+class Slower(NamedTuple):
+    """A passing test that has slowed down, with its time in the baseline and now."""
+
+    test: str
+    seconds_before: float
+    seconds: float
+
+
 @dataclass
 class Changes:
     """The newest result of each test, sorted by how it differs from the baseline."""
@@ -42,6 +53,7 @@ class Changes:
     vanished: list[Result] = field(default_factory=list)
     # Each test whose usage has grown, and how.
     grown: list[str] = field(default_factory=list)
+    slower: list[Slower] = field(default_factory=list)
     # The last result of each run that was cut short.
     unfinished: list[Result] = field(default_factory=list)
     missing_shards: list[RunShard] = field(default_factory=list)
@@ -61,8 +73,13 @@ class Changes:
             "flaky": self.flaky,
             "fixed": self.fixed,
         }
+        slower = [f"{test}: from {before:.1f} s to {now:.1f} s" for test, before, now in self.slower]
         names = {title: [result.test for result in results] for title, results in tests.items()}
-        return {"missing shards": list(map(str, self.missing_shards)), "usage grown": self.grown} | names
+        return (
+            {"missing shards": list(map(str, self.missing_shards)), "usage grown": self.grown}
+            | names
+            | {"slower": slower}
+        )
 
 
 def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequence[Result]]) -> Changes:
@@ -73,10 +90,15 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
         _without_fixed_collection_errors([result for results in baseline for result in _File(results).current])
     )
     changes = Changes(vanished=[result for file in files for result in file.vanished if result.test not in before])
+    timed: dict[str, list[Slower]] = {}
     for test, setups in now.items():
         earlier = before.get(test, {})
         for setup, results in setups.items():
-            _classify(results, earlier[setup][-1] if setup in earlier else _stand_in(results[-1], earlier), changes)
+            past, last = earlier[setup][-1] if setup in earlier else _stand_in(results[-1], earlier), results[-1]
+            _classify(results, past, changes)
+            if past and past.outcome == last.outcome == "passed" and past.seconds > 0:
+                timed.setdefault(setup, []).append(Slower(test, past.seconds, last.seconds))
+    changes.slower = [each for own in timed.values() for each in _slower_than_the_others(own)]
     for test, setups in before.items():
         # A setup that another has replaced, as after an upgrade, is not missing.
         current_setups = now.get(test, {})
@@ -94,6 +116,15 @@ def compare_runs(current: Sequence[Sequence[Result]], baseline: Sequence[Sequenc
         group for group in newest if not group.latest or any(result.run in current_runs for result in group.results)
     )
     return changes
+
+
+def _slower_than_the_others(timed: Sequence[Slower]) -> list[Slower]:
+    """A slower machine slows all tests alike, so each is held against the median change."""
+    usual = statistics.median_low(each.seconds / each.seconds_before for each in timed) if len(timed) > 1 else 1
+    expected = ((each, usual * each.seconds_before) for each in timed)
+    return [
+        each for each, seconds in expected if each.seconds >= max(_SLOWER_TIMES * seconds, seconds + _SLOWER_SECONDS)
+    ]
 
 
 def _stand_in(result: Result, earlier: dict[str, list[Result]]) -> Result | None:

@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,12 @@ class Entry:
         """Whether it names this test. A name without parameters covers all of them, and the class matches by prefix."""
         names = (name.casefold(), name.partition("[")[0].casefold())
         return self.test.casefold() in names and cls.casefold().startswith(self.cls.casefold())
+
+    def is_of_the_issue(self, other: "Entry") -> bool:
+        """A test may have had several issues, and another repository has the same numbers."""
+        if self.url and other.url:
+            return self.url.rstrip("/").casefold() == other.url.rstrip("/").casefold()
+        return bool(self.number) and self.number == other.number and self.key.casefold() == other.key.casefold()
 
     def applies(self, here: set[str]) -> bool:
         return not self.platforms or bool(here.intersection(self.platforms))
@@ -111,37 +117,50 @@ def read_list(path: Path) -> tuple[list[Entry], list[str]]:
     return entries, warnings + [warning for entry in entries for warning in entry.misspellings()]
 
 
-def update_list(path: Path, entries: list[Entry]) -> None:
-    """Add or replace these entries. Every other row stays as it is."""
+def update_list(path: Path, entries: list[Entry], closed: Sequence[Entry] = ()) -> list[Entry]:
+    """Add or replace the entries, and remove the rows of the `closed` issues, which it returns. Other rows stay."""
     rows = _rows(path) if path.exists() else {}
-    keys = {entry.key.casefold(): key for key, row in rows.items() if (entry := _read_row(key, row, path))}
+    listed = {key: entry for key, row in rows.items() if (entry := _read_row(key, row, path))}
+    keys = {entry.key.casefold(): key for key, entry in listed.items()}
+    still_open = {entry.key.casefold() for entry in entries}
+    removed = {
+        key: entry
+        for key, entry in listed.items()
+        if entry.key.casefold() not in still_open and any(map(entry.is_of_the_issue, closed))
+    }
+    rows = {key: row for key, row in rows.items() if key not in removed}
     for entry in entries:
         rows[keys.get(entry.key.casefold(), entry.key)] = [entry.number, entry.url, list(entry.platforms)]
     replace_text(path, json.dumps(rows, indent=2) + "\n")
+    return list(removed.values())
 
 
-def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[str]]:
-    """The entries in `gh issue list --json`'s output or in one pasted issue, and the titles that disable nothing."""
+def read_issues(path: Path, repository: str) -> tuple[list[Entry], list[Entry], list[str]]:
+    """From gh's JSON or one pasted issue: the open entries, the closed ones, and the titles that disable nothing."""
     text = read_text(path).strip()
     repository = _repository_url(repository)
     if not re.match(r"\{|\[\s*[{\]]", text):
-        return [_pasted_issue(text, path, repository)], []
+        return [_pasted_issue(text, path, repository)], [], []
     issues = _json(text, path)
     merged: dict[str, Entry] = {}
-    ignored = []
+    closed, ignored = [], []
     for issue in issues if isinstance(issues, list) else [issues]:
         if not isinstance(issue, dict) or not {"title", "body"} <= issue.keys():
-            raise UsageError(f"{path}: each issue needs its title and body; use --json number,title,body,url")
+            raise UsageError(f"{path}: each issue needs its title and body; use --json number,title,body,url,state")
         title = _TITLE.match(str(issue["title"]).strip())
+        is_closed = str(issue.get("state")).upper() == "CLOSED"
         if not title:
-            ignored.append(str(issue["title"]))
+            ignored += [] if is_closed else [str(issue["title"])]
             continue
         entry = _entry(title, issue.get("number"), issue.get("url"), _platforms(str(issue["body"] or "")))
+        if is_closed:
+            closed.append(entry)
+            continue
         if other := merged.get(entry.key):  # Two issues for one test: it is off wherever either says so.
             both = other.platforms and entry.platforms and tuple(dict.fromkeys(other.platforms + entry.platforms))
             entry = Entry(other.test, other.cls, other.number, other.url, both)
         merged[entry.key] = entry
-    return list(merged.values()), ignored
+    return list(merged.values()), closed, ignored
 
 
 def _repository_url(name: str) -> str:

@@ -2,20 +2,20 @@
 
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from rankwise.ci import summary
 from rankwise.ci.comparison import by_cause, compare_runs
 from rankwise.ci.disabled import UNMATCHED, read_issues, update_list
 from rankwise.cli import options
-from rankwise.cli.session import backend_policy, check_writable
+from rankwise.cli.session import backend_policy, check_writable, write_json
 from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
-from rankwise.records.results import OUTCOMES, read_results
+from rankwise.records.results import read_results
 
 _SHOWN = 20
 
@@ -24,17 +24,18 @@ def report(
     results: Annotated[list[Path], Argument(metavar="RESULTS...", help="Shards of a run, or several runs.")],
     against: Annotated[list[Path] | None, Option(metavar="RESULTS", help="Earlier results. Repeatable.")] = None,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained page.")] = None,
+    json: options.Json = None,
+    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary for a job or a comment.")] = None,
 ) -> None:
     """Say what changed since earlier results, with failures grouped by cause."""
     for path in (*results, *(against or ())):
-        check_writable(html, keep=path)
+        check_writable(html, json, markdown, keep=path)
     current = [read_results(path) for path in results]
     baseline = [read_results(path) for path in against or ()]
     if not any(current + baseline):
         raise UsageError(f"{results[0]} holds no results")
     changes = compare_runs(current, baseline)
-    totals = Counter(result.outcome for result in changes.latest)
-    lines = [", ".join(f"{totals[outcome]} {outcome}" for outcome in OUTCOMES if totals[outcome]) or "no results"]
+    lines = [summary.totals_words(changes)]
     for title, failures in (("newly failing", changes.newly_failing), ("still failing", changes.still_failing)):
         causes = [
             f"{len(group)} × {cause}   ({', '.join(result.test for result in group[:3])}{', ...' if group[3:] else ''})"
@@ -44,6 +45,9 @@ def report(
     for title, listed in changes.lists().items():
         lines += _listing(f"{title} ({len(listed)})", listed)
     typer.echo("\n".join(map(_printable, lines)))
+    write_json(json, summary.as_json(changes))
+    if markdown:
+        write_text(markdown, summary.as_markdown(changes))
     if html:
         from rankwise.ci.dashboard import render_dashboard
 
@@ -67,10 +71,11 @@ def import_disabled(
     tests: Annotated[Path | None, Option(metavar="PATH", help="Where the tests are. Default: this project.")] = None,
     repo: Annotated[str, Option(metavar="OWNER/NAME", help="For the link of a pasted issue.")] = "pytorch/pytorch",
 ) -> None:
-    """Add the tests that DISABLED issues name to a list for `pytest --ranks-disabled`."""
+    """Add the tests of open DISABLED issues to a list for `pytest --ranks-disabled`; remove closed ones."""
     check_writable(list_file, keep=issues)
-    entries, ignored = read_issues(issues, repo)
-    update_list(list_file, entries)
+    entries, closed, ignored = read_issues(issues, repo)
+    for entry in update_list(list_file, entries, closed):
+        typer.echo(f"enabled {entry.key}, whose issue is closed {entry.url}".strip())
     for entry in entries:
         typer.echo(f"disabled {entry.key} on {', '.join(entry.platforms) or 'all platforms'} {entry.url}".strip())
     warnings = [f"ignored, since its title disables no test: {title!r}" for title in ignored]

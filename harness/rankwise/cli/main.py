@@ -64,6 +64,8 @@ def main() -> None:
     except (UsageError, InternalError) as error:
         if IS_LEADER:
             print(f"rankwise: {error}", file=sys.stderr)
+    except MemoryError:
+        print("rankwise: this machine has run out of memory, so no verdict was reached", file=sys.stderr)
     except Exception as error:  # Status 1 would claim that a fault was found.
         print(f"rankwise: {InternalError.of(repr(error), traceback.format_exc())}", file=sys.stderr)
     if LAUNCH and LAUNCH.is_leader:

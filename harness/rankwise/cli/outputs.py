@@ -11,15 +11,16 @@ from rankwise.records.errors import UsageError
 _BARE_VERDICT = rb'"verdict": "\w+"(,\s*"(stage|schema)": "?\w+"?)*\s*\}\s*\Z'
 # What is in each kind of output. --results and --list are read first, and their readers refuse any other file.
 _CONTENT_PATTERNS = {
-    "--json": rb'\A\{\s*("schema": \d+,\s*"(verdict|fixed|last_good|torch": "[^"]*",\s*"operators)"|%s)'
+    "--json": rb'\A\{\s*("schema": \d+,\s*"(verdict|fixed|needs_attention|last_good|torch": "[^"]*",\s*"operators)"|%s)'
     % _BARE_VERDICT,
     "--html": rb"(?s)\A<!doctype html>.*<title>rankwise report",
+    "--markdown": rb"\A## rankwise report\n",
     "--report": rb"\A# (pass|\w+ in the \w+ stage)\n\n## What happens",
     "--repro": rb"\A# \w+ in the \w+ stage, on torch .* Run it with: python THIS_FILE",
     "--plot": rb"(?s)\A(\x89PNG|<\?xml|%PDF).*Matplotlib",
 }
 # These give a verdict, which must not be taken for that of a run that fails.
-_REMOVED_FIRST = ("--json", "--html", "--report")
+_REMOVED_FIRST = ("--json", "--html", "--markdown", "--report")
 # A PDF names its maker at its end.
 _READ_BYTES = 4 << 20
 

@@ -25,6 +25,8 @@ def verify_fix(
     patch: Annotated[Path | None, Option(metavar="FILE", help="From git diff, format-patch or a pull request.")] = None,
     checkout: Annotated[Path | None, Option(metavar="DIR", help="Take this working tree's changes instead.")] = None,
     repeat: Annotated[int, Option(metavar="N", min=1, help="Run each side N times, for flaky tests.")] = 1,
+    affected: Annotated[bool, Option("--affected", help="Run only the tests that reach a changed line.")] = False,
+    only_regressions: Annotated[bool, Option("--only-regressions", help="Exit 0 if nothing broke.")] = False,
     json: options.Json = None,
 ) -> None:
     """Run tests before and after a patch to torch's Python code, without rebuilding or changing torch."""
@@ -36,9 +38,10 @@ def verify_fix(
     if not text.strip():
         raise UsageError(f"{patch or checkout} has no changes")
     with tempfile.TemporaryDirectory(prefix="rankwise-") as work, progress_line() as progress:
-        result = verify.verify_fix(text, top, arguments or [], repeat, Path(work), progress)
+        request = verify.Request(text, top, arguments or [], repeat, affected, only_regressions)
+        result = verify.Verifier(request, Path(work), progress).run()
     lists = {"fixed": result.fixed, "still_failing": result.still_failing, "broken": result.broken}
-    write_json(json, {"schema": 1, **lists, "set_aside": result.set_aside})
+    write_json(json, {"schema": 1, **lists, "set_aside": result.set_aside, "unreached": result.unreached})
     typer.echo(result.summary())
     raise typer.Exit(0 if result.verified else 1)
 

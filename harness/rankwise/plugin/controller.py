@@ -12,7 +12,9 @@ from typing import Any
 import pytest
 
 from rankwise.plugin import private
+from rankwise.plugin.debugging import Debugger
 from rankwise.plugin.early_start import EarlyStart
+from rankwise.plugin.id_options import OptionWatcher, flags_for_ids
 from rankwise.plugin.imports import ImportWatcher, import_state_of
 from rankwise.plugin.in_rank import Expectation, MeasuredUsage, RunItem, SerializedWarning
 from rankwise.plugin.marker import (
@@ -67,6 +69,8 @@ def install(config: pytest.Config) -> "Controller":
         silence(config)
     controller = Controller(config, launch)
     config.pluginmanager.register(controller, "rankwise-controller")
+    config.pluginmanager.register(Debugger(config, controller.pool), "rankwise-debugger")
+    config.pluginmanager.register(OptionWatcher(), "rankwise-options")
     # Under xdist, the workers' imports already take the cores.
     if not (launch or distributes or controller.shared or config.option.collectonly or config.getoption("ranks_spawn")):
         config.pluginmanager.register(EarlyStart(config, controller.pool, controller.run_seed), "rankwise-early-start")
@@ -111,7 +115,7 @@ def rerun_command(item: pytest.Item, seed: int | None = None) -> str:
         flags.append("--ranks-adopt")
     # Marker selection in the configuration would otherwise deselect the test.
     flags += ["-m", config.option.markexpr] if "-m" in config.invocation_params.args else []
-    return shlex.join(["pytest", target, *flags])
+    return shlex.join(["pytest", target, *flags_for_ids(config), *flags])
 
 
 class Controller:

@@ -159,6 +159,7 @@ class _Relay:
         if isinstance(verdict, Verdict):
             vars(report)[SIGNATURE] = verdict_signature(verdict)
         if call.excinfo and report.failed:
+            self.context.prompts.post_mortem(call.excinfo.value, report.longreprtext)
             vars(report)[ERROR] = call.excinfo.typename, call.excinfo.exconly().partition(": ")[2]
         return report
 

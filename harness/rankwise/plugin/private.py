@@ -1,8 +1,10 @@
 """Every use of a private name of pytest."""
 
+import argparse
+import contextlib
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
@@ -93,3 +95,38 @@ def redirect_terminal(config: pytest.Config, file: TextIO) -> TextIO:
     previous: TextIO = terminal._tw._file
     terminal._tw._file = file
     return previous
+
+
+def option_actions(config: pytest.Config) -> list[argparse.Action]:
+    parser: Any = config._parser
+    actions: list[argparse.Action] = (getattr(parser, "optparser", None) or parser._getparser())._actions
+    return actions
+
+
+@contextlib.contextmanager
+def real_input(config: pytest.Config) -> Iterator[None]:
+    """Between tests: give descriptor 0 back for a moment, which pytest's capture has replaced."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    if capture:
+        capture.suspend_global_capture(in_=True)
+    try:
+        yield
+    finally:
+        if capture:
+            capture.resume_global_capture()
+            capture.suspend_global_capture()
+
+
+@contextlib.contextmanager
+def without_debugger(config: pytest.Config) -> Iterator[None]:
+    """Meanwhile, `--pdb` and `--trace` open no prompt in this process."""
+    options = vars(config.option)
+    before = {name: options.get(name) for name in ("usepdb", "trace")}
+    plugin = config.pluginmanager.unregister(name="pdbinvoke") if before["usepdb"] else None
+    options.update(dict.fromkeys(before, False))
+    try:
+        yield
+    finally:
+        options.update(before)
+        if plugin:
+            config.pluginmanager.register(plugin, "pdbinvoke")

@@ -24,7 +24,7 @@ _OPTIONS_IN_A_RANK = {
     "log_file_mode": "a",
     "cov_append": True,
     "numprocesses": 0,
-    **dict.fromkeys(["looponfail", "pyargs", "usepdb", "trace", "lf", "stepwise"], False),
+    **dict.fromkeys(["looponfail", "pyargs", "usepdb", "lf", "stepwise"], False),
     **dict.fromkeys(["cacheclear", "clean_alluredir"], False),
     **dict.fromkeys(["debug", "xmlpath", "htmlpath", "report_log"], None),
 }

@@ -16,6 +16,8 @@ from typing import Protocol
 
 from rankwise.ranks import interpreter
 from rankwise.ranks.protocol import Chunk, Command, Event, Exited, ImportState, Job, ParentIsStale, Started, Startup
+from rankwise.ranks.rank_context import Entry, run_task
+from rankwise.ranks.reach import Recorder
 from rankwise.system.processes import kill_group
 
 
@@ -32,9 +34,12 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
-def this_startup(entry: interpreter.Entry = interpreter.run_task, keepalive: str | None = None) -> Startup:
+def this_startup(entry: Entry = run_task, keepalive: str | None = None) -> Startup:
     """This process's `Startup` as it is now. Ranks get that, whatever the process changes later."""
-    return Startup(dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), keepalive)
+    recording = Recorder.active.recording if Recorder.active else None
+    return Startup(
+        dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), keepalive, recording
+    )
 
 
 class _Parent:

@@ -61,6 +61,9 @@ class Libraries:
         """The environment of a rank: the controller's at startup, with what imports have set since."""
         return with_changes(self.startup.environment, {**self.variables.written, **imports.variables})
 
+    def lacks_any_of(self, job: Job) -> bool:
+        return not self._parts.issuperset((*job.imports.libraries, *job.warm))
+
     def load(self, job: Job) -> None:
         """Take on the job's environment and path, and import what its ranks would."""
         environment = self.environment(job.imports)

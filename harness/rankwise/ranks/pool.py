@@ -13,7 +13,8 @@ from rankwise.ranks.host import Host, LocalHost
 from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
-from rankwise.ranks.protocol import Backend, ImportState, Job, RankConfig, Startup
+from rankwise.ranks.protocol import Backend, Debugging, ImportState, Job, Prompt, RankConfig, Startup
+from rankwise.ranks.reach import ALL_TESTS, Recorder
 from rankwise.ranks.seeds import DEFAULT_SEED, fixed_hash_seed, hash_seed
 from rankwise.ranks.supervisor import OnMessage, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Leader, TorchrunLaunch, follow
@@ -43,6 +44,8 @@ class Pool:
         self.policy = policy
         self.launch = launch
         self.shared = shared
+        self.debugging = Debugging()
+        self.on_prompt: Callable[[Prompt], None] = lambda prompt: None
         self._startup = startup
         self._local = LocalHost(replace(startup, keepalive=str(shared / KEEPALIVE) if shared else None))
 
@@ -158,7 +161,9 @@ class Pool:
             if "inductor" in warm and configs[0].gpu is None:
                 warm = (*warm, CPU_KERNELS)
             job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, adopted)
-            yield Supervisor(self._local if simulated else self._host, job, on_output, on_message)
+            label = Recorder.active.childrens_label if Recorder.active else ALL_TESTS
+            job = replace(job, debugging=self.debugging, reach_label=label)
+            yield Supervisor(self._local if simulated else self._host, job, on_output, on_message, self.on_prompt)
 
     @contextlib.contextmanager
     def _assign_simulated_ranks(

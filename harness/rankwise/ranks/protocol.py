@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from rankwise.ranks.reach import ALL_TESTS, Recording
 from rankwise.ranks.variables import Changes, with_changes
 from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.simulation import Traits
@@ -74,16 +75,29 @@ class Startup:
     directory: str
     path: tuple[str, ...]
     argv: tuple[str, ...]
-    # A pickled `interpreter.Entry`.
+    # A pickled `rank_context.Entry`.
     entry: bytes
     # Under xdist, the path of the lock whose release ends all ranks.
     keepalive: str | None
+    # Set if parents and ranks are to record what they reach.
+    recording: Recording | None = None
 
     def environment_in(self, imports: ImportState) -> dict[str, str]:
         return with_changes(self.environment, imports.variables)
 
     def path_in(self, imports: ImportState) -> list[str]:
         return list(dict.fromkeys((*imports.path, *self.path)))
+
+
+@dataclass(frozen=True)
+class Debugging:
+    """Whether and when a rank opens a debugger's prompt."""
+
+    # The path of the user's terminal, or else why there is none.
+    terminal: str | None = None
+    why_not: str = "a command has none; call assert_parity in a marked test"
+    on_failure: bool = False
+    at_start: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,9 @@ class Job:
     adopted: bool = False
     # A parent that was started for this job takes it as it is.
     is_for_new_parent: bool = False
+    debugging: Debugging = Debugging()
+    # Whom a record of what its ranks reach counts for.
+    reach_label: str = ALL_TESTS
 
 
 @dataclass(frozen=True)
@@ -205,6 +222,13 @@ class TimeLimit:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """What has become of a debugger's prompt. It counts as open while the rank waits for its turn."""
+
+    state: Literal["opened", "closed", "quit"]
+
+
+@dataclass(frozen=True)
 class Finished:
     """The rank has run its task and its exit handlers."""
 
@@ -212,7 +236,7 @@ class Finished:
     traits: Traits | None = None
 
 
-Message = Joined | TaskMessage | FailureReport | Skipped | TimeLimit | CommState | Finished
+Message = Joined | TaskMessage | FailureReport | Skipped | TimeLimit | Prompt | CommState | Finished
 
 _LENGTH = struct.Struct("!Q")
 

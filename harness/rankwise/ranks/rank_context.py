@@ -20,6 +20,7 @@ from rankwise.internals.generators import seed_rank
 from rankwise.ranks import shutdown
 from rankwise.ranks.interpreter import exec_new_interpreter
 from rankwise.ranks.network import interface_between_nodes, rank_variables
+from rankwise.ranks.prompt import Prompts
 from rankwise.ranks.protocol import (
     BACKEND_CONFIGS,
     INSPECT_SIGNAL,
@@ -34,6 +35,7 @@ from rankwise.ranks.protocol import (
     TimeLimit,
     frame,
 )
+from rankwise.ranks.reach import Recorder
 from rankwise.ranks.variables import ReadVariables, set_environment
 from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.simulation import Traits
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
 
 # A finished rank keeps its connections open this long, for peers that are still reading from them.
 LINGER_SECONDS = 1.0
+# How long ranks wait in a collective for one that may have a debugger's prompt.
+_AT_A_PROMPT = timedelta(days=7)
 
 
 class RankContext:
@@ -63,6 +67,9 @@ class RankContext:
         self._pid = os.getpid()
         set_environment(start.environment)
         self._restart_if_stale()
+        if Recorder.active:
+            Recorder.active.watches_programs = True
+            Recorder.active.begin(start.job.reach_label)
         if inherited:
             shutdown.forget_earlier_exit_handlers()
         # At Python's default of 700 objects, collecting takes a tenth of a compile's time.
@@ -74,6 +81,7 @@ class RankContext:
         self._report_stacks()
         Path(self.config.folder).mkdir(parents=True, exist_ok=True)
         seed_rank(self.seed, self.config.rank)
+        self.prompts = Prompts(start.job.debugging, self.config.rank, Path(self.config.folder), self._write)
 
     def _restart_if_stale(self) -> None:
         """Become a new interpreter if a library of the parent has read a variable that this rank has otherwise."""
@@ -123,7 +131,7 @@ class RankContext:
         config = self.config
         self._prepare()
         # The controller's timeout must fire first: it is the one that explains the hang.
-        group_timeout = timedelta(seconds=config.timeout + 300)
+        group_timeout = _AT_A_PROMPT if self._start.job.debugging.terminal else timedelta(seconds=config.timeout + 300)
         set_group_timeout(group_timeout)
         if config.simulated:
             self._simulate(group_timeout)
@@ -165,7 +173,11 @@ class RankContext:
 
     def start_without_group(self) -> None:
         """Set the rank up as `init_process_group` does, for a task that makes its own group."""
+        from rankwise.internals.startup import set_group_timeout
+
         self._prepare()
+        if self._start.job.debugging.terminal:
+            set_group_timeout(_AT_A_PROMPT)
         self._report_joined()
 
     def _prepare(self) -> None:
@@ -221,10 +233,13 @@ class RankContext:
             torch.cuda.synchronize()
         _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
+        if Recorder.active:
+            Recorder.active.end()
         self._write(Finished(self._comm_log(), self._traits()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.
         self._released.wait(LINGER_SECONDS)
+        self.prompts.wait_until_closed()
         if on_gpu and self.config.backend == "nccl":
             from rankwise.internals.startup import abort_groups
 
@@ -256,6 +271,13 @@ class RankContext:
 
 
 Task = Callable[[RankContext], None]
+# What an interpreter does first. It calls its argument, which returns only in a rank, and then runs that rank's task.
+Entry = Callable[[Callable[[], RankContext]], object]
+
+
+def run_task(become_rank: Callable[[], RankContext]) -> NoReturn:
+    """The default `Entry`: a rank calls its task with its `RankContext`."""
+    become_rank().run_task()
 
 
 def _save_coverage() -> None:

@@ -18,6 +18,7 @@ from rankwise.ranks.protocol import (
     Job,
     Joined,
     Message,
+    Prompt,
     Skipped,
     TaskMessage,
     TimeLimit,
@@ -36,20 +37,23 @@ OnMessage = Callable[[int, Any], None]
 
 
 class _Deadline(NamedTuple):
-    """When a time limit runs out, by `time.monotonic`, and how long it was."""
+    """When a time limit runs out, by `Supervisor.now`, and how long it was."""
 
     at: float
     seconds: float
-
-    @classmethod
-    def after(cls, seconds: float) -> "_Deadline":
-        return cls(time.monotonic() + seconds, seconds)
 
 
 class Supervisor:
     """The controller's side of one job. It records what the ranks send, and keeps their time."""
 
-    def __init__(self, host: Host, job: Job, on_output: OnOutput | None, on_message: OnMessage | None) -> None:
+    def __init__(
+        self,
+        host: Host,
+        job: Job,
+        on_output: OnOutput | None,
+        on_message: OnMessage | None,
+        on_prompt: Callable[[Prompt], None],
+    ) -> None:
         self.host = host
         self.job = job
         self.on_output = on_output
@@ -57,12 +61,19 @@ class Supervisor:
         self.logs = {config.rank: RankLog(config) for config in job.configs}
         self.inboxes = {rank: bytearray() for rank in self.logs}
         self.has_failed = False
+        self.on_prompt = on_prompt
+        self.at_prompts: set[int] = set()
+        self.seconds_at_prompts = 0.0
         # The job's own is under None, and a rank's under its number.
         self.deadlines: dict[int | None, _Deadline] = {}
 
     @property
     def running(self) -> list[RankLog]:
         return [log for log in self.logs.values() if log.exited_at is None]
+
+    def now(self) -> float:
+        """The job's own clock, which stands still while a debugger's prompt is open."""
+        return time.monotonic() - self.seconds_at_prompts
 
     def run(self) -> JobResult:
         self.start()
@@ -105,13 +116,13 @@ class Supervisor:
         if not self.wait(START_SECONDS, lambda: self.has_failed or all(log.torch_path for log in logs)):
             return Timeout(time.time(), START_SECONDS)
         seconds = self.job.configs[0].timeout
-        self.deadlines[None] = _Deadline.after(seconds)
+        self.deadlines[None] = _Deadline(self.now() + seconds, seconds)
         last_deadlock = None
         while self.running and not self.is_over():
             deadline = min(self.deadlines.values())
-            if self.wait(min(1.0, deadline.at - time.monotonic()), functools.partial(self.has_changed, deadline)):
+            if self.wait(min(1.0, deadline.at - self.now()), functools.partial(self.has_changed, deadline)):
                 continue
-            if time.monotonic() >= deadline.at:
+            if self.now() >= deadline.at:
                 return Timeout(time.time(), deadline.seconds)
             # NCCL never notices that a peer has left, and neither does a rank that waits to make a group.
             if any(log.skipped or log.reported for log in logs):
@@ -179,18 +190,22 @@ class Supervisor:
 
     def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
         """Record events until the condition holds or no rank is left. False if time ran out first."""
-        deadline = time.monotonic() + seconds
-        while self.running and not until():
-            left = deadline - time.monotonic()
-            if left <= 0:
+        deadline = self.now() + seconds
+        while self.running and (self.at_prompts or not until()):
+            before = self.now()
+            if before >= deadline and not self.at_prompts:
                 return False
-            for event in self.host.poll(left):
+            events = self.host.poll(1 if self.at_prompts else deadline - before)
+            if self.at_prompts:
+                self.seconds_at_prompts += self.now() - before
+            for event in events:
                 self.record(event)
         return True
 
     def record(self, event: Event) -> None:
         log = self.logs[event.rank]
         if isinstance(event, Exited):
+            self.at_prompts.discard(log.rank)
             log.status = event.status
             log.exited_at = event.at
             self.update_has_failed()
@@ -224,7 +239,10 @@ class Supervisor:
             case TimeLimit(None):
                 self.deadlines.pop(log.rank, None)
             case TimeLimit(seconds) if seconds:
-                self.deadlines[log.rank] = _Deadline.after(seconds)
+                self.deadlines[log.rank] = _Deadline(self.now() + seconds, seconds)
+            case Prompt(state):
+                (self.at_prompts.add if state == "opened" else self.at_prompts.discard)(log.rank)
+                self.on_prompt(message)
             case CommState():
                 log.comm_state = message
                 log.comm_log = message.comm_log

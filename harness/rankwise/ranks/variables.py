@@ -18,6 +18,10 @@ _Environment: Any = type(os.environ)
 Changes = Mapping[str, str | None]
 
 
+def is_read_natively(name: str) -> bool:
+    return name.startswith(_READ_NATIVELY)
+
+
 def changes_between(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
     return {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
 
@@ -68,7 +72,7 @@ class ReadVariables:
 
     def stale_in(self, environment: Mapping[str, str]) -> list[str]:
         """The variables that the libraries would have seen differently in this environment."""
-        native = (name for name in {*environment, *self.at_start} if name.startswith(_READ_NATIVELY))
+        native = filter(is_read_natively, {*environment, *self.at_start})
         seen = {name: self.at_start.get(name) for name in native} | self.read
         return sorted(
             name

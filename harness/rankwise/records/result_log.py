@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rankwise.records.errors import UsageError
-from rankwise.records.results import ALL_TESTS, EMPTY_SHARD, PLACEHOLDER, Result, RunShard, as_line, read_results
+from rankwise.records.results import ALL_TESTS, EMPTY_SHARD, PLACEHOLDER, Result, RunShard, as_line, each_result
 from rankwise.records.runs import group_runs
 from rankwise.records.verdict import SIMULATED
 
@@ -27,7 +27,7 @@ class ResultLog:
     def __init__(
         self, path: Path, resume: bool, torch: str, shard: RunShard | None = None, selection: object = ()
     ) -> None:
-        stored = read_results(path) if path.exists() else []
+        stored, last_run = _outline(path) if path.exists() else ([], "")
         self.path = path.absolute()
         self.torch = torch
         self.shard = shard or ALL_TESTS
@@ -35,8 +35,11 @@ class ResultLog:
         # Release 0.1.0 left this beside the results of a run that died before its first result.
         self._old_marker = self.path.with_name(f".{path.name}.started")
         last = group_runs(stored)[-1] if stored and not self._old_marker.exists() else None
-        self.earlier = last.latest if last and resume else {}
-        self.run = stored[-1].run if last and resume else uuid.uuid4().hex[:12]
+        self.earlier: dict[str, Result] = {}
+        if last and resume:
+            runs = {result.run for result in last.results}
+            self.earlier = group_runs(each for each in each_result(path) if each.run in runs)[-1].latest
+        self.run = last_run if last and resume else uuid.uuid4().hex[:12]
         self._continues = last is not None and (resume or last.admits(self.shard))
         self.had_results = bool(stored)
         self._placeholder: Result | None = None
@@ -128,6 +131,17 @@ class ResultLog:
                 yield file
         except OSError as error:
             raise UsageError(f"cannot write {self.path}: {error.strerror}") from None
+
+
+def _outline(path: Path) -> tuple[list[Result], str]:
+    """A stand-in for each shard of each run, which is all that groups them, and the run of the file's last line."""
+    stand_ins: dict[tuple[str, str | None], Result] = {}
+    run = ""
+    for result in each_result(path):
+        run = result.run
+        if (run, result.shard) not in stand_ins:
+            stand_ins[run, result.shard] = Result(PLACEHOLDER, "error", result.torch, run, shard=result.shard)
+    return list(stand_ins.values()), run
 
 
 def _write(file: BinaryIO, result: Result) -> None:

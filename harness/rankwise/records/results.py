@@ -101,10 +101,19 @@ _LINE_START = b'{"schema": '
 def read_results(path: Path) -> list[Result]:
     """The results in a file. A last line that a kill has torn is left out. Any other damage is an error."""
     try:
+        return list(each_result(path))
+    except MemoryError:
+        pass  # The handler's traceback would keep the list alive.
+    raise UsageError(f"out of memory while reading {path}; split it, or use a machine with more")
+
+
+def each_result(path: Path) -> Iterator[Result]:
+    """As `read_results`, but one at a time."""
+    try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UsageError(f"{path} is larger than {MAX_FILE_BYTES >> 30} GiB, the limit for a results file")
         with path.open("rb") as file:
-            return list(_results_in(file, path))
+            yield from _results_in(file, path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 

@@ -1,189 +1,159 @@
-"""Run tests on the installed torch and on a patched overlay, and say whether the patch is a fix."""
+"""Run tests on the installed torch and on a patched overlay, and say what the patch does to them."""
 
-import shlex
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise.ranks.machine import usable_cores
 from rankwise.ranks.seeds import new_job_seed, new_run_seed
 from rankwise.records.errors import UsageError
-from rankwise.records.results import Result, read_results
-from rankwise.records.usage import growth
-from rankwise.revisions.commands import run_logged
-from rankwise.revisions.overlay import installed_torch, isolated_environment
+from rankwise.records.results import Result
+from rankwise.revisions.changes import ChangesEverything, changed_statements
+from rankwise.revisions.overlay import installed_torch
 from rankwise.revisions.patch import Patch, apply_to_overlay
+from rankwise.revisions.reach_map import ReachMap, digest_of, map_path
+from rankwise.revisions.releases import cache_folder
+from rankwise.revisions.side import Side, command_of
+from rankwise.revisions.verification import ResultsByTest, Verification
 from rankwise.revisions.workspace import Workspace
-
-# Each test's results, one for each repetition in which it ran.
-ResultsByTest = dict[str, list[Result]]
 
 
 @dataclass(frozen=True)
-class Verification:
-    """The tests' results before and after a patch."""
+class Request:
+    """What the user asks of `verify-fix`. `text` is the patch, and `checkout` the working tree that has it."""
 
-    patch: Patch
-    # The patch's test files that both sides had.
-    test_files: Sequence[str]
+    text: str
+    checkout: Path | None
     arguments: Sequence[str]
-    repeat: int
-    before: ResultsByTest
-    after: ResultsByTest
-
-    def _failed_before(self, test: str) -> bool:
-        return any(result.failed or result.outcome == "xfailed" for result in self.before.get(test, ()))
-
-    def _passes_after(self, test: str) -> bool:
-        passes = ["passed"] * self.repeat
-        skips = ["skipped"] * self.repeat
-        if test in self.after:
-            return [result.outcome for result in self.after[test]] == passes
-        # A file that failed to collect is fixed if a test in it passes, and the others pass or skip.
-        inside = [[r.outcome for r in results] for name, results in self.after.items() if name.startswith(f"{test}::")]
-        return passes in inside and all(outcomes in (passes, skips) for outcomes in inside)
-
-    def _growth(self, test: str) -> list[str]:
-        pairs = zip(self.before.get(test, ()), self.after.get(test, ()), strict=False)
-        return next(filter(None, (growth(before.usage, after.usage) for before, after in pairs)), [])
-
-    @property
-    def set_aside(self) -> list[str]:
-        return [path for path in self.patch.paths if path not in (*self.patch.torch_files, *self.test_files)]
-
-    @property
-    def fixed(self) -> list[str]:
-        return [test for test in self.before if self._failed_before(test) and self._passes_after(test)]
-
-    @property
-    def still_failing(self) -> list[str]:
-        return [test for test in self.before if self._failed_before(test) and not self._passes_after(test)]
-
-    @property
-    def broken(self) -> list[str]:
-        def is_broken(test: str) -> bool:
-            if any(result.outcome == "passed" for result in self.before.get(test, ())):
-                return not self._passes_after(test) or bool(self._growth(test))
-            return any(result.failed for result in self.after.get(test, ()))
-
-        return [test for test in self.before | self.after if not self._failed_before(test) and is_broken(test)]
-
-    @property
-    def verified(self) -> bool:
-        return bool(self.fixed) and not self.still_failing and not self.broken
-
-    def summary(self) -> str:
-        """The outcome in Markdown, for the pull request."""
-        groups = {"fixed": self.fixed, "still failing": self.still_failing, "broken": self.broken}
-        changed = [test for tests in groups.values() for test in tests]
-        counts = ", ".join(f"{len(tests)} {name}" for name, tests in groups.items())
-        verdict = "Fix verified" if self.verified else "Fix not verified"
-        why = "" if self.fixed or self.still_failing else " No selected test failed before the patch."
-        torch = next(iter(self.before.values()))[0].torch
-        lines = [
-            f"**{verdict}** on torch {torch}: {counts}, {len(self.before.keys() - set(changed))} unchanged.{why}",
-            "",
-            f"Patched: {', '.join(map(_code, self.patch.torch_files))}",
-            *([f"On both sides: {', '.join(map(_code, self.test_files))}"] if self.test_files else []),
-            *([f"Set aside: {', '.join(map(_code, self.set_aside))}"] if self.set_aside else []),
-            f"Tests: {_code(shlex.join(_command(self.arguments)))}"
-            + (f", {self.repeat} times" if self.repeat > 1 else ""),
-        ]
-        if changed:
-            lines += ["", "| | test | before | after |", "|---|---|---|---|"]
-        for name, tests in groups.items():
-            for test in tests:
-                after = ", ".join([_cell(self.after.get(test)), *(f"but {each}" for each in self._growth(test)[:1])])
-                lines.append(f"| {name} | {_code(test)} | {_cell(self.before.get(test))} | {after} |")
-        return "\n".join(lines)
+    repeat: int = 1
+    affected: bool = False
+    only_regressions: bool = False
 
 
-def _command(arguments: Sequence[str]) -> list[str]:
-    return list(arguments) if list(arguments[:2]) == ["rankwise", "ops"] else ["pytest", *arguments]
+class Verifier:
+    """It makes the overlay and the two sides in the empty folder `work`."""
+
+    def __init__(self, request: Request, work: Path, progress: Callable[[str], None]) -> None:
+        self.request = request
+        self.progress = progress
+        self.is_pytest = command_of(request.arguments)[0] == "pytest"
+        if request.affected and not self.is_pytest:
+            raise UsageError("--affected picks among pytest's tests, and cannot be used with `rankwise ops`")
+        self.overlay = work / "overlay"
+        self.overlay.mkdir()
+        self.patch = patch = apply_to_overlay(request.text, self.overlay, request.checkout)
+        helpers_only = work / "helpers" if patch.test_helpers else None
+        if helpers_only:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
+            helpers_only.mkdir()
+            patch.overlay(patch.test_helpers, helpers_only)
+        sides = []
+        for name, root in (("before", helpers_only), ("after", self.overlay)):
+            (work / name).mkdir()
+            # Each side has its own, so that what one's tests write does not reach the other.
+            workspace = Workspace.make(patch, work / name / "tests")
+            sides.append(Side(request.arguments, workspace, work / name, root, is_before=name == "before"))
+        self.before, self.after = sides
+
+    def run(self) -> Verification:
+        request = self.request
+        test_files = [*self.patch.test_helpers, *self.after.workspace.applied]
+        found = Verification(
+            self.patch, test_files, request.arguments, request.repeat, {}, {}, request.only_regressions
+        )
+        if self.is_pytest and (request.affected or request.only_regressions):
+            found = self._with_a_map(found)
+        else:
+            # Both sides get the same hash seeds and random states, or luck could pass for a fix.
+            seeds = _new_seeds(request.repeat)
+            found = replace(found, before=self._runs(self.before, seeds), after=self._runs(self.after, seeds))
+        if not (found.broken or (found.still_failing and not request.only_regressions)):
+            return found
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix="rankwise-after-", suffix=".log", delete=False
+        ) as log:
+            log.write(self.after.output)
+        return replace(found, notes=(*found.notes, f"The tracebacks are in {log.name}"))
+
+    def _runs(self, side: Side, seeds: Sequence[int], **gate: object) -> ResultsByTest:
+        results: list[Result] = []
+        for turn, seed in enumerate(seeds, 1):
+            which = f" ({turn} of {len(seeds)})" if len(seeds) > 1 else ""
+            self.progress(f"{side.folder.name}: running the tests{which}")
+            results += side.run(seed, side.new_gate(**gate) if gate else None)
+        return _by_test(results)
+
+    def _with_a_map(self, found: Verification) -> Verification:
+        request = self.request
+        helpers = [(path, digest_of(self.overlay / path)) for path in self.patch.test_helpers]
+        path = map_path(cache_folder() / "maps", request.arguments, request.affected, helpers)
+        known = ReachMap.load(path)
+        had_tests = bool(known.tests)
+        first_time = "running the tests, and noting what each reaches for later runs"
+        self.progress(f"before: {'running the tests that are new or have changed' if had_tests else first_time}")
+        fresh = self.before.update(known, records_lines=request.affected) & known.tests.keys()
+        known.save(path)
+        selected, unreached, notes = set(known.tests), list[str](), []
+        if request.affected:
+            selected, unreached = self._affected(known)
+            edited = tuple(self.after.workspace.applied)
+            selected |= {
+                test
+                for test in known.tests
+                if any(f"/{each}".endswith(f"/{test.partition('::')[0]}") for each in edited)
+            }
+            selected |= fresh if had_tests else set()
+            notes.append(f"Affected: {len(selected)} of {len(known.tests)} tests")
+        if reused := selected - fresh:
+            notes.append(f"Reused: {len(reused)} results from before the patch")
+        self.before.refuse_unpatched_tests(list(known.tests))
+        results = [test.result for name, test in known.tests.items() if name in selected]
+        before = _by_test([*results, *self.before.collection_errors])
+        found = replace(found, before=before, notes=notes, unreached=unreached)
+        if not before:
+            return found
+        left_out, seeds = known.tests.keys() - selected, [known.seed, *_new_seeds(request.repeat - 1)]
+        for test, more in self._runs(self.before, seeds[1:], left_out=left_out).items():
+            before.setdefault(test, []).extend(more)
+        stops_early = request.affected and request.only_regressions and request.repeat == 1
+        must_pass = {each.test for each in results if each.outcome == "passed" and stops_early}
+        seconds = {each.test: each.seconds for each in results if request.affected}
+        after = self._runs(self.after, seeds, left_out=left_out, seconds=seconds, must_pass=must_pass)
+        if self.after.has_stopped_early and (not_run := before.keys() - after.keys()):
+            notes.append(f"Stopped after the first regressions: {len(not_run)} tests did not run")
+            before = {test: own for test, own in before.items() if test in after}
+        return replace(found, before=before, after=after)
+
+    def _affected(self, known: ReachMap) -> tuple[set[str], list[str]]:
+        """The tests that the patch may change, and each `file:line` of it that none is known to reach."""
+        tests, unreached = set[str](), []
+        for file in _judged_files(self.patch):
+            old, new = installed_torch().parent / file, self.overlay / file
+            try:
+                if not (file.endswith(".py") and old.is_file() and new.is_file()):
+                    raise ChangesEverything
+                statements = changed_statements(*(each.read_text("utf-8", "replace") for each in (old, new)))
+            except ChangesEverything:
+                tests |= known.tests.keys()
+                continue
+            for lines in statements:
+                reaching = known.tests_known_to_reach(file, lines)
+                tests |= reaching | known.tests_that_may_reach_anything
+                unreached += [] if reaching else [f"{file}:{lines.start}"]
+        return tests, list(dict.fromkeys(unreached))
 
 
-def _code(text: str) -> str:
-    return "`" + text.replace("`", "'").replace("|", "\\|").replace("\n", " ") + "`"
+def _judged_files(patch: Patch) -> list[str]:
+    """Those in which the two sides differ."""
+    return [file for file in patch.torch_files if file not in patch.test_helpers]
 
 
-def _cell(results: list[Result] | None) -> str:
-    if not results:
-        return "did not run"
-    worst = next((result for result in results if result.outcome != "passed"), results[0])
-    times = f" {sum(r.outcome == worst.outcome for r in results)} of {len(results)}" if len(results) > 1 else ""
-    return worst.outcome + times + (f": {_code(worst.signature[:90])}" if worst.signature else "")
+def _new_seeds(count: int) -> list[int]:
+    return [new_job_seed(new_run_seed(usable_cores())) for _ in range(count)]
 
 
-def verify_fix(
-    text: str, checkout: Path | None, arguments: Sequence[str], repeat: int, work: Path, progress: Callable[[str], None]
-) -> Verification:
-    """Run the tests before and after a patch. `text` is the patch, and `checkout` the working tree that has it."""
-    overlay = work / "overlay"
-    overlay.mkdir()
-    patch = apply_to_overlay(text, overlay, checkout)
-    helpers_only = work / "helpers" if patch.test_helpers else None
-    if helpers_only:  # Or a new test would fail before the patch for want of its helper, whatever the fix does.
-        helpers_only.mkdir()
-        patch.overlay(patch.test_helpers, helpers_only)
-    # Both sides get the same hash seeds and random states, or luck could pass for a fix.
-    seeds = [new_job_seed(new_run_seed(usable_cores())) for _ in range(repeat)]
-    sides: list[ResultsByTest] = []
-    for name, root in (("before", helpers_only), ("after", overlay)):
-        sides.append({})
-        (work / name).mkdir()
-        # Each side has its own, so that what one's tests write does not reach the other.
-        workspace = Workspace.make(patch, work / name / "tests")
-        for turn, seed in enumerate(seeds):
-            progress(f"{name}: running the tests" + (f" ({turn + 1} of {repeat})" if repeat > 1 else ""))
-            for result in _run_tests(arguments, workspace, work / name, seed, root, is_before=name == "before"):
-                sides[-1].setdefault(result.test, []).append(result)
-        _refuse_unpatched_tests(workspace, sides[-1])
-    return Verification(patch, [*patch.test_helpers, *workspace.applied], arguments, repeat, *sides)
-
-
-def _refuse_unpatched_tests(workspace: Workspace, side: ResultsByTest) -> None:
-    """Refuse a run of test files that the patch changes but does not fit. It would judge other tests."""
-    files = {test.partition("::")[0] for test in side}
-    for path, error in workspace.refused:
-        if path.exists() and any(str(path).endswith(f"/{file}") for file in files):
-            raise UsageError(f"the patch does not apply to the tests here: {error}")
-
-
-def _run_tests(
-    arguments: Sequence[str], workspace: Workspace, folder: Path, seed: int, overlay: Path | None, is_before: bool
-) -> list[Result]:
-    """Run the tests once, on the torch in `overlay` or else on the installed one."""
-    file = folder / f"{seed}.jsonl"
-    # Expected failures and disabled tests must really run: they are what a fix is for.
-    environment = isolated_environment(folder, overlay) | {"REENABLED_ISSUES": "*"}
-    environment.pop("EXPECTTEST_ACCEPT", None)  # It would rewrite the tests until they pass.
-    words = _command(arguments)
-    is_pytest = words[0] == "pytest"
-    if is_pytest:
-        own = ["--runxfail", "-p", "rankwise.plugin.expected_failures", "--maxfail=0"]
-        own += ["--continue-on-collection-errors", f"--override-ini=cache_dir={folder / 'cache'}"]
-        command = [
-            "pytest",
-            f"--ranks-seed={seed}",
-            *map(workspace.argument, words[1:]),
-            *own,
-            f"--ranks-results={file}",
-        ]
-    else:
-        command = [*words, f"--results={file}"]
-    directory = workspace.directory if is_pytest else Path.cwd()
-    status, output = run_logged([sys.executable, "-m", *command], directory, environment, folder / "log")
-    results = [result for result in read_results(file) if not result.is_placeholder] if file.exists() else []
-    # `ops` has status 2 where torch declines every trial, and the patch may be the missing rule.
-    is_declined = not is_pytest and all(result.outcome == "skipped" for result in results)
-    # After the patch, a run that ends early is the patch's doing: its missing tests count against it.
-    if is_before and (not results or (status not in (0, 1) and not is_declined)):
-        last = [line for line in output.splitlines() if line.strip() and not line.startswith((" ", "="))][-1:]
-        why = "selected no test" if status == 5 else f"ended with status {status}: {''.join(last)}"
-        raise UsageError(f"before the patch, {words[0]} {why}")
-    expected = str(overlay / "torch" if overlay else installed_torch())
+def _by_test(results: Iterable[Result]) -> ResultsByTest:
+    by_test: ResultsByTest = {}
     for result in results:
-        if others := set(result.torch_paths) - {expected}:
-            raise UsageError(f"{result.test} imported torch from {others.pop()}, not from {expected}")
-    return results
+        by_test.setdefault(result.test, []).append(result)
+    return by_test

@@ -56,6 +56,11 @@ class Workspace:
         """The folder in the copy that stands for the current one."""
         return self.copy / Path.cwd().relative_to(self.original)
 
+    def locate(self, file: str) -> Path:
+        """Where the tests find one of the user's files."""
+        path = Path(file)
+        return self.copy / path.relative_to(self.original) if path.is_relative_to(self.original) else path
+
     def argument(self, word: str) -> str:
         """Translate one of pytest's arguments. A path into the user's folder leads into the copy."""
         name, mark, rest = word.partition("::")

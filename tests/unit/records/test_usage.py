@@ -8,7 +8,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.results import Result, as_line, read_results
 from rankwise.records.usage import ModelUsage, Traffic, Usage, parse_size, size_words
 from rankwise.records.verdict import Verdict
-from rankwise.revisions.verify import Verification
+from rankwise.revisions.verification import Verification
 
 
 @pytest.mark.parametrize(

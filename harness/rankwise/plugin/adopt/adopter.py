@@ -57,6 +57,8 @@ class Adopter:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.test = CurrentTest(item)
         self.jobs.test = self.test
+        if self.jobs.without_gpus:
+            without_gpus.pretend(without_gpus.devices_for(item))
         if torch_base_class(item) == "MultiThreadedTestCase":
             self.test.why_not = "its ranks are threads"
 

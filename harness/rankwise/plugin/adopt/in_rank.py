@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,18 +44,24 @@ class RunProcess:
     calls: tuple[bytes, ...]
     is_continuous: bool
     directory: str
-    without_gpus: bool
+    # How many devices torch's helpers are told of, where the GPUs are hidden.
+    pretended_devices: int | None
+    # The name of the test's method.
+    test: str
 
     def __call__(self, context: RankContext) -> None:
         os.chdir(self.directory)
         multiprocessing.set_start_method("spawn", force=True)
-        if self.without_gpus:
+        if self.pretended_devices:
             without_gpus.install()
         call: ProcessCall = pickle.loads(self.calls[context.config.rank])  # This imports the test's module.
+        without_gpus.pretend(self.pretended_devices or without_gpus.DEVICES)
         context.start_without_group()
         inbox = _Inbox(context) if self.is_continuous else None
         channels = (inbox, _Outbox(context)) if inbox else (_Pipe(context),)
         code = 0
+        if not inbox:
+            context.prompts.stop_in_test(self.test)
         try:
             call.target(*call.args, *channels, **call.kwargs)
         except SystemExit as stop:
@@ -68,7 +75,9 @@ class RunProcess:
 
 
 def _fail(context: RankContext, error: BaseException) -> None:
-    context.fail("".join(traceback.format_exception_only(error)).strip(), "".join(traceback.format_exception(error)))
+    detail, at = "".join(traceback.format_exception(error)), time.time()
+    context.prompts.post_mortem(error, detail)
+    context.fail("".join(traceback.format_exception_only(error)).strip(), detail, at)
 
 
 class _Pipe:
@@ -96,10 +105,12 @@ class _Inbox:
     def __init__(self, context: RankContext) -> None:
         self.lines = inbox_of(context.config.folder, context.config.rank).open(encoding="utf-8")
         self.has_ended = False
+        self.context = context
 
     def get(self) -> str | None:
         test = self.lines.readline().rstrip("\n")
         self.has_ended = not test
+        self.context.prompts.stop_in_test(test.rpartition(".")[2])
         return test or None
 
 

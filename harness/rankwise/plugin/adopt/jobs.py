@@ -80,7 +80,8 @@ class AdoptedJobs:
     ) -> Iterator[Supervisor]:
         """A job with one rank for each call. They get `environment` and this process's path, as if spawned."""
         item = self.test.item
-        task = RunProcess(tuple(map(pickle.dumps, calls)), is_continuous, os.getcwd(), self.without_gpus)
+        devices = without_gpus.devices_for(item) if self.without_gpus else None
+        task = RunProcess(tuple(map(pickle.dumps, calls)), is_continuous, os.getcwd(), devices, item.name)
         variables = changes_between(self.config.stash[STARTUP].environment, environment)
         imports = replace(import_state_of(item, with_conftests=False), variables=variables, path=tuple(sys.path))
         live = live_output(self.config)

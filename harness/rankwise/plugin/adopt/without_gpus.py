@@ -4,6 +4,7 @@ The controller and each rank install this before they import a test.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,11 @@ from typing import Any
 import pytest
 
 from rankwise.internals.imports import after_import
-from rankwise.plugin.marker import TORCH_HARNESS
+from rankwise.plugin.marker import TORCH_HARNESS, torch_base_class
 
-# What torch's helpers are told the machine has. Most of its tests are written for this many.
-_DEVICES = 4
+# What torch's helpers are told the machine has, unless a test asks for more. Most are written for this many.
+DEVICES = 4
+_pretended = [DEVICES]
 _FSDP_HELPERS = "torch.testing._internal.common_fsdp"
 _ASKS_FOR_GPUS = "_rankwise_asks_for_gpus"
 
@@ -32,6 +34,26 @@ def asks_for_gpus(item: pytest.Item) -> bool:
     return is_fsdp_test or hasattr(getattr(item, "function", None), _ASKS_FOR_GPUS)
 
 
+def devices_for(item: pytest.Item) -> int:
+    """The tests of a continuous class share their ranks, and so the largest number that any of them asks for."""
+    tests = [getattr(item, "function", None)]
+    if torch_base_class(item) == "MultiProcContinuousTest":
+        tests += [
+            each
+            for base in getattr(item, "cls", object).__mro__
+            for each in vars(base).values()
+            if inspect.isfunction(each)
+        ]
+    asked: list[int] = [getattr(test, _ASKS_FOR_GPUS, 0) for test in tests]
+    return max(DEVICES, *asked)
+
+
+def pretend(devices: int) -> None:
+    _pretended[0] = devices
+    if helpers := sys.modules.get(_FSDP_HELPERS):
+        _size_fsdp_tests(helpers)
+
+
 def install() -> None:
     after_import("torch", _fake_device_count)
     after_import(TORCH_HARNESS, _patch_gpu_skip)
@@ -40,7 +62,7 @@ def install() -> None:
 
 
 def _fake_device_count(torch: Any) -> None:
-    torch.accelerator.device_count = torch.cpu.device_count = lambda: _DEVICES
+    torch.accelerator.device_count = torch.cpu.device_count = lambda: _pretended[0]
     barrier = torch.distributed.barrier
 
     @functools.wraps(barrier)
@@ -63,11 +85,11 @@ def _patch_gpu_skip(harness: Any) -> None:
             @functools.wraps(test)
             def running(self: Any, *args: Any, **kwargs: Any) -> Any:
                 # A class that takes its size from the count of devices may now have too few ranks for this test.
-                ranks = getattr(self, "world_size", _DEVICES)
-                has_enough = ranks >= gpus or (gpus <= _DEVICES and ranks > 1)
+                ranks = getattr(self, "world_size", _pretended[0])
+                has_enough = ranks >= min(gpus, 2)
                 return (test if has_enough else skipping)(self, *args, **kwargs)
 
-            setattr(running, _ASKS_FOR_GPUS, True)
+            setattr(running, _ASKS_FOR_GPUS, gpus)
             return running
 
         return decorate
@@ -79,11 +101,11 @@ def _patch_gpu_skip(harness: Any) -> None:
 
 
 def _size_fsdp_tests(helpers: Any) -> None:
-    helpers.DEVICE_COUNT = _DEVICES
+    helpers.DEVICE_COUNT = _pretended[0]
     # On the CPU, torch 2.16 gives it one rank whatever that count is, and then nothing is sharded.
-    helpers.FSDPTest.world_size = _DEVICES
+    helpers.FSDPTest.world_size = _pretended[0]
     if hasattr(helpers, "FSDPTestContinuous"):  # Older versions of torch lack it.
-        helpers.FSDPTestContinuous.world_size = _DEVICES
+        helpers.FSDPTestContinuous.world_size = _pretended[0]
 
 
 def _let_fsdp1_use_the_cpu(fsdp: Any) -> None:

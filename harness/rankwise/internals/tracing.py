@@ -1,0 +1,28 @@
+"""Code of torch's that runs for a test where no Python tracer sees it."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from rankwise.internals.imports import after_import
+
+
+def report_traced_code(report: Callable[[CodeType], None]) -> None:
+    """From now on, report each function that Dynamo interprets in place of running it."""
+
+    def patch(module: Any) -> None:
+        translator = module.InstructionTranslatorBase
+        initialize = translator.__init__
+
+        def initializing(self: Any, *args: Any, **kwargs: Any) -> None:
+            initialize(self, *args, **kwargs)
+            report(self.f_code)
+
+        translator.__init__ = initializing
+
+    after_import("torch._dynamo.symbolic_convert", patch)
+
+
+def run_backward_in_this_thread() -> None:
+    """On a GPU it would run in a thread of autograd's own, which has no tracer."""
+    after_import("torch", lambda torch: torch._C._set_multithreading_enabled(False))
