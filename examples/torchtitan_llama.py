@@ -1,6 +1,8 @@
 """torchtitan's debug Llama under its own `parallelize`: FSDP2, and TP with plain slices and `spmd_types`.
 
-It needs torchtitan 0.4.0 and torch 2.16:  rankwise check examples/torchtitan_llama.py --mesh dp=2,tp=2 --dynamic off
+It needs torchtitan 0.4.0 and torch 2.16.
+
+rankwise check examples/torchtitan_llama.py --mesh dp=2,tp=2 --ac none --dynamic off --backend aot_eager
 """
 
 import contextlib

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import benchmark_audit
+import benchmark_scale
 from measure import run
 
 import rankwise
@@ -126,16 +127,18 @@ def harness() -> None:
 
 
 def many_tests() -> None:
-    compare_harnesses("collective", 100)
+    """Without MultiProcessTestCase, which would take a quarter of an hour."""
+    compare_harnesses("collective", 100, without="MultiProcessTestCase")
 
 
-def compare_harnesses(body: str, count: int) -> None:
+def compare_harnesses(body: str, count: int, without: str = "") -> None:
     tests = "".join(f"    def test_{i}(self): self.go({i})\n" for i in range(count))
     seconds = {
         name: run("pytest", {"bodies.py": BODIES, "test_it.py": f"import bodies\n{text.replace('BODY', body)}{tests}"})[
             0
         ]
         for name, text in HARNESSES.items()
+        if name != without
     }
     print(f"{count} × {body}:", *(f"{n} {s:.1f} s ({s / seconds['rankwise']:.1f}×)" for n, s in seconds.items()))
 
@@ -321,6 +324,7 @@ if __name__ == "__main__":
         scaling,
         real_model,
         *benchmark_audit.PARTS,
+        *benchmark_scale.PARTS,
         explain,
         programs,
         training_programs,

@@ -2,6 +2,7 @@
 
 python tools/history.py witness [NAME...]        each witness must pass on this torch, and fail without the fix
 python tools/history.py suite DIR [NAME...]      DIR keeps which tests reach which lines, and is filled on first use
+python tools/history.py gate [NAME...]           what `verify-fix --affected --only-regressions` says, and how soon
 
 history/VERSION.toml lists the fixes that the installed torch has, and history/witnesses_VERSION.py shows each.
 """
@@ -9,8 +10,11 @@ history/VERSION.toml lists the fixes that the installed torch has, and history/w
 import argparse
 import difflib
 import itertools
+import statistics
 import subprocess
 import sys
+import tempfile
+import time
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -84,8 +88,7 @@ def likely_tests(fix: Fix, reach: Reach, seconds: float) -> list[str]:
 
 def check_suite(fixes: Sequence[Fix], everything: Sequence[Fix], folder: Path, seconds: float, is_quick: bool) -> int:
     area: dict[str, list[str]] = {edit["file"]: [] for fix in everything for edit in fix.edits}
-    if not (folder / "coverage").exists() and measure(folder, area, SUITE):
-        print("some tests fail on this torch as it is; they are left out")
+    measure(folder, SUITE)
     reach = Reach(folder, area)
 
     def is_caught(fix: Fix, tests: Sequence[str]) -> bool:
@@ -110,6 +113,28 @@ def check_suite(fixes: Sequence[Fix], everything: Sequence[Fix], folder: Path, s
     return int(bool(missed))
 
 
+def time_gate(fixes: Sequence[Fix]) -> int:
+    """The first run makes the map, and is not counted."""
+    times, missed = [], 0
+    for number, fix in enumerate([fixes[0], *fixes]):
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as patch:
+            for file, source in taken_back([fix]).items():
+                sides = (text.splitlines(keepends=True) for text in ((SITE / file).read_text(encoding="utf-8"), source))
+                patch.writelines(difflib.unified_diff(next(sides), next(sides), f"a/{file}", f"b/{file}"))
+            patch.flush()
+            gate = ["verify-fix", "--patch", patch.name, "--affected", "--only-regressions", "--", *SUITE]
+            start = time.perf_counter()
+            done = subprocess.run([sys.executable, "-m", "rankwise", *gate], cwd=ROOT, capture_output=True, text=True)
+            seconds = time.perf_counter() - start
+        rows = [line for line in done.stdout.splitlines() if line.startswith(("Affected", "| broken"))]
+        verdict = {0: "MISSED", 1: "caught"}.get(done.returncode, done.stderr)
+        print(f"{verdict} in {seconds:.0f} s: {fix.name}", *rows[:2], sep="\n    ", flush=True)
+        times += [seconds] if number else []
+        missed += bool(number) and done.returncode != 1
+    print(f"{len(fixes) - missed} of {len(fixes)} caught; the median is {statistics.median(times):.0f} s")
+    return int(missed > 0)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -117,7 +142,7 @@ def main() -> int:
     suite.add_argument("folder", type=Path, metavar="DIR")
     suite.add_argument("--seconds", type=float, default=60, help="of likely tests for one fix, as they were measured")
     suite.add_argument("--quick", action="store_true", help="do not go on to the whole suite")
-    for command in (witness, suite):
+    for command in (witness, suite, commands.add_parser("gate")):
         command.add_argument("names", nargs="*", metavar="NAME")
     arguments = parser.parse_args()
     if not (table := FOLDER / f"{VERSION}.toml").exists():
@@ -128,6 +153,8 @@ def main() -> int:
     chosen = [fixes[name] for name in arguments.names or fixes]
     if arguments.command == "witness":
         return check_witnesses(chosen)
+    if arguments.command == "gate":
+        return time_gate(chosen)
     return check_suite(chosen, list(fixes.values()), arguments.folder.absolute(), arguments.seconds, arguments.quick)
 
 

@@ -1,7 +1,7 @@
 """Plant faults in an overlay of torch, and report which of them the suite catches.
 
 python tools/plant.py [--all-tests] [NAME...]                       the regressions of regressions.toml
-python tools/plant.py --area AREA --measure DIR [-- PYTEST_ARGS]    which tests reach which lines; adds to DIR
+python tools/plant.py --area AREA --measure DIR [-- PYTEST_ARGS]    which tests reach which lines; kept in DIR
 python tools/plant.py --area AREA --mutants DIR --seed N            one-line mutants, drawn by chance
 """
 
@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mutants import Mutant, mutants_of
-from reach import AREAS, ROOT, SITE, Reach, measure
+from reach import AREAS, MAP, ROOT, SITE, Reach, measure
 
 from rankwise.records.results import Result, read_results
 from rankwise.revisions.overlay import isolated_environment, make_overlay
@@ -128,11 +128,11 @@ def main() -> int:
     arguments = parser.parse_args()
     area = AREAS[arguments.area]
     if arguments.measure:
-        status = measure(arguments.measure.absolute(), area, arguments.names or ["tests/distributed"])
+        measure(arguments.measure.absolute(), arguments.names or ["tests/distributed"])
         Reach(arguments.measure, area).show()
-        return status
+        return 0
     if arguments.mutants:
-        if not (arguments.mutants / "coverage").exists():
+        if not (arguments.mutants / MAP).exists():
             parser.error(f"{arguments.mutants} holds no measurement; make one with --measure")
         reach = Reach(arguments.mutants, area)
         drawn = enumerate(draw(reach, arguments.count, arguments.seed), 1)

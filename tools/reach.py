@@ -1,11 +1,10 @@
-"""Which tests of the suite reach which lines of torch, by coverage.py."""
+"""Which tests of the suite reach which lines of torch, from the map that `verify-fix --affected` keeps."""
 
 import ast
+import contextlib
 import itertools
-import os
 import re
-import subprocess
-import sys
+import tempfile
 import tomllib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +12,10 @@ from pathlib import Path
 
 from coverage import Coverage
 
-from rankwise.records.results import read_results
 from rankwise.revisions.overlay import installed_torch
+from rankwise.revisions.reach_map import ReachMap
+from rankwise.revisions.side import Side
+from rankwise.revisions.workspace import Workspace
 
 ROOT = Path(__file__).parents[1]
 SETTINGS = Path(__file__).with_name("torch.coveragerc")
@@ -22,15 +23,16 @@ SITE = installed_torch().parent
 # For each of torch's files, the patterns that choose its statements.
 Area = dict[str, list[str]]
 AREAS: dict[str, Area] = tomllib.loads(Path(__file__).with_name("mutant_areas.toml").read_text())
+MAP = "tests.map"
 
 
-def measure(folder: Path, area: Area, arguments: Sequence[str]) -> int:
-    """Run tests, and add what they reach to what `folder` holds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    coverage = ["--cov", f"--cov-config={SETTINGS}", "--cov-context=test", "--cov-append", "--cov-report="]
-    command = [sys.executable, "-m", "pytest", *coverage, f"--ranks-results={folder / 'results.jsonl'}", *arguments]
-    variables = {"COVERAGE_FILE": str(folder / "coverage"), "REACH_FILES": ",".join(f"*/{file}" for file in area)}
-    return subprocess.run(command, cwd=ROOT, env=os.environ | variables).returncode
+def measure(folder: Path, arguments: Sequence[str]) -> None:
+    """Run those of the tests that the map in `folder` lacks."""
+    known = ReachMap.load(folder / MAP)
+    with tempfile.TemporaryDirectory() as work, contextlib.chdir(ROOT):
+        (own := Path(work, "before")).mkdir()
+        Side(arguments, Workspace(ROOT, ROOT), own, None, is_before=True).update(known, records_lines=True)
+    known.save(folder / MAP)
 
 
 def lines_of(source: str, patterns: Sequence[str]) -> set[int]:
@@ -46,15 +48,14 @@ def lines_of(source: str, patterns: Sequence[str]) -> set[int]:
 class Reach:
     def __init__(self, folder: Path, area: Area) -> None:
         self.area = area
-        self.coverage = Coverage(data_file=str(folder / "coverage"), config_file=str(SETTINGS))
-        self.coverage.load()
-        latest = {result.test: result for result in read_results(folder / "results.jsonl")}
+        self.map = ReachMap.load(folder / MAP)
+        results = (test.result for test in self.map.tests.values())
         # Only a test that passes can catch anything.
-        self.seconds = {test: result.seconds for test, result in latest.items() if result.outcome == "passed"}
+        self.seconds = {result.test: result.seconds for result in results if result.outcome == "passed"}
 
     def statements(self, file: str) -> set[int]:
         """The first lines of those that can run on the CPU, whether or not a test reaches them."""
-        statements = set(self.coverage.analysis2(str(SITE / file))[1])
+        statements = set(Coverage(data_file=None, config_file=str(SETTINGS)).analysis2(str(SITE / file))[1])
         if patterns := self.area[file]:
             statements &= lines_of((SITE / file).read_text(encoding="utf-8"), patterns)
         return statements
@@ -64,7 +65,7 @@ class Reach:
         reached = total = 0
         for file in self.area:
             statements = self.statements(file)
-            ran = statements.difference(self.coverage.analysis2(str(SITE / file))[3])
+            ran = [line for line in statements if self.map.tests_known_to_reach(file, [line])]
             print(f"{len(ran):>5} of {len(statements):>5}  {file}")
             reached += len(ran)
             total += len(statements)
@@ -72,8 +73,7 @@ class Reach:
 
     def tests_of(self, file: str, lines: Sequence[int]) -> list[str]:
         """The quickest cell of each test comes first, then the second quickest of each, and so on."""
-        contexts = self.coverage.get_data().contexts_by_lineno(str((SITE / file).resolve()))
-        tests = {context.rpartition("|")[0] for line in lines for context in contexts.get(line, ())}
+        tests = self.map.tests_known_to_reach(file, lines)
         cells: dict[str, list[str]] = defaultdict(list)
         for test in sorted(tests & self.seconds.keys(), key=lambda test: (self.seconds[test], test)):
             cells[test.partition("[")[0]].append(test)

@@ -249,7 +249,15 @@ class Controller:
         worker_input = getattr(self.config, "workerinput", None)
         call_id = item.callspec.id if hasattr(item, "callspec") else None
         nodeid = item.stash.get(COLLECTED_AS, item.nodeid)
-        task = RunItem(nodeid, names, call_id, spec.shape, str(item.path), worker_input)
+        task = RunItem(
+            nodeid,
+            names,
+            call_id,
+            spec.shape,
+            str(item.path),
+            worker_input,
+            private.rewritten_module(item.path, self.config),
+        )
         folder = private.new_folder(self.config, "ranks")
         run = self.pool.simulate if spec.simulate else self.pool.run
         size: Any = spec.shape if spec.simulate else spec.shape.world_size

@@ -80,6 +80,8 @@ class RunItem:
     path: str
     # That of the xdist worker which runs it.
     worker_input: dict[str, Any] | None
+    # The module's code as pytest runs it, marshalled, if the rank would otherwise have to make it.
+    code: bytes | None = None
 
     def __call__(self, context: RankContext, item: pytest.Item) -> None:
         config = item.config

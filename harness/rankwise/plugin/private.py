@@ -2,14 +2,18 @@
 
 import argparse
 import contextlib
+import functools
 import gc
+import marshal
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TextIO
 
 import pytest
+from _pytest.assertion import rewrite
 from _pytest.fixtures import FixtureFunctionDefinition, FixtureManager
 from _pytest.runner import runtestprotocol
 from _pytest.threadexception import collect_thread_exception, thread_exceptions
@@ -53,16 +57,15 @@ def unhook(config: pytest.Config, names: Iterable[str]) -> None:
             hook._remove_plugin(implementation.plugin)
 
 
-def skip_plugins_without_fixtures(config: pytest.Config) -> None:
-    """Keep pytest from searching the plugins that have no fixtures.
+def search_only_for_known_fixtures(config: pytest.Config) -> None:
+    """Keep pytest from searching all that its plugins define for fixtures.
 
-    That search is half of what a rank's pytest does, and a parent can find those plugins once.
+    That search is half of what a rank's pytest does, and a parent can do it once.
     """
     modules = [plugin for plugin in config.pluginmanager.get_plugins() if isinstance(plugin, ModuleType)]
-    bare = {
-        id(module)
+    fixtures = {
+        id(module): [name for name, value in vars(module).items() if isinstance(value, FixtureFunctionDefinition)]
         for module in modules
-        if not any(isinstance(value, FixtureFunctionDefinition) for value in vars(module).values())
     }
     manager: Any = FixtureManager
     parse = manager.parsefactories
@@ -70,10 +73,40 @@ def skip_plugins_without_fixtures(config: pytest.Config) -> None:
     def parsing(self: FixtureManager, *args: Any, **kwargs: Any) -> None:
         holder = args[0] if args else kwargs.get("holder")
         is_pytests_object = type(holder).__module__.startswith("_pytest.") and not isinstance(holder, pytest.Collector)
-        if id(holder) not in bare and not is_pytests_object:
+        names = fixtures.get(id(holder))
+        if is_pytests_object or names == []:
+            return
+        is_narrowed = bool(names) and vars(holder).setdefault("__dir__", listing := lambda: names) is listing
+        try:
             parse(self, *args, **kwargs)
+        finally:
+            if is_narrowed:
+                del vars(holder)["__dir__"]
 
     manager.parsefactories = parsing
+
+
+def rewritten_module(path: Path, config: pytest.Config) -> bytes | None:
+    """A test module's code with its assertions rewritten, unless ranks will find that in `__pycache__`."""
+    if not sys.dont_write_bytecode or config.getoption("assertmode") != "rewrite" or path.suffix != ".py":
+        return None
+    return _rewritten(path, path.stat().st_mtime_ns, config)
+
+
+@functools.lru_cache(maxsize=8)
+def _rewritten(path: Path, modified: int, config: pytest.Config) -> bytes | None:
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(SyntaxError):  # Collection has shown both.
+        return marshal.dumps(rewrite._rewrite_test(path, config)[1])
+    return None
+
+
+def use_rewritten_module(path: str, code: bytes) -> None:
+    """Spare a rank the rewriting of its test's module."""
+    module: Any = rewrite
+    rewrite_test = module._rewrite_test
+    module._rewrite_test = lambda file, config: (
+        (file.stat(), marshal.loads(code)) if str(file) == path else rewrite_test(file, config)
+    )
 
 
 def keep_one_call(metafunc: pytest.Metafunc, call_id: str | None) -> None:

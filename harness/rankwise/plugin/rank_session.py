@@ -3,6 +3,7 @@
 There it loads the `conftest.py` files, collects one test from its module, and never gets to write a report.
 """
 
+import fnmatch
 import os
 import pdb  # noqa: F401  # pytest would import it in every rank.
 import sys
@@ -51,6 +52,12 @@ class PytestEntry:
         session.context.finish()
 
 
+def _compile_patterns(config: pytest.Config) -> None:
+    """`fnmatch` keeps those that it has met, and each rank's collection would meet these."""
+    for pattern in (each for name in ("norecursedirs", "python_files") for each in config.getini(name)):
+        fnmatch.fnmatch("", pattern)
+
+
 class _RankSession:
     """The plugin that forks the ranks in the midst of pytest's start, and has each run its one test."""
 
@@ -64,13 +71,16 @@ class _RankSession:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, None, None]:
-        private.skip_plugins_without_fixtures(early_config)
+        private.search_only_for_known_fixtures(early_config)
+        _compile_patterns(early_config)
         self.context = self.become_rank()
         task = self.context.task
         if not isinstance(task, RunItem):
             private.stop_rewriting_asserts(early_config)
             self.context.run_task()
         self.task = task
+        if task.code:
+            private.use_rewritten_module(task.path, task.code)
         vars(early_config.known_args_namespace).update(_OPTIONS_IN_A_RANK)
         return (yield)
 

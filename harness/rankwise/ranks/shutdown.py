@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import gc
 import io
+import itertools
 import logging
 import multiprocessing.util
 import sys
@@ -19,11 +20,14 @@ from rankwise.internals.imports import is_library
 
 # It keeps the GIL, as an interpreter that exits does. Threads that were left running then stay where they are.
 _libc = ctypes.PyDLL(None)
+# In a fork: the name of the last module that its parent has imported.
+_last_inherited: list[str] = []
 
 
 def forget_earlier_exit_handlers() -> None:
     """Drop the exit handlers that a fork has inherited. They would clean up what later ranks still need."""
     atexit._clear()
+    _last_inherited.append(next(reversed(sys.modules)))
     # These three register once, on behalf of all their later users.
     finalize: Any = weakref.finalize
     for entry in finalize._registry.values():
@@ -51,8 +55,9 @@ def join_threads_and_run_handlers() -> None:
 
 def _release_projects_objects() -> None:
     """Free the globals of the user's modules, so that their finalizers run."""
-    namespaces = [vars(module) for name, module in list(sys.modules.items()) if not is_library(name, module)]
-    for namespace in reversed(namespaces):
+    # A parent has only libraries. To look at each would copy a page of its memory.
+    newest = list(itertools.takewhile(lambda entry: entry[0] not in _last_inherited, reversed(sys.modules.items())))
+    for namespace in [vars(module) for name, module in newest if not is_library(name, module)]:
         # Last made, first gone: a finalizer still finds the modules that were imported above its object.
         for key in reversed([key for key in namespace if not key.startswith("__")]):
             namespace.pop(key, None)

@@ -172,7 +172,14 @@ def test_refusals(command, flags, words):
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="torchtitan 0.4.0 does not import on an earlier torch")
 def test_torchtitans_llama(python_with, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "harness"))
-    flags = ["--mesh=dp=2,tp=2", "--backend=aot_eager", "--dynamic=off", "--ranks-backend=gloo", "--json=out.json"]
+    flags = [
+        "--mesh=dp=2,tp=2",
+        "--backend=aot_eager",
+        "--ac=none",
+        "--dynamic=off",
+        "--ranks-backend=gloo",
+        "--json=out.json",
+    ]
     command = [python_with("torchtitan==0.4.0"), "-m", "rankwise", "check", ROOT / "examples" / "torchtitan_llama.py"]
     done = subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
