@@ -21,7 +21,7 @@ from measure import run
 import rankwise
 from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.families import drawn_programs
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.programs import Programs
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.mesh import MeshShape
@@ -41,11 +41,12 @@ def compiled(index):
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-    from rankwise.models.mlp import WIDTH, Block
+    from rankwise.models.mlp import WIDTH, MLPBlock
 
     torch.compiler.reset()
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    block = parallelize_module(Block(16 + 2 * index), mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    block = parallelize_module(MLPBlock(16 + 2 * index), mesh["tp"], plan)
     model = fully_shard(torch.compile(checkpoint_wrapper(block), backend="aot_eager", dynamic=True), mesh=mesh["dp"])
     for rows in (14, 22):
         model(torch.ones(rows, WIDTH)).sum().backward()
@@ -277,7 +278,7 @@ def programs() -> None:
 
 def training_programs() -> None:
     """The uncompiled ones among the first 300, without the reduction of their failures."""
-    options = Options(MeshShape.parse("tp=2"), 1, programs=300, family="training")
+    options = OpsOptions(MeshShape.parse("tp=2"), 1, programs=300, family="training")
     source = Programs([each for each in drawn_programs(options).programs if not each.is_compiled], options)
     start = time.perf_counter()
     with open_pool(BackendPolicy("gloo"), None) as pool:

@@ -56,11 +56,11 @@ CASES = {
     "bert with dropout": Case(lambda: bert.Encoder(1, 0.1), lambda: bert.inputs()[1:2], bert.TP_PLAN),
     "llama": Case(lambda: llama.Decoder(1), lambda: llama.inputs()[1:2], llama.TP_PLAN, llama.parallelize),  # type: ignore[arg-type]
     "moco": Case(moco.build, lambda: moco.inputs()[:2], loss=moco.loss),
-    "slices": Case(lambda: slices.Model(1), lambda: slices.inputs()[:1], parallelize=slices.parallelize),
+    "slices": Case(lambda: slices.SlicedModel(1), lambda: slices.inputs()[:1], parallelize=slices.parallelize),
     "context": Case(
-        lambda: context.Model(1), lambda: context.inputs()[:1], None, context.parallelize, context.shard_inputs
+        lambda: context.ContextModel(1), lambda: context.inputs()[:1], None, context.parallelize, context.shard_inputs
     ),
-    "experts": Case(lambda: experts.Model(1), lambda: experts.inputs()[:1], parallelize=experts.parallelize),
+    "experts": Case(lambda: experts.ExpertModel(1), lambda: experts.inputs()[:1], parallelize=experts.parallelize),
 }
 # Of the cases that have a layout of their own.
 MESHES = {

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.families import drawn_programs
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.programs import AnyProgram
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.mesh import MeshShape
@@ -49,7 +49,7 @@ def show_choice(passing: Mapping[int, AnyProgram], uncompiled: int, compiled: in
 def main() -> None:
     row = tomllib.loads(SETS.read_text())[sys.argv[1]]
     mesh = MeshShape.parse(row["mesh"])
-    source = drawn_programs(Options(mesh, 1, row.get("backend"), programs=row["drawn"], family=row["family"]))
+    source = drawn_programs(OpsOptions(mesh, 1, row.get("backend"), programs=row["drawn"], family=row["family"]))
     with open_pool(BackendPolicy("gloo"), None) as pool:
         outcomes, failures = source.run(Campaign(pool, source).driver)
     passing = {number: source.programs[number] for number, each in enumerate(outcomes) if each.kind == "pass"}

@@ -7,7 +7,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from rankwise.operators.engine.campaign import Campaign
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.single.source import Operator
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.ranks.pool import Pool
@@ -18,7 +18,7 @@ RECORD = Path(__file__).parents[1] / "tests" / "distributed" / "operator_passes.
 
 
 def passes_of(name: str, pool: Pool) -> int:
-    source = Operator(name, Options(MeshShape.parse("tp=2"), samples=5))
+    source = Operator(name, OpsOptions(MeshShape.parse("tp=2"), samples=5))
     outcomes, _ = source.run(Campaign(pool, source).driver, lambda text: None)
     return sum(outcome.kind == "pass" for outcome in outcomes)
 

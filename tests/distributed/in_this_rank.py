@@ -4,14 +4,14 @@ import warnings
 
 import torch
 
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.plugin.marker import RANK_CONTEXT
 
 
 def runner_of(request, options):
     warnings.simplefilter("ignore")
     torch._dynamo.reset()  # The plugin sees this name, and has the compiler imported before the ranks fork.
-    runner = Runner(request.config.stash[RANK_CONTEXT], options)
+    runner = TrialRunner(request.config.stash[RANK_CONTEXT], options)
     runner.device = torch.device("cpu")  # The known bugs were recorded there.
     return runner
 

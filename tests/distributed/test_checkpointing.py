@@ -19,7 +19,7 @@ FORMS = pytest.mark.parametrize("reentrant", [True, False], ids=["reentrant", "h
 ONE_RANK = pytest.mark.ranks(1)
 
 
-class Noisy(mlp.Block):
+class Noisy(mlp.MLPBlock):
     """It draws, takes a value that is no tensor, and returns one that needs no gradient."""
 
     calls = 0
@@ -116,7 +116,7 @@ def test_the_reentrant_form_says_what_it_cannot_do(device):
 @ONE_RANK
 @FORMS
 def test_checkpoint_sequential_recomputes_all_segments_but_the_last(device, reentrant):
-    chain, plain = (seeded(lambda: nn.Sequential(*(mlp.Block(4) for _ in range(7))), device) for _ in range(2))
+    chain, plain = (seeded(lambda: nn.Sequential(*(mlp.MLPBlock(4) for _ in range(7))), device) for _ in range(2))
     calls = []
     for number, block in enumerate(chain):
         block.register_forward_pre_hook(lambda *_, number=number: calls.append(number))

@@ -149,7 +149,7 @@ def test_compiled_autograd_under_tensor_parallelism(mesh, device, forward_is_com
 
 def test_compiled_autograd_runs_a_modules_backward_hooks(mesh, device):
     """These hooks are how a compiled module would start a collective on its gradients."""
-    hooked, plain = (seeded(lambda: mlp.Block(16), device) for _ in range(2))
+    hooked, plain = (seeded(lambda: mlp.MLPBlock(16), device) for _ in range(2))
     for block in (hooked, plain):
         block.up.register_full_backward_pre_hook(lambda module, gradients: (gradients[0] * 3,))
         block.down.register_full_backward_hook(lambda module, gradients, _: (all_reduce(gradients[0], "sum", mesh),))

@@ -26,7 +26,7 @@ def maybe_compiled(function, backend):
 @BACKENDS
 @pytest.mark.parametrize("checkpointed", [False, True], ids=["saved", "checkpointed"])
 def test_experts_through_an_uneven_all_to_all(mesh, device, rank, backend, checkpointed):
-    experts, plain = (seeded(lambda: nn.ModuleList([mlp.Block(16), mlp.Block(16)]), device) for _ in range(2))
+    experts, plain = (seeded(lambda: nn.ModuleList([mlp.MLPBlock(16), mlp.MLPBlock(16)]), device) for _ in range(2))
 
     def dispatch(x, sent, received):
         arrived = collectives.all_to_all_single_autograd(x, received, sent, mesh.get_group())

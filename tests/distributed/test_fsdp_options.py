@@ -222,7 +222,7 @@ def test_a_weight_with_its_own_all_gather(mesh, monkeypatch):
 @pytest.mark.skipif(not hasattr(fsdp, "DataParallelMeshDims"), reason="this torch has no dp_mesh_dims")
 @pytest.mark.parametrize("axes", [{"shard": "dp", "replicate": "replicate"}, {"shard": ("replicate", "dp")}], ids=str)
 def test_parameters_that_are_dtensors_on_the_whole_mesh(mesh, axes):
-    sharded, plain = (seeded(lambda: mlp.Block(8), mesh.device_type) for _ in range(2))
+    sharded, plain = (seeded(lambda: mlp.MLPBlock(8), mesh.device_type) for _ in range(2))
     fully_shard(distribute_module(sharded, mesh), mesh=mesh, dp_mesh_dims=fsdp.DataParallelMeshDims(**axes))
     x = rows(8, mesh.device_type, 0)
     sharded(distribute_tensor(x, mesh, [Shard(0)] * 2)).to_local().square().mean().backward()

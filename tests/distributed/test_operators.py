@@ -10,7 +10,7 @@ import torch
 from packaging.version import Version
 
 from rankwise.operators.engine.campaign import Campaign
-from rankwise.operators.options import SAMPLES, Options
+from rankwise.operators.options import SAMPLES, OpsOptions
 from rankwise.operators.single.source import Operator, names_to_test
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import bug_of_operator
@@ -27,7 +27,7 @@ RECORDS = tomllib.loads(Path(__file__).with_name("operator_faults.toml").read_te
 VERSION = max((v for v in RECORDS if Version(v) <= Version(torch.__version__)), key=Version, default=min(RECORDS))
 RECORD = RECORDS[VERSION]
 NAMES = sorted({*IN_TRANSFORMERS, *RECORD["compared"].split(), *RECORD["never compared"].split()})
-OPTIONS = Options(MeshShape.parse("tp=2"), SAMPLES["all", "eager"])
+OPTIONS = OpsOptions(MeshShape.parse("tp=2"), SAMPLES["all", "eager"])
 
 
 class KnownFault(AssertionError):

@@ -56,7 +56,7 @@ def test_sharded_embedding(mesh, style, between):
     assert_parity(lambda: EmbeddingIntoBlocks(between), tokens, mesh=mesh, tp_plan=plan, **recipe)
 
 
-class Residual(mlp.Block):
+class Residual(mlp.MLPBlock):
     def __init__(self):
         super().__init__(hidden=16)
         self.norm = nn.LayerNorm(mlp.WIDTH)
@@ -142,7 +142,7 @@ def test_mark_dynamic_compiles_once(mesh, backend):
         return calls
 
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-    proof = assert_parity(lambda: mlp.Block(16), marked, mesh=mesh, tp_plan=plan, backend=backend).proof
+    proof = assert_parity(lambda: mlp.MLPBlock(16), marked, mesh=mesh, tp_plan=plan, backend=backend).proof
     assert (proof.graphs, proof.dynamic_shapes) == (1, "proven")
 
 
@@ -172,7 +172,7 @@ def test_recomputation_repeats_the_dropout_mask(mesh, scope, backend):
 def test_dynamic_dimensions_that_are_equal_at_first(mesh, backend):
     """Dynamo gives equal sizes one symbol, and must compile again when they part."""
 
-    class Scores(mlp.Block):
+    class Scores(mlp.MLPBlock):
         def forward(self, queries, keys):
             return super().forward(queries) @ keys.T
 
@@ -192,7 +192,7 @@ def test_dynamic_dimensions_that_are_equal_at_first(mesh, backend):
 @pytest.mark.ranks(tp=2)
 @pytest.mark.parametrize("by_keyword", [False, True])
 def test_styles_that_prepare_inputs_and_outputs(mesh, device, rank, by_keyword):
-    class Scaled(mlp.Block):
+    class Scaled(mlp.MLPBlock):
         def forward(self, x, scale):
             return super().forward(x) * scale, scale
 

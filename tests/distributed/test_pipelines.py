@@ -32,7 +32,7 @@ class Chain(nn.Module):
 
     def __init__(self, count, only=None):
         super().__init__()
-        blocks = {str(number): mlp.Block(16) for number in range(count)}
+        blocks = {str(number): mlp.MLPBlock(16) for number in range(count)}
         self.blocks = nn.ModuleDict(blocks if only is None else {str(only): blocks[str(only)]})
 
     def forward(self, x):

@@ -11,7 +11,7 @@ from in_this_rank import completed, runner_of
 from rankwise.operators.engine.campaign import Campaign
 from rankwise.operators.engine.searches import run_each
 from rankwise.operators.families import drawn_programs, program_of
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.programs import ProgramFault
 from rankwise.ranks.machine import BackendPolicy
 from rankwise.records.known_bugs import known_bugs
@@ -48,7 +48,7 @@ def account(faults):
 @pytest.mark.parametrize(("name", "numbers", "bug"), list(fixed_programs()))
 def test_fixed_programs(request, name, numbers, bug):
     row = SETS[name]
-    options = Options(MeshShape.parse(row["mesh"]), 1, row.get("backend"), family=row["family"])
+    options = OpsOptions(MeshShape.parse(row["mesh"]), 1, row.get("backend"), family=row["family"])
     runner = runner_of(request, options)
     for number in numbers:
         program = program_of(options, number)
@@ -74,7 +74,7 @@ def test_fixed_programs(request, name, numbers, bug):
     ],
 )
 def test_new_programs(family, mesh, backend, count):
-    options = Options(MeshShape.parse(mesh), 1, backend, seed=NEW_SEED, programs=count, family=family)
+    options = OpsOptions(MeshShape.parse(mesh), 1, backend, seed=NEW_SEED, programs=count, family=family)
     # The known bugs were recorded on the CPU.
     with open_pool(BackendPolicy("gloo"), None) as pool:
         report = Campaign(pool, drawn_programs(options)).report()

@@ -8,10 +8,19 @@ import torch
 
 from rankwise.audit.agent.probes.fingerprints import content_fingerprint, moments, row_fingerprints
 from rankwise.audit.api import run_checks
-from rankwise.audit.options import CheckName, Options
+from rankwise.audit.options import AuditOptions, CheckName
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Confirm
-from rankwise.audit.trace.events import Activity, Argument, Features, Finished, Forward, Started, StepBegan, Stepped
+from rankwise.audit.trace.events import (
+    Activity,
+    Argument,
+    Features,
+    Forward,
+    StartingWeights,
+    StepBegan,
+    Stepped,
+    TrainingEnded,
+)
 from rankwise.audit.trace.store import Store
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.judge.shard import Key, Shard
@@ -96,10 +105,10 @@ class Training:
     def started(self, rank):
         weights = [recorded(TensorKind.WEIGHT, name, self.start(rank, name)) for name in self.names(rank)]
         sums = {(shard.key, shard.box): moments(shard.tensor.load()) for shard in weights}
-        return Started(weights, self.others(0, rank), frozenset({"<Average>"}), sums)
+        return StartingWeights(weights, self.others(0, rank), frozenset({"<Average>"}), sums)
 
     def last_events(self, rank):
-        return [Finished(self.features)]
+        return [TrainingEnded(self.features)]
 
     def trace(self, number):
         last = min(self.spec.steps or self.steps, self.steps)
@@ -134,7 +143,7 @@ class Source:
 def audit(training, only=None, source=None, tell=lambda text: None, **options):
     """The verdict of all checks, or of the named ones."""
     skip = frozenset(CheckName) - {CheckName(name) for name in only or CheckName}
-    return run_checks(Runner(Options(("train",), skip=skip, **options), source or Source(training), tell))
+    return run_checks(Runner(AuditOptions(("train",), skip=skip, **options), source or Source(training), tell))
 
 
 def outcome(training, name, **options):

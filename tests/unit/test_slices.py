@@ -5,12 +5,16 @@ import random
 import pytest
 import torch
 
-from rankwise.capture.slices import PADDING, SliceMap, Source, boxes_in, changed_names
+from rankwise.capture.slices import PADDING, PlainParameter, SliceMap, boxes_in, changed_names
 from rankwise.judge.shard import Key, Shard
 from rankwise.records.errors import UsageError
 from rankwise.records.findings import TensorKind
 
-SOURCES = [Source(("q",), (6, 4), 0), Source(("k", "tied"), (2, 4), 24), Source(("scale",), (), 32)]
+SOURCES = [
+    PlainParameter(("q",), (6, 4), 0),
+    PlainParameter(("k", "tied"), (2, 4), 24),
+    PlainParameter(("scale",), (), 32),
+]
 Q, K, SCALE = torch.arange(24).view(6, 4), torch.arange(24, 32).view(2, 4), torch.tensor(32)
 LAYOUTS = {
     "columns": Q[:, 2:],

@@ -12,7 +12,7 @@ from rankwise.audit.data import rows
 from rankwise.audit.data.epochs import is_cut, plan_cut, scouted_steps
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.launch.launcher import Launcher
-from rankwise.audit.options import Options
+from rankwise.audit.options import AuditOptions
 from rankwise.audit.recording import NoSteps, Recordings
 from rankwise.audit.report import AuditVerdict, Results, failure_verdict, verdict_of
 from rankwise.audit.results import (
@@ -35,7 +35,7 @@ from rankwise.records.findings import TensorKind
 
 
 def audit(
-    options: Options, launcher: Launcher, show: Callable[[str], None], tell: Callable[[str], None]
+    options: AuditOptions, launcher: Launcher, show: Callable[[str], None], tell: Callable[[str], None]
 ) -> AuditVerdict:
     """`show` gets a line for each run's progress, and `tell` what should stay on the screen."""
     recordings = Recordings(launcher, options.timeout, show, keeps_tensors=options.keep is not None)
@@ -93,7 +93,7 @@ def _has(results: list[Result], kind: type[Result]) -> bool:
     return any(isinstance(each, kind) for each in results)
 
 
-def _as_given(options: Options) -> First:
+def _as_given(options: AuditOptions) -> First:
     return First(command=options.command, steps=options.steps, has_reference=options.against is not None)
 
 

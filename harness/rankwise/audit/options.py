@@ -21,7 +21,7 @@ class CheckName(StrEnum):
 
 
 @dataclass(frozen=True)
-class Options:
+class AuditOptions:
     command: tuple[str, ...]
     against: tuple[str, ...] | None = None
     resume_with: tuple[str, ...] | None = None

@@ -13,10 +13,10 @@ from rankwise.audit.limits import STEPS_BEHIND
 from rankwise.audit.runs import Resume, Run, RunId, RunSpec, Save
 from rankwise.audit.trace.lead import Lead, write_leads
 from rankwise.audit.trace.log import read_events
-from rankwise.audit.trace.messages import Imported, Progress, messages
+from rankwise.audit.trace.messages import TorchImported, TrainingProgress, messages
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.internals.caches import keys_collide
-from rankwise.sandbox.protocol import Activity
+from rankwise.sandbox.protocol import Effects
 from rankwise.sandbox.uses import FileUse
 
 
@@ -91,7 +91,7 @@ class Recordings:
             self.show(f"{title}: step {step}")
 
 
-def read_trace(run: Run, number: RunId, processes: Mapping[int, Progress], activity: Activity) -> Trace:
+def read_trace(run: Run, number: RunId, processes: Mapping[int, TrainingProgress], activity: Effects) -> Trace:
     most_steps = max((progress.steps for progress in processes.values()), default=0)
     most_backwards = max((progress.backwards for progress in processes.values()), default=0)
     ranks = {}
@@ -114,7 +114,11 @@ def read_trace(run: Run, number: RunId, processes: Mapping[int, Progress], activ
     )
 
 
-def _why_no_steps(run: Run, processes: Mapping[int, Progress]) -> str:
+def _why_no_steps(run: Run, processes: Mapping[int, TrainingProgress]) -> str:
     if any(progress.has_optimizer for progress in processes.values()):
         return "ended before its first optimizer step"
-    return "made no torch optimizer" if messages(run, Imported) else "ended before any Python of it had imported torch"
+    return (
+        "made no torch optimizer"
+        if messages(run, TorchImported)
+        else "ended before any Python of it had imported torch"
+    )

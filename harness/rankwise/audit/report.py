@@ -13,7 +13,7 @@ from rankwise.audit.data import rows
 from rankwise.audit.data.epochs import is_cut
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.limits import MIN_STEPS
-from rankwise.audit.options import CheckName, Options
+from rankwise.audit.options import AuditOptions, CheckName
 from rankwise.audit.recording import Launch
 from rankwise.audit.results import Caution, Inconclusive, NotApplicable, Passed, Problem, Result, count
 from rankwise.audit.runner import Runner
@@ -162,7 +162,7 @@ def _with_the_cause_first(problems: list[tuple[CheckName, Problem]]) -> list[tup
     return sorted(problems, key=lambda pair: not (pair[0] is CheckName.COMPILE and pair[1].step == first.step))
 
 
-def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
+def failure_verdict(options: AuditOptions, failure: ScriptFailed) -> AuditVerdict:
     """For a first run that raised, died or hung."""
     checks = dict.fromkeys(CheckName, CheckResult(Answer.NOT_CHECKED, str(say(Obstacle.SCRIPT_FAILED)), None))
     verdict = AuditVerdict("pass", recipe=_recipe(options), torch=failure.torch, checks=checks)
@@ -170,7 +170,7 @@ def failure_verdict(options: Options, failure: ScriptFailed) -> AuditVerdict:
     return replace(verdict, notes=tuple(bugs_behind_error(verdict)))
 
 
-def _recipe(options: Options) -> dict[str, str | None]:
+def _recipe(options: AuditOptions) -> dict[str, str | None]:
     commands = {"command": options.command, "against": options.against, "resume_with": options.resume_with}
     return {name: shlex.join(command) if command else None for name, command in commands.items()}
 

@@ -9,7 +9,7 @@ from rankwise.audit.causes import Obstacle
 from rankwise.audit.data.replay import rows_of_all_ranks, rows_of_rank
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.limits import MAX_RUNS, RUNS_AFTER_A_FAULT
-from rankwise.audit.options import Options
+from rankwise.audit.options import AuditOptions
 from rankwise.audit.recording import NoSteps
 from rankwise.audit.results import CannotCheck, Problem, cannot_tell
 from rankwise.audit.runs import Compared, Confirm, Feature, Noise, Rerun, RunId, RunSpec
@@ -24,7 +24,7 @@ from rankwise.records.findings import TensorKind
 _Value = TypeVar("_Value")
 
 
-class Source(Protocol):
+class TraceSource(Protocol):
     """Where traces come from: real runs, or a test's memory."""
 
     def record(self, spec: RunSpec, leads: Mapping[int | None, Lead]) -> Trace: ...
@@ -35,7 +35,9 @@ class Runner:
     # The run that is audited. All reruns follow it.
     first: Trace
 
-    def __init__(self, options: Options, source: Source, tell: Callable[[str], None] = lambda text: None) -> None:
+    def __init__(
+        self, options: AuditOptions, source: TraceSource, tell: Callable[[str], None] = lambda text: None
+    ) -> None:
         """`tell` gets what the user should know before the verdict."""
         self.options = options
         self.tell = tell

@@ -24,7 +24,7 @@ class Feature(StrEnum):
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShortEpoch:
     """A shorter epoch: `dropped` of its `rows`, over all ranks, are left out before the last batch."""
 
     rows: int
@@ -79,7 +79,7 @@ class RunSpec:
     # None for as many as the disk budget allows.
     steps: int | None = None
     disable: frozenset[Feature] = frozenset()
-    cut: Cut | None = None
+    cut: ShortEpoch | None = None
     # Whether the audit has a reference, which takes some more recording.
     has_reference: bool = False
     as_reference: AsReference | None = None

@@ -21,7 +21,7 @@ PADDING = -1
 _Edges = dict[tuple[str, int], set[int]]
 
 
-class Source(NamedTuple):
+class PlainParameter(NamedTuple):
     """A parameter of the plain model, and the number of its first element."""
 
     names: tuple[str, ...]
@@ -33,14 +33,14 @@ class Source(NamedTuple):
 class _Piece:
     """A box of a source, and where in a flattened shard its elements lie: evenly spaced, or at any `positions`."""
 
-    source: Source
+    source: PlainParameter
     box: Box
     positions: torch.Tensor | None
     first: int = 0
     strides: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, source: Source, box: Box, positions: torch.Tensor) -> "_Piece":
+    def of(cls, source: PlainParameter, box: Box, positions: torch.Tensor) -> "_Piece":
         first = int(positions[(0,) * positions.ndim])
         strides = tuple(
             int(positions.select(dim, min(size - 1, 1)).flatten()[0]) - first for dim, size in enumerate(box.extent)
@@ -74,7 +74,7 @@ class SliceMap:
     Call `learn` with a model's weights, and then `placed` with those or their gradients.
     """
 
-    def __init__(self, sources: Sequence[Source], indices: Iterable[Shard]) -> None:
+    def __init__(self, sources: Sequence[PlainParameter], indices: Iterable[Shard]) -> None:
         """`indices` are this rank's shards of each slice's index."""
         self._sources = sources
         self._starts = [source.start for source in sources]
@@ -112,7 +112,7 @@ class SliceMap:
         if name not in self._indices:
             return [shard]
 
-        def keys_of(source: Source) -> list[Key]:
+        def keys_of(source: PlainParameter) -> list[Key]:
             return [Key(shard.key.kind, each) for each in ([name] if name in source.names else source.names)]
 
         if not isinstance(shard.values, torch.Tensor):
@@ -125,7 +125,7 @@ class SliceMap:
             for key in keys_of(piece.source)
         ]
 
-    def _positions(self, shard: Shard) -> Iterator[tuple[Source, torch.Tensor]]:
+    def _positions(self, shard: Shard) -> Iterator[tuple[PlainParameter, torch.Tensor]]:
         """For each source of which the shard holds a part: the position in the shard of each of its elements."""
         index = self._index_of(shard).flatten()
         held = (index != PADDING).nonzero().flatten()

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from rankwise.audit.causes import Cause
 from rankwise.audit.limits import DEFAULT_STEPS
-from rankwise.audit.options import CheckName, Options
+from rankwise.audit.options import AuditOptions, CheckName
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, progress_line, write_json
 from rankwise.ranks.pool import checked_timeout
@@ -47,7 +47,7 @@ def audit(
     """Check a training script as it is, by running its first steps several times."""
     if not command:
         raise UsageError("give the command that trains, as in: rankwise audit -- torchrun --nproc-per-node 2 train.py")
-    asked = Options(
+    asked = AuditOptions(
         _allowed(command),
         _parsed("--against", against),
         _parsed("--resume-with", resume_with),

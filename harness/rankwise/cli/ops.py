@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from rankwise.cli import options
 from rankwise.cli.session import check_writable, open_results, open_runner, write_json
-from rankwise.operators.options import PROGRAMS, SAMPLES, Family, Options, is_case
+from rankwise.operators.options import PROGRAMS, SAMPLES, Family, OpsOptions, is_case
 from rankwise.ranks.pool import Pool, checked_timeout
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.files import write_text
@@ -27,7 +27,7 @@ from rankwise.records.verdict import SCHEMA
 from rankwise.runner.source import CaseSource
 
 if TYPE_CHECKING:
-    from rankwise.operators.engine.campaign import Source
+    from rankwise.operators.engine.campaign import TrialSource
 
 MAX_PROGRAMS = 100_000
 
@@ -72,7 +72,7 @@ def ops(
     seconds = checked_timeout(timeout)
     shape = MeshShape.parse(mesh)
     shape.refuse_if_too_large_to_run()
-    chosen = Options(shape, samples, backend, dynamic == "on", seed, seconds, programs or 0, kind)
+    chosen = OpsOptions(shape, samples, backend, dynamic == "on", seed, seconds, programs or 0, kind)
     if chosen.mesh.world_size < 2:
         raise UsageError("--mesh needs at least two ranks: on one, no placement differs from another")
     part = None if shard is None else RunShard.parse(shard)
@@ -111,7 +111,7 @@ def ops(
 def _test_each(
     pool: Pool,
     names: list[str],
-    chosen: Options,
+    chosen: OpsOptions,
     log: ResultLog | None,
     progress: Callable[[str], None],
 ) -> dict[str, Result]:
@@ -138,7 +138,7 @@ def _test_each(
     return found
 
 
-def _source(name: str, chosen: Options) -> "Source":
+def _source(name: str, chosen: OpsOptions) -> "TrialSource":
     from rankwise.operators.families import drawn_programs
     from rankwise.operators.single.source import Operator
 
@@ -157,7 +157,7 @@ def _make_folder(folder: Path) -> None:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from None
 
 
-def _still_holds(earlier: Result | None, name: str, chosen: Options) -> bool:
+def _still_holds(earlier: Result | None, name: str, chosen: OpsOptions) -> bool:
     details = (earlier and earlier.details) or {}
     return details.get("flags") == chosen.flags() and (
         not is_case(name) or CaseSource(name).is_unchanged_since(details)

@@ -19,7 +19,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.files import write_text
 from rankwise.records.result_log import ResultLog
 from rankwise.records.results import RunShard
-from rankwise.runner.runner import Runner, open_pool
+from rankwise.runner.runner import CaseRunner, open_pool
 
 LAUNCH = TorchrunLaunch.from_environment()
 # Under torchrun, only the first process prints and writes files.
@@ -44,14 +44,14 @@ def backend_policy(backend: str, share_gpus: bool) -> BackendPolicy:
 
 
 @contextlib.contextmanager
-def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[Runner]:
+def open_runner(backend: str, share_gpus: bool, timeout: float) -> Iterator[CaseRunner]:
     """A runner for a command. Under torchrun, all processes but the first stay in here, and run ranks for it."""
     seconds = checked_timeout(timeout)
     with open_pool(backend_policy(backend, share_gpus), LAUNCH) as pool:
         if LAUNCH and not LAUNCH.is_leader:
             raise typer.Exit(pool.follow())
         with progress_line() as progress:
-            yield Runner(pool, seconds, progress, lambda text: _errors.print(Text(f"... {text}")))
+            yield CaseRunner(pool, seconds, progress, lambda text: _errors.print(Text(f"... {text}")))
 
 
 def open_results(path: Path | None, resume: bool, shard: RunShard | None, selection: object) -> ResultLog | None:

@@ -12,7 +12,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.recipe import Recipe
 from rankwise.records.signature import verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Runner, VerdictError, second_timeout
+from rankwise.runner.runner import CaseRunner, VerdictError, second_timeout
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import Work
 
@@ -53,7 +53,7 @@ def same_failure(original: Verdict, other: Verdict | None) -> bool:
 class Trials:
     """Runs trials on fresh ranks, counts them, and runs no check twice."""
 
-    def __init__(self, runner: Runner, budget: float) -> None:
+    def __init__(self, runner: CaseRunner, budget: float) -> None:
         self.runner = runner
         self.deadline = time.monotonic() + budget
         # The user sees one line for each trial, in place of the trial's own progress.

@@ -1,12 +1,10 @@
-"""Watch the autograd engine: its runs, and the forward line behind an error in one."""
+"""What autograd keeps to itself: the forward line behind an error in backward, and a tensor's version."""
 
 import contextlib
-import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
 from unittest import mock
 
 import torch
@@ -14,18 +12,6 @@ import torch.fx.traceback as fx_traceback
 
 ANOMALY_WARNING = "Error detected in "
 _MARK = "forward line: "
-
-
-def before_each_backward(action: Callable[[], None]) -> None:
-    """Call `action` before each `backward` and `grad`. Dynamo knows those two by identity, so they stay unpatched."""
-    run = torch.autograd._engine_run_backward
-
-    @functools.wraps(run)
-    def acting(*args: Any, **kwargs: Any) -> Any:
-        action()
-        return run(*args, **kwargs)
-
-    torch.autograd._engine_run_backward = acting
 
 
 @contextlib.contextmanager

@@ -133,12 +133,6 @@ def clear_sharding_cache() -> None:
         debug._clear_sharding_prop_cache()
 
 
-def collectives_issued(mesh: Any) -> list[int]:
-    """How many collectives this rank has started on each axis of a mesh."""
-    groups = mesh.get_all_groups()
-    return [group._get_backend(torch.device(mesh.device_type))._get_sequence_number_for_group() for group in groups]
-
-
 def _fsdp1_units(model: nn.Module) -> list[Any]:
     return [unit for unit in model.modules() if issubclass(type(unit), FullyShardedDataParallel)]
 

@@ -20,7 +20,7 @@ _UNCHECKED_ARGUMENTS = r"(^|\.)_[a-z]|native_|_backward|unpool|lu_|ldl_|bucketiz
 
 
 @dataclass(frozen=True)
-class Entry:
+class OperatorEntry:
     """One row of the table. An operator's variants are rows of the same `name`."""
 
     info: Any
@@ -68,7 +68,7 @@ class Entry:
         )
 
 
-def entries() -> list[Entry]:
+def entries() -> list[OperatorEntry]:
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return [Entry(info) for info in op_db]
+    return [OperatorEntry(info) for info in op_db]

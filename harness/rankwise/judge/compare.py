@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.rule import Level, Measure, Precision, has_fill, measure
 from rankwise.judge.shard import Key, Place
 from rankwise.judge.sums import ErrorSums, Form
+from rankwise.judge.yardstick import ShardStats
 from rankwise.records.findings import IN_EAGER, Details, Finding, Reason, TensorKind
 
 # A shard or a row is not to blame if its error is below this fraction of the worst one's.

@@ -14,7 +14,7 @@ TP_PLAN = {
 }
 
 
-class Layer(nn.Module):
+class EncoderLayer(nn.Module):
     def __init__(self, dropout: float) -> None:
         super().__init__()
         self.query, self.key, self.value, self.merge = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
@@ -39,7 +39,7 @@ class Encoder(nn.Module):
         self.words = nn.Embedding(VOCABULARY, WIDTH, padding_idx=0)
         self.positions = nn.Embedding(POSITIONS, WIDTH)
         self.norm = nn.LayerNorm(WIDTH)
-        self.layers = nn.ModuleList(Layer(dropout) for _ in range(layers))
+        self.layers = nn.ModuleList(EncoderLayer(dropout) for _ in range(layers))
         self.pooler = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, *, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:

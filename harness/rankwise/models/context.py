@@ -10,7 +10,7 @@ MESH = "dp=2,cp=2"
 WIDTH = 16
 
 
-class Block(nn.Module):
+class ContextBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
@@ -30,10 +30,10 @@ class Block(nn.Module):
         return output
 
 
-class Model(nn.Module):
+class ContextModel(nn.Module):
     def __init__(self, blocks: int = 2) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.blocks = nn.ModuleList(ContextBlock() for _ in range(blocks))
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -42,7 +42,7 @@ class Model(nn.Module):
 
 
 def build() -> nn.Module:
-    return Model()
+    return ContextModel()
 
 
 def inputs() -> list[Tensor]:

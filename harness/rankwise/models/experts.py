@@ -15,7 +15,7 @@ def exchanged(tokens: Tensor, ep: DeviceMesh, gathered: int, scattered: int) -> 
     return DTensor.from_local(tokens, ep, [Shard(gathered)]).redistribute(ep, [Shard(scattered)]).to_local()
 
 
-class Block(nn.Module):
+class ExpertBlock(nn.Module):
     """Every expert has room for all tokens, so no size depends on the routing."""
 
     def __init__(self) -> None:
@@ -33,10 +33,10 @@ class Block(nn.Module):
         return x + exchanged(results, ep, 0, 1).sum(0)
 
 
-class Model(nn.Module):
+class ExpertModel(nn.Module):
     def __init__(self, blocks: int = 2) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.blocks = nn.ModuleList(ExpertBlock() for _ in range(blocks))
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -45,7 +45,7 @@ class Model(nn.Module):
 
 
 def build() -> nn.Module:
-    return Model()
+    return ExpertModel()
 
 
 def inputs() -> list[Tensor]:

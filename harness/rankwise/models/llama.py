@@ -70,7 +70,7 @@ class SwiGLU(nn.Module):
         return out
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(sizes.width, eps=1e-6)
@@ -88,7 +88,7 @@ class Decoder(nn.Module):
     def __init__(self, layers: int = 2, sizes: Sizes = SMALL) -> None:
         super().__init__()
         self.embed = nn.Embedding(sizes.vocabulary, sizes.width)
-        self.layers = nn.ModuleList(Layer(sizes) for _ in range(layers))
+        self.layers = nn.ModuleList(DecoderLayer(sizes) for _ in range(layers))
         self.norm = nn.RMSNorm(sizes.width, eps=1e-6)
         self.head = nn.Linear(sizes.width, sizes.vocabulary, bias=False)
         self.scale = sizes.width**0.5

@@ -8,7 +8,7 @@ WIDTH = 10
 TP_PLAN = {"blocks.*.up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
 
 
-class Block(nn.Module):
+class MLPBlock(nn.Module):
     def __init__(self, hidden: int) -> None:
         super().__init__()
         self.up = nn.Linear(WIDTH, hidden)
@@ -23,7 +23,7 @@ class Block(nn.Module):
 class TwoMLPs(nn.Module):
     def __init__(self, hidden: int = 16) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList([Block(hidden), Block(hidden)])
+        self.blocks = nn.ModuleList([MLPBlock(hidden), MLPBlock(hidden)])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         for block in self.blocks:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 WIDTH, HIDDEN = 12, 22
 
 
-class Block(nn.Module):
+class SlicedBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
@@ -30,10 +30,10 @@ class Block(nn.Module):
         return output
 
 
-class Model(nn.Module):
+class SlicedModel(nn.Module):
     def __init__(self, blocks: int = 2) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(blocks))
+        self.blocks = nn.ModuleList(SlicedBlock() for _ in range(blocks))
 
     def forward(self, x: Tensor) -> Tensor:
         for block in self.blocks:
@@ -42,7 +42,7 @@ class Model(nn.Module):
 
 
 def build() -> nn.Module:
-    return Model()
+    return SlicedModel()
 
 
 def inputs() -> list[Tensor]:

@@ -17,7 +17,7 @@ def is_case(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Options:
+class OpsOptions:
     mesh: MeshShape
     samples: int
     backend: str | None = None

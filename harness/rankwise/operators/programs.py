@@ -19,10 +19,10 @@ from rankwise.operators.engine import searches
 from rankwise.operators.engine.campaign import Progress
 from rankwise.operators.engine.driver import Driver
 from rankwise.operators.engine.fault import Fault
-from rankwise.operators.engine.reference import Reference
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.reference import PlainResults
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.engine.script import device_of, script_for, source_of
-from rankwise.operators.options import PROGRAMS, Options
+from rankwise.operators.options import PROGRAMS, OpsOptions
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.placing import place
 from rankwise.ranks.pool import Pool
@@ -75,11 +75,11 @@ class AnyProgram(ABC):
     def simpler(self) -> Iterator[tuple[Hashable, Self]]: ...
 
     @abstractmethod
-    def start(self, runner: Runner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
+    def start(self, runner: TrialRunner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
         """A new copy of the program, which runs one part for each item."""
 
     @abstractmethod
-    def source_of_runs(self, options: Options, device: str, backend: str | None) -> str:
+    def source_of_runs(self, options: OpsOptions, device: str, backend: str | None) -> str:
         """For a script: a function `runs(folder, lockstep)`, which returns the plain copy and the distributed one."""
 
     def apart_from(self, other: Self) -> Self | None:
@@ -102,9 +102,9 @@ class AnyProgram(ABC):
     def size(self) -> tuple[int, ...]:
         return len(self.labels), len(self.parts)
 
-    def run(self, runner: Runner) -> Outcome:
+    def run(self, runner: TrialRunner) -> Outcome:
         references = [
-            Reference.within({key: value.detach().clone() for key, value in _keyed(results).items()}, self.noise)
+            PlainResults.within({key: value.detach().clone() for key, value in _keyed(results).items()}, self.noise)
             for results in self.start(runner, False, None)
         ]
 
@@ -235,7 +235,7 @@ class Programs:
     """Some programs as a source of trials."""
 
     programs: Sequence[AnyProgram]
-    options: Options
+    options: OpsOptions
 
     @property
     def name(self) -> str:

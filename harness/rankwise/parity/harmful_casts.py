@@ -10,9 +10,9 @@ import torch
 
 from rankwise.internals.modes import rounded
 from rankwise.internals.trees import tensors
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import findings_in
 from rankwise.judge.rule import HALF
+from rankwise.judge.yardstick import Yardstick
 from rankwise.parity.factory import ModelFactory, PlainOptions
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
@@ -50,8 +50,8 @@ def find_harmful_casts(
         """What the casts move much further than rounding the weights does, and than the working dtype does."""
         moved = []
         for ordinary in (uncast_weights, references.working):
-            baseline = Baseline(ordinary.table(iteration), references.exact.table(iteration), agrees_with=("exact",))
-            findings = findings_in(judge.compare(uncast_inputs.table(iteration).shards(), baseline, _LIMITS))
+            yardstick = Yardstick(ordinary.table(iteration), references.exact.table(iteration), agrees_with=("exact",))
+            findings = findings_in(judge.compare(uncast_inputs.table(iteration).shards(), yardstick, _LIMITS))
             # Rounding an input may rightly move an argmax, which has no figures.
             moved.append({each.label: each for each in findings if (each.error or 0) > (each.allowed or 0)})
         uncast_inputs.forget()

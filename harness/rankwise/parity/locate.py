@@ -11,9 +11,9 @@ from rankwise.capture.source import SourceLines, definition_line
 from rankwise.capture.taps import Taps, plain_modules
 from rankwise.internals.distributed import clear_sharding_cache
 from rankwise.internals.dynamo import strict_compiler
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import Comparison, compare
 from rankwise.judge.shard import Key, Shard, Value
+from rankwise.judge.yardstick import Yardstick
 from rankwise.parity.case import Case
 from rankwise.parity.engine import Check
 from rankwise.parity.evidence.evidence import Evidence
@@ -56,8 +56,8 @@ def _locate(taps: Taps, compiles: bool, last: int, stages: Stages) -> Location |
         actual = tapped(factory.parallel(plan.recipe, None, compiles=True)) if compiles else in_eager
         # A rank's part of a sharded activation has no counterpart in the plain model.
         peers = [Shard.whole(key, value) for key, value in expected.items() if _shape(actual.get(key)) == _shape(value)]
-        baseline = Baseline(working, exact, twin={peer.place: peer for peer in peers}, agrees_with=())
-        stats = [baseline.stats(Shard.whole(peer.key, actual[peer.key]), plan.precision) for peer in peers]
+        yardstick = Yardstick(working, exact, twin={peer.place: peer for peer in peers}, agrees_with=())
+        stats = [yardstick.stats(Shard.whole(peer.key, actual[peer.key]), plan.precision) for peer in peers]
         first_wrong = _first_wrong(compare([stats], plan.precision))
         if not any(setup.world.all_gather(first_wrong)):
             first_wrong = _first_wrong_result(stages, compiles, iterations)

@@ -9,10 +9,10 @@ import torch
 from rankwise.capture.live import parameter_names
 from rankwise.internals.allocator import release_memory
 from rankwise.internals.modes import Probe
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import findings_in
 from rankwise.judge.rule import FULL, HALF, Precision
 from rankwise.judge.shard import Key
+from rankwise.judge.yardstick import Yardstick
 from rankwise.parity.errors import ModelError
 from rankwise.parity.factory import ModelFactory, PlainOptions
 from rankwise.parity.harmful_casts import HarmfulCasts, find_harmful_casts
@@ -181,8 +181,8 @@ class Planner:
             if any(self.world.all_gather(working.random_states.get(iteration) != exact.random_states.get(iteration))):
                 return "it draws other random numbers"
             outputs = [shard for shard in working.table(iteration).shards() if shard.key.kind == TensorKind.OUTPUT]
-            baseline = Baseline({shard.key: shard.values for shard in outputs}, exact.table(iteration))
-            comparison = self.judge.compare(outputs, baseline, precision)
+            yardstick = Yardstick({shard.key: shard.values for shard in outputs}, exact.table(iteration))
+            comparison = self.judge.compare(outputs, yardstick, precision)
             if any((each.measure.noise or 0) > precision.max_float64_distance for each in comparison.values()):
                 return "its outputs differ by more than rounding"
         return None
@@ -194,7 +194,9 @@ class Planner:
             working = references.working.table(iteration)
             exact = references.exact.table(iteration).shards()
             shards = [each if each.key.kind.is_gradient else each.cast_like(working.get(each.key)) for each in exact]
-            if findings_in(self.judge.compare(shards, Baseline(working, working, agrees_with=("working",)), strictest)):
+            if findings_in(
+                self.judge.compare(shards, Yardstick(working, working, agrees_with=("working",)), strictest)
+            ):
                 return False
         return True
 
@@ -209,8 +211,8 @@ class Planner:
         sharded = self.factory.parallel(recipe, None, compiles=False)
         for iteration in self.iterations:
             self.enter("parallel", iteration)
-            baseline = Baseline(references.working.table(iteration), references.exact.table(iteration))
-            findings = findings_in(self.judge.compare(sharded.run(iteration), baseline, precision))
+            yardstick = Yardstick(references.working.table(iteration), references.exact.table(iteration))
+            findings = findings_in(self.judge.compare(sharded.run(iteration), yardstick, precision))
             if any(finding.kind in (TensorKind.OUTPUT, TensorKind.BUFFER) for finding in findings):
                 return True
         return False

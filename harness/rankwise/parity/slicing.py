@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rankwise.capture import live
-from rankwise.capture.slices import PADDING, SliceMap, Source
+from rankwise.capture.slices import PADDING, PlainParameter, SliceMap
 from rankwise.judge.shard import Shard
 from rankwise.parity.errors import ModelError, model_code
 from rankwise.parity.runs.builder import Builder
@@ -26,7 +26,8 @@ def find_slices(builder: Builder, sharded: nn.Module, parallelize: Callable[[nn.
     named = live.parameter_names(plain)
     starts = itertools.accumulate((parameter.numel() for parameter in named), initial=0)
     sources = [
-        Source(tuple(own), tuple(each.shape), start) for (each, own), start in zip(named.items(), starts, strict=False)
+        PlainParameter(tuple(own), tuple(each.shape), start)
+        for (each, own), start in zip(named.items(), starts, strict=False)
     ]
     total = sum(parameter.numel() for parameter in named)
     real = _weights(sharded)
@@ -74,7 +75,7 @@ def _values(shard: Shard) -> torch.Tensor:
 
 
 def _weights_after(
-    builder: Builder, sources: list[Source], unit: int, parallelize: Callable[[nn.Module], nn.Module]
+    builder: Builder, sources: list[PlainParameter], unit: int, parallelize: Callable[[nn.Module], nn.Module]
 ) -> list[Shard]:
     """This rank's weights, if each element of the plain model is the digit of its number that counts `unit`."""
     model = builder.build()
@@ -89,7 +90,9 @@ def _weights_after(
         raise UsageError(_CANNOT_TELL.format(name="a slice", why=why)) from error
 
 
-def _gives(index: torch.Tensor, sources: list[Source], weights: list[torch.Tensor], values: torch.Tensor) -> bool:
+def _gives(
+    index: torch.Tensor, sources: list[PlainParameter], weights: list[torch.Tensor], values: torch.Tensor
+) -> bool:
     """Whether the index, applied to the plain model's real weights, gives the slice's."""
     is_held = index != PADDING
     numbers, values = index[is_held], values[is_held]

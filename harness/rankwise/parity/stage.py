@@ -9,10 +9,10 @@ import torch
 
 from rankwise.capture import live
 from rankwise.internals.distributed import clear_sharding_cache
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import Comparison, compare
 from rankwise.judge.confirm import confirm, large_suspects
 from rankwise.judge.shard import Key, Shard, Value
+from rankwise.judge.yardstick import Yardstick
 from rankwise.parity.errors import model_code
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
@@ -52,9 +52,9 @@ class StageRun:
 
     def run_iteration(self, iteration: Iteration, progress: Callable[[str], None]) -> Comparison:
         """Run an iteration, compare it, and confirm any suspect."""
-        comparison, baseline = self._run_and_compare(iteration)
+        comparison, yardstick = self._run_and_compare(iteration)
         self.objective = self.tested.objective
-        self.wrong_rows = self.judge.wrong_rows(comparison, self.shards, baseline)
+        self.wrong_rows = self.judge.wrong_rows(comparison, self.shards, yardstick)
         self._after_first_run(iteration, comparison)
 
         def repeat(round_number: int) -> Comparison:
@@ -80,16 +80,16 @@ class StageRun:
         """Save a checkpoint, load it into the plain model, and judge what arrives."""
         return {}
 
-    def _run_and_compare(self, iteration: Iteration) -> tuple[Comparison, Baseline]:
+    def _run_and_compare(self, iteration: Iteration) -> tuple[Comparison, Yardstick]:
         self.shards = []  # Their memory is freed before the references run.
-        baseline = self._baseline(iteration)
+        yardstick = self._yardstick(iteration)
         self.shards = self.tested.run(iteration)
-        return self.judge.compare(self.shards, baseline, self.precision), baseline
+        return self.judge.compare(self.shards, yardstick, self.precision), yardstick
 
-    def _baseline(self, iteration: Iteration) -> Baseline:
+    def _yardstick(self, iteration: Iteration) -> Yardstick:
         working: list[Any] = [references.working.table(iteration) for references in self.references]
         exact: list[Any] = [references.exact.table(iteration) for references in self.references]
-        return Baseline(ChainMap(*reversed(working)), ChainMap(*reversed(exact)))
+        return Yardstick(ChainMap(*reversed(working)), ChainMap(*reversed(exact)))
 
     def _after_first_run(self, iteration: Iteration, comparison: Comparison) -> None:
         """A hook that runs before any round of confirmation."""
@@ -130,9 +130,9 @@ class ReferenceStage(StageRun):
         weights.discard()
         return {}
 
-    def _baseline(self, iteration: Iteration) -> Baseline:
+    def _yardstick(self, iteration: Iteration) -> Yardstick:
         self._last_iteration = iteration
-        return replace(super()._baseline(iteration), agrees_with=("working",))
+        return replace(super()._yardstick(iteration), agrees_with=("working",))
 
 
 class ParallelStage(StageRun):
@@ -183,9 +183,9 @@ class ParallelStage(StageRun):
         weights = training.current_weights(self.run)
         table = TensorTable.of_shards(self.setup.scratch, weights)
         self._continue_from(table)
-        comparison = self.judge.compare(weights, Baseline(table, table, twin=expected, agrees_with=()), None)
+        comparison = self.judge.compare(weights, Yardstick(table, table, twin=expected, agrees_with=()), None)
         # Not bit for bit: tp ranks each compute a replicated weight's gradient, and a GPU's atomics round freely.
-        between_replicas = self.judge.compare(weights, Baseline(table, table), None)
+        between_replicas = self.judge.compare(weights, Yardstick(table, table), None)
         self._plain_optimizer.load_weights(weights)
         if self._weights:
             self._weights.discard()
@@ -217,7 +217,7 @@ class ParallelStage(StageRun):
             saved = {Key(TensorKind.SAVED, name): value for name, value in state.items() if name in loaded}
             expected = {key: value for key, value in saved.items() if not self.judge.ignored.covers(key)}
             shards = [Shard.whole(key, loaded[key.name]).cast_like(value) for key, value in expected.items()]
-            return compare([Baseline(expected, expected).all_stats(shards, None)], None)
+            return compare([Yardstick(expected, expected).all_stats(shards, None)], None)
 
         first, *others = buffers_by_rank
         best = compared_with({**weights, **first})
@@ -244,10 +244,10 @@ class ParallelStage(StageRun):
 class CompiledStage(ParallelStage):
     """Compares the compiled recipe with its twin in eager, and with the references if they draw the same numbers."""
 
-    def _baseline(self, iteration: Iteration) -> Baseline:
-        baseline = replace(super()._baseline(iteration), twin=self.twin.shards(iteration))
+    def _yardstick(self, iteration: Iteration) -> Yardstick:
+        yardstick = replace(super()._yardstick(iteration), twin=self.twin.shards(iteration))
         clear_sharding_cache()  # The twin's decisions must not carry over.
-        return replace(baseline, agrees_with=()) if self.plan.recipe_changes_draws else baseline
+        return replace(yardstick, agrees_with=()) if self.plan.recipe_changes_draws else yardstick
 
     def _after_first_run(self, iteration: Iteration, comparison: Comparison) -> None:
         assert self.run.evidence and self.run.evidence.compilation

@@ -29,7 +29,7 @@ from rankwise.plugin.merge import Merger
 from rankwise.plugin.rank_session import PytestEntry
 from rankwise.plugin.reruns import run_with_reruns
 from rankwise.plugin.warm_up import parts_to_warm
-from rankwise.plugin.workers import SHARED, XdistLeader, is_distributing, send_to_leader
+from rankwise.plugin.workers import SHARED, XdistController, is_distributing, send_to_controller
 from rankwise.ranks.host import this_startup
 from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.machine import BackendPolicy, usable_cores
@@ -62,7 +62,7 @@ def install(config: pytest.Config) -> "Controller":
     if launch and distributes:
         raise pytest.UsageError("-n cannot be used under torchrun: the launcher already places the processes")
     if distributes and not hasattr(config, "workerinput"):
-        config.pluginmanager.register(XdistLeader(config), "rankwise-xdist")
+        config.pluginmanager.register(XdistController(config), "rankwise-xdist")
     if launch and not launch.is_leader:
         from rankwise.plugin.follower import silence
 
@@ -151,7 +151,7 @@ class Controller:
                 raise pytest.UsageError(str(error)) from None
             self.refusal = str(error)
         if self.shared:
-            send_to_leader(self.shared, self.header, self.refusal)
+            send_to_controller(self.shared, self.header, self.refusal)
 
     def new_seed(self) -> int:
         return new_job_seed(self.run_seed) if self.given_seed is None else self.given_seed

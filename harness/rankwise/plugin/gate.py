@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from rankwise.plugin.marker import RANK_SESSION, torch_base_class
-from rankwise.ranks.reach import ALL_TESTS, IN_PYTEST, Recorder, Recording
+from rankwise.ranks.reach import ALL_TESTS, IN_PYTEST, LineTracer, Recording
 from rankwise.records.gate import OPTION, Gate
 from rankwise.system.atomic import write_atomically
 
@@ -52,7 +52,7 @@ class _Gatekeeper:
         self.config = config
         self.stop_at = math.inf
         recording = Recording(gate.folder, gate.records_lines)
-        self.recorder = Recorder(recording, watches_programs=True) if gate.records_reach else None
+        self.recorder = LineTracer(recording, watches_programs=True) if gate.records_reach else None
         if self.recorder:
             self.recorder.begin(ALL_TESTS)
             self.recorder.see_file(str(config.inipath))

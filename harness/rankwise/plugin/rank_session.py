@@ -88,7 +88,7 @@ class _RankSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         vars(config.option).update(_OPTIONS_IN_A_RANK)
         config.args = [self.task.path]
-        if self.task.worker_input is not None:  # Plugins then leave the work of xdist's leader to it.
+        if self.task.worker_input is not None:  # Plugins then leave the work of xdist's controller to it.
             vars(config).update(workerinput=self.task.worker_input, workeroutput={})
         return (yield)
 

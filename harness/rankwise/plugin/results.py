@@ -64,12 +64,12 @@ def install(config: pytest.Config) -> None:
     shard = RunShard.parse(config.option.ranks_shard) if config.option.ranks_shard else None
     if config.getoption("ranks_resume") and not path:
         raise UsageError("--ranks-resume needs --ranks-results FILE")
-    # A worker takes the leader's list, since the file grows while workers collect.
+    # A worker takes its controller's list, since the file grows while workers collect.
     done = set(getattr(config, "workerinput", {}).get(_DONE, ()))
     if path and not hasattr(config, "workerinput") and not _runs_no_test(config.option):
         log = config.stash.get(_LOG, None) or _open_log(config, config.option)
         log.select(_selection(config))
-        recorder = Recorder(config, log)
+        recorder = ResultsWriter(config, log)
         config.pluginmanager.register(recorder, "rankwise-results")
         done = set(recorder.log.earlier)
     if path or shard:
@@ -134,7 +134,7 @@ class Selector:
             session.exitstatus = pytest.ExitCode.OK
 
 
-class Recorder:
+class ResultsWriter:
     """The plugin that writes the results file. It is in the one process that gets every report."""
 
     def __init__(self, config: pytest.Config, log: ResultLog) -> None:

@@ -22,12 +22,12 @@ def is_distributing(config: pytest.Config) -> bool:
     return bool(config.getoption("tx", None)) and config.getoption("dist", "no") != "no"
 
 
-def send_to_leader(shared: Path, header: str | None, refusal: str | None) -> None:
-    """Give the leader the line that names the backend, or a usage error. Only workers collect, so only they know."""
+def send_to_controller(shared: Path, header: str | None, refusal: str | None) -> None:
+    """Give the controller the backend's line, or a usage error. Only workers collect, so only they know."""
     write_atomically(shared / _NOTICE, json.dumps([header, refusal]))
 
 
-class XdistLeader:
+class XdistController:
     """The plugin in xdist's leading process. It owns the shared folder, and holds the lock that keeps ranks alive."""
 
     def __init__(self, config: pytest.Config) -> None:

@@ -11,7 +11,7 @@ from rankwise.internals.imports import after_import
 from rankwise.ranks.parent import Parent
 from rankwise.ranks.protocol import RankStart, Startup
 from rankwise.ranks.rank_context import Entry, RankContext
-from rankwise.ranks.reach import ALL_TESTS, Recorder
+from rankwise.ranks.reach import ALL_TESTS, LineTracer
 from rankwise.ranks.shutdown import skip_earlier_destructors
 from rankwise.ranks.variables import ReadVariables, set_environment
 
@@ -33,7 +33,7 @@ def _main(role: str, source: str) -> None:
         imports = start.job.imports
         set_environment(start.environment)
         if startup.recording:
-            Recorder(startup.recording, watches_programs=True)
+            LineTracer(startup.recording, watches_programs=True)
         after_import("torch", lambda torch: skip_earlier_destructors())
         become_rank = functools.partial(RankContext, start, None)
     else:
@@ -42,7 +42,7 @@ def _main(role: str, source: str) -> None:
         assert isinstance(startup, Startup)
         set_environment(startup.environment_in(imports))
         if startup.recording:
-            Recorder(startup.recording, watches_programs=False).begin(ALL_TESTS)
+            LineTracer(startup.recording, watches_programs=False).begin(ALL_TESTS)
         become_rank = Parent(control, startup, ReadVariables()).serve
     sys.path[:] = startup.path_in(imports)
     sys.argv[:] = startup.argv

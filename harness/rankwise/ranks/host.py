@@ -17,7 +17,7 @@ from typing import Protocol
 from rankwise.ranks import interpreter
 from rankwise.ranks.protocol import Chunk, Command, Event, Exited, ImportState, Job, ParentIsStale, Started, Startup
 from rankwise.ranks.rank_context import Entry, run_task
-from rankwise.ranks.reach import Recorder
+from rankwise.ranks.reach import LineTracer
 from rankwise.system.processes import kill_group
 
 
@@ -36,7 +36,7 @@ class Host(Protocol):
 
 def this_startup(entry: Entry = run_task, keepalive: str | None = None) -> Startup:
     """This process's `Startup` as it is now. Ranks get that, whatever the process changes later."""
-    recording = Recorder.active.recording if Recorder.active else None
+    recording = LineTracer.active.recording if LineTracer.active else None
     return Startup(
         dict(os.environ), os.getcwd(), tuple(sys.path), tuple(sys.argv), pickle.dumps(entry), keepalive, recording
     )

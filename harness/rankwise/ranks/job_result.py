@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rankwise.ranks.protocol import FailureReport, RankConfig
-from rankwise.records.comm_log import CommLog, CommState, Difference, first_difference
+from rankwise.records.comm_log import CommLog, CommState, Disagreement, first_difference
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.mesh import name_ranks
 from rankwise.records.simulation import Traits, what_sets_apart
@@ -123,7 +123,7 @@ class JobResult:
             return tuple(log.rank for log in self.logs if not log.finished)
         return (failure.rank,)
 
-    def collective_mismatch(self, finished: bool = True) -> Difference | None:
+    def collective_mismatch(self, finished: bool = True) -> Disagreement | None:
         """The first collective or message on which the ranks disagree."""
         difference = first_difference({log.rank: log.comm_log for log in self.logs}, finished)
         traits = {log.rank: log.traits for log in self.logs if log.traits}

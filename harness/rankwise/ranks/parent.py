@@ -35,7 +35,7 @@ from rankwise.ranks.protocol import (
     Stream,
 )
 from rankwise.ranks.rank_context import RankContext
-from rankwise.ranks.reach import ALL_TESTS, Recorder
+from rankwise.ranks.reach import ALL_TESTS, LineTracer
 from rankwise.ranks.variables import ReadVariables
 from rankwise.system.processes import adopt_orphans, end_descendants, end_with_parent, kill_group
 
@@ -76,8 +76,8 @@ class Parent:
             # A rank that is inspected before it has installed its handler must not die of it.
             signal.signal(INSPECT_SIGNAL, signal.SIG_IGN)
             self.libraries.load_torch()
-            if Recorder.active:
-                Recorder.active.end()
+            if LineTracer.active:
+                LineTracer.active.end()
             while os.getppid() == self.controller and not self.keepalive_has_ended():
                 if start := self.poll():
                     return self.become_rank(start)
@@ -115,11 +115,11 @@ class Parent:
                 self.control.send(ParentIsStale())
             return None
         self.job = job if job.configs else None
-        if Recorder.active and self.libraries.lacks_any_of(job):
-            Recorder.active.begin(ALL_TESTS)
+        if LineTracer.active and self.libraries.lacks_any_of(job):
+            LineTracer.active.begin(ALL_TESTS)
         self.libraries.load(job)
-        if Recorder.active:  # A parent is killed, and so must not hold a record open.
-            Recorder.active.end()
+        if LineTracer.active:  # A parent is killed, and so must not hold a record open.
+            LineTracer.active.end()
         for config in job.configs:
             if start := self.fork(config, job):
                 return start

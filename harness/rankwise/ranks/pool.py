@@ -14,7 +14,7 @@ from rankwise.ranks.job_result import JobResult
 from rankwise.ranks.leases import lease
 from rankwise.ranks.machine import BackendPolicy, Machine
 from rankwise.ranks.protocol import Backend, Debugging, ImportState, Job, Prompt, RankConfig, Startup
-from rankwise.ranks.reach import ALL_TESTS, Recorder
+from rankwise.ranks.reach import ALL_TESTS, LineTracer
 from rankwise.ranks.seeds import DEFAULT_SEED, fixed_hash_seed, hash_seed
 from rankwise.ranks.supervisor import OnMessage, OnOutput, Supervisor
 from rankwise.ranks.torchrun import Leader, TorchrunLaunch, follow
@@ -161,7 +161,7 @@ class Pool:
             if "inductor" in warm and configs[0].gpu is None:
                 warm = (*warm, CPU_KERNELS)
             job = Job(seeded, pickle.dumps(task), tuple(warm), seed, spawn, disposable, imports, adopted)
-            label = Recorder.active.childrens_label if Recorder.active else ALL_TESTS
+            label = LineTracer.active.childrens_label if LineTracer.active else ALL_TESTS
             job = replace(job, debugging=self.debugging, reach_label=label)
             yield Supervisor(self._local if simulated else self._host, job, on_output, on_message, self.on_prompt)
 

@@ -35,7 +35,7 @@ from rankwise.ranks.protocol import (
     TimeLimit,
     frame,
 )
-from rankwise.ranks.reach import Recorder
+from rankwise.ranks.reach import LineTracer
 from rankwise.ranks.variables import ReadVariables, set_environment
 from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.simulation import Traits
@@ -67,9 +67,9 @@ class RankContext:
         self._pid = os.getpid()
         set_environment(start.environment)
         self._restart_if_stale()
-        if Recorder.active:
-            Recorder.active.watches_programs = True
-            Recorder.active.begin(start.job.reach_label)
+        if LineTracer.active:
+            LineTracer.active.watches_programs = True
+            LineTracer.active.begin(start.job.reach_label)
         if inherited:
             shutdown.forget_earlier_exit_handlers()
         # At Python's default of 700 objects, collecting takes a tenth of a compile's time.
@@ -233,8 +233,8 @@ class RankContext:
             torch.cuda.synchronize()
         _save_coverage()  # Before its own exit handler stops it.
         shutdown.join_threads_and_run_handlers()
-        if Recorder.active:
-            Recorder.active.end()
+        if LineTracer.active:
+            LineTracer.active.end()
         self._write(Finished(self._comm_log(), self._traits()))
         if self._failed:
             os._exit(0)  # Its collectives may be open, and its destructors would wait for them.

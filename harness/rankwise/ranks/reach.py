@@ -43,10 +43,10 @@ class Recording(NamedTuple):
     has_lines: bool
 
 
-class Recorder:
+class LineTracer:
     """A process has at most one, which a fork inherits. `begin` and `end` frame each record."""
 
-    active: "Recorder | None" = None
+    active: "LineTracer | None" = None
 
     def __init__(self, recording: Recording, watches_programs: bool) -> None:
         self.recording = recording
@@ -57,7 +57,7 @@ class Recorder:
         self._path = recording.folder
         self._coverage: Any = None
         self._variables = ReadVariables()
-        Recorder.active = self
+        LineTracer.active = self
         sys.addaudithook(self._see_event)
         report_traced_code(self._see_traced)
         run_backward_in_this_thread()

@@ -73,7 +73,7 @@ class CommState:
     location: tuple[str, int] = ("", 0)
 
 
-class Difference(NamedTuple):
+class Disagreement(NamedTuple):
     words: str
     # The rank that most likely went wrong, if one stands out.
     rank: int | None = None
@@ -84,7 +84,7 @@ class Difference(NamedTuple):
 Logs = Mapping[int, CommLog]
 
 
-def first_difference(logs: Logs, finished: bool) -> Difference | None:
+def first_difference(logs: Logs, finished: bool) -> Disagreement | None:
     """The earliest collective on which the ranks disagree, or else an order that can deadlock, or else a message.
 
     Until the ranks have `finished`, a message may still find its partner.
@@ -117,7 +117,7 @@ def as_far_as(logs: Logs, stopped: Iterable[int]) -> Logs:
     return {rank: shortened(log) for rank, log in logs.items()}
 
 
-def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) -> Iterator[tuple[int, Difference]]:
+def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) -> Iterator[tuple[int, Disagreement]]:
     """Each group's first, with how many collectives a rank had issued before it."""
     queues: dict[tuple[Group, str], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, log in logs.items():
@@ -134,21 +134,21 @@ def _mismatched_collectives(logs: Logs, members: dict[Group, dict[int, int]]) ->
                 break
 
 
-def _unlike(issued: dict[int, Collective], ranks: dict[int, int]) -> Difference | None:
+def _unlike(issued: dict[int, Collective], ranks: dict[int, int]) -> Disagreement | None:
     issuers = defaultdict(list)
     for rank in ranks:
         issuers[issued[rank].words if rank in issued else "none"].append(rank)
     if len(issuers) > 1:
         parts = "; ".join(f"{name_ranks(own)} issued {words}" for words, own in issuers.items())
-        return Difference(parts, (issuers.get("none") or min(issuers.values(), key=len))[0])
+        return Disagreement(parts, (issuers.get("none") or min(issuers.values(), key=len))[0])
     for sender, receiver in itertools.permutations([rank for rank, own in issued.items() if own.sent], 2):
         sent, expected = issued[sender].sent[ranks[receiver]], issued[receiver].expected[ranks[sender]]
         if sent != expected:
-            return Difference(f"in all_to_all, rank {sender} sent {sent}, and rank {receiver} expected {expected}")
+            return Disagreement(f"in all_to_all, rank {sender} sent {sent}, and rank {receiver} expected {expected}")
     return None
 
 
-def _opposite_orders(logs: Logs, members: dict[Group, dict[int, int]]) -> Difference | None:
+def _opposite_orders(logs: Logs, members: dict[Group, dict[int, int]]) -> Disagreement | None:
     """Play the collectives as if each held its rank up until the whole group had come to it, as under NCCL it may."""
     queues: dict[int, deque[tuple[Group, str, int]]] = {rank: deque() for rank in logs}
     takers: dict[tuple[Group, str, int], list[int]] = defaultdict(list)
@@ -174,10 +174,10 @@ def _opposite_orders(logs: Logs, members: dict[Group, dict[int, int]]) -> Differ
             waiting[f"{own[number - 1]} (#{number} on {group.label})"].append(rank)
     parts = "; ".join(f"{name_ranks(ranks)} first issued {words}" for words, ranks in waiting.items())
     words = f"the ranks issue the collectives of different groups in different orders, which can deadlock NCCL: {parts}"
-    return Difference(words) if waiting else None
+    return Disagreement(words) if waiting else None
 
 
-def _mismatched_messages(logs: Logs, group: Group, ranks: dict[int, int]) -> Iterator[Difference]:
+def _mismatched_messages(logs: Logs, group: Group, ranks: dict[int, int]) -> Iterator[Disagreement]:
     """NCCL pairs messages in order, and Gloo in order within a tag."""
     by_pair: dict[tuple[int, bool, int], list[str]] = defaultdict(list)
     for rank in ranks:
@@ -191,10 +191,12 @@ def _mismatched_messages(logs: Logs, group: Group, ranks: dict[int, int]) -> Ite
         surplus = sum(unclaimed.values()) - from_any.total()
         if missing or surplus < 0:
             source = name_ranks(missing) if missing else "any rank"
-            yield Difference(f"rank {receiver} asked for a message from {source} on {group.label} that was never sent")
+            yield Disagreement(
+                f"rank {receiver} asked for a message from {source} on {group.label} that was never sent"
+            )
         elif surplus:
             senders = name_ranks(sender for sender, count in unclaimed.items() if count)
-            yield Difference(f"{senders} sent a message on {group.label} that rank {receiver} never received")
+            yield Disagreement(f"{senders} sent a message on {group.label} that rank {receiver} never received")
         elif from_any:  # Which receive took which message is not known.
             senders = name_ranks(sender for sender, (sent, _) in pairs.items() if sent)
             all_sent = sorted(content for sent, _ in pairs.values() for content in sent)
@@ -205,9 +207,9 @@ def _mismatched_messages(logs: Logs, group: Group, ranks: dict[int, int]) -> Ite
                 yield from _unequal(f"rank {sender}", sent, receiver, expected, group)
 
 
-def _unequal(senders: str, sent: list[str], receiver: int, expected: list[str], group: Group) -> Iterator[Difference]:
+def _unequal(senders: str, sent: list[str], receiver: int, expected: list[str], group: Group) -> Iterator[Disagreement]:
     for one, other in zip(sent, expected, strict=True):
         if one != other:
-            yield Difference(
+            yield Disagreement(
                 f"{senders} sent a message of {one} on {group.label}, and rank {receiver} expected {other}"
             )

@@ -13,8 +13,6 @@ class TensorKind(StrEnum):
     """The part that a tensor plays. Stored verdicts hold these values."""
 
     INPUT = "input"
-    # Any other argument of the model or of the loss, such as the labels.
-    ARGUMENT = "argument"
     OUTPUT = "output"
     LOSS = "loss"
     BUFFER = "buffer"

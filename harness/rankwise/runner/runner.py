@@ -47,7 +47,7 @@ class VerdictError(Exception):
         self.verdict = verdict
 
 
-class Runner:
+class CaseRunner:
     """Runs functions on a case, each time on fresh ranks, for `check`, `explain` and `sweep`."""
 
     def __init__(

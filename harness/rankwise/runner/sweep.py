@@ -16,7 +16,7 @@ from rankwise.records.recipe import Recipe
 from rankwise.records.results import Result
 from rankwise.records.signature import signature, verdict_signature
 from rankwise.records.verdict import Verdict
-from rankwise.runner.runner import Runner, VerdictError
+from rankwise.runner.runner import CaseRunner, VerdictError
 from rankwise.runner.source import CaseSource
 from rankwise.runner.tasks import Progress
 
@@ -71,7 +71,7 @@ class Timing:
     repeat: int
     iterations_per_run: int
 
-    def measure(self, runner: Runner, source: CaseSource, recipe: Recipe, verdict: Verdict) -> dict[str, float]:
+    def measure(self, runner: CaseRunner, source: CaseSource, recipe: Recipe, verdict: Verdict) -> dict[str, float]:
         """Time eager and compiled, each on ranks of its own, so that neither's memory counts for the other."""
         side = partial(self._side, "checkpointed" in verdict.proof.by_case)
         eager, compiled = (runner.call(source, recipe, partial(side, compiles)) for compiles in (False, True))
@@ -114,7 +114,7 @@ def still_holds(earlier: Result, cell: Cell, timing: Timing | None) -> bool:
     return all(stored.get(name, value) == value for name, value in asdict(timing).items())
 
 
-def run_cell(runner: Runner, cell: Cell, timing: Timing | None, run: str) -> Result:
+def run_cell(runner: CaseRunner, cell: Cell, timing: Timing | None, run: str) -> Result:
     """Check a cell, and time it if it passes. `run` is the id of the run in the results file."""
     started = time.monotonic()
     torch = version("torch")

@@ -37,7 +37,7 @@ Result = int | Opened | None
 
 
 @dataclass
-class Context:
+class RunState:
     """What the calls of one run share."""
 
     listener: Listener
@@ -50,10 +50,10 @@ class Context:
     marks: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1 << 30))
 
 
-class Call:
+class SystemCall:
     """One stopped call. The methods take its arguments, and an `OSError` from them is its result."""
 
-    def __init__(self, context: Context, stopped: Notification) -> None:
+    def __init__(self, context: RunState, stopped: Notification) -> None:
         self._context, self._stopped = context, stopped
         self._files, self._view = context.files, context.files.view
         self._caller = Caller(stopped.thread)

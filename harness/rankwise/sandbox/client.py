@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankwise.records.errors import UsageError
 from rankwise.sandbox.network import OFFLINE
-from rankwise.sandbox.protocol import Activity, Discard, Discarded, End, Exited, Ready, Start
+from rankwise.sandbox.protocol import CommandEnded, Discard, Discarded, Effects, End, Ready, Start
 from rankwise.sandbox.seccomp import MACHINES, UNSUPPORTED
 from rankwise.system.processes import adopt_orphans, end_descendants
 
@@ -57,16 +57,16 @@ class Sandbox:
         """The command's exit status, once it has one."""
         if self._keeper.poll():
             exited = self._receive()
-            assert isinstance(exited, Exited)
+            assert isinstance(exited, CommandEnded)
             self._status = exited.status
         return self._status
 
-    def end(self) -> Activity:
+    def end(self) -> Effects:
         """End all of the command's processes. It raises a `UsageError` if the run does not count."""
         if self._keeper.closed:
-            return Activity()
+            return Effects()
         self._send(End())
-        while not isinstance(activity := self._receive(), Activity):
+        while not isinstance(activity := self._receive(), Effects):
             pass
         if activity.obstacle:
             raise UsageError(activity.obstacle)

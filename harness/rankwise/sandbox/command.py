@@ -12,12 +12,12 @@ from typing import NoReturn
 
 from rankwise.records.errors import UsageError
 from rankwise.sandbox import disks, syscalls
-from rankwise.sandbox.calls import Context
+from rankwise.sandbox.calls import RunState
 from rankwise.sandbox.files import Files
 from rankwise.sandbox.network import Network
-from rankwise.sandbox.protocol import PROBE, Activity, Start
+from rankwise.sandbox.protocol import PROBE, Effects, Start
 from rankwise.sandbox.seccomp import UNSUPPORTED, Listener, install_filter
-from rankwise.sandbox.supervisor import Supervisor
+from rankwise.sandbox.supervisor import CallSupervisor
 from rankwise.sandbox.uses import FileUses
 from rankwise.system.processes import end_descendants, end_with_parent
 
@@ -41,7 +41,7 @@ class Command:
             raise UsageError(complaint.decode(errors="replace") or UNSUPPORTED.format("seccomp is forbidden"))
         self._listener = Listener(descriptors[0])
         self._network = None if start.allows_network else Network()
-        self._supervisor = Supervisor(Context(self._listener, files, self._network, start.sees_reads))
+        self._supervisor = CallSupervisor(RunState(self._listener, files, self._network, start.sees_reads))
         self._obstacle: str | None = None
         self._umask = os.umask(0o077)  # The supervisor takes each caller's.
 
@@ -72,7 +72,7 @@ class Command:
             time.sleep(0.005)  # With no process left, the listener is always ready.
         return None
 
-    def end(self) -> Activity:
+    def end(self) -> Effects:
         """No call is answered from here on, so no shell gets to its next command."""
         end_descendants()
         self._supervisor.close()
@@ -84,7 +84,7 @@ class Command:
         full = (str(disks.full_disk(folder)) for store, folder in folders.items() if disks.takes_no_more(store))
         refused = tuple(self._network.refused) if self._network else ()
         obstacle = self._obstacle or next(full, None)
-        return Activity(uses.written, uses.read, frozenset(self._files.shadowed), refused, obstacle)
+        return Effects(uses.written, uses.read, frozenset(self._files.shadowed), refused, obstacle)
 
 
 def _become_command(start: Start, channel: socket.socket, keeper: int) -> NoReturn:

@@ -14,7 +14,7 @@ from rankwise.sandbox.caches import Caches
 from rankwise.sandbox.command import Command
 from rankwise.sandbox.files import Files
 from rankwise.sandbox.ledger import Ledger
-from rankwise.sandbox.protocol import Activity, Discard, Discarded, End, Exited, Ready, Start
+from rankwise.sandbox.protocol import CommandEnded, Discard, Discarded, Effects, End, Ready, Start
 from rankwise.system.processes import adopt_orphans, end_descendants
 
 _POLL_SECONDS = 0.02
@@ -43,7 +43,7 @@ class _Keeper:
         self.client.send(Ready(self.ledger.records, self.ledger.left_behind))
         while not self.is_stopping:
             if self.command and (status := self.command.serve(self.client.fileno(), _POLL_SECONDS)) is not None:
-                self.client.send(Exited(status))
+                self.client.send(CommandEnded(status))
             if self.client.poll(0 if self.command else _POLL_SECONDS):
                 self._obey(self.client.recv())
         raise UsageError("the audit was ended by a signal")
@@ -53,7 +53,7 @@ class _Keeper:
             self.command = Command(order, self.files)
         elif isinstance(order, End):
             command, self.command = self.command, None
-            self.client.send(command.end() if command else Activity())
+            self.client.send(command.end() if command else Effects())
         else:
             changed, self.files = self.files.changed, self._new_files()
             self.client.send(Discarded(changed, self.ledger.clear()))

@@ -26,7 +26,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Exited:
+class CommandEnded:
     """The command's own process has ended. What it started may go on."""
 
     status: int
@@ -34,11 +34,11 @@ class Exited:
 
 @dataclass(frozen=True)
 class End:
-    """End the run's processes. The answer is an `Activity`."""
+    """End the run's processes. The answer is an `Effects`."""
 
 
 @dataclass(frozen=True)
-class Activity:
+class Effects:
     """What a run did."""
 
     written: list[FileUse] = field(default_factory=list)

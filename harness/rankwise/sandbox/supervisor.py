@@ -5,13 +5,13 @@ import os
 
 from rankwise.records.errors import UsageError
 from rankwise.sandbox import disks
-from rankwise.sandbox.calls import Call, Context, Opened, Result
+from rankwise.sandbox.calls import Opened, Result, RunState, SystemCall
 from rankwise.sandbox.seccomp import Notification
 from rankwise.sandbox.syscalls import BY_NUMBER
 
 
-class Supervisor:
-    def __init__(self, context: Context) -> None:
+class CallSupervisor:
+    def __init__(self, context: RunState) -> None:
         self._context, self._listener = context, context.listener
         # Before Linux 5.19, a signal can take a caller away from a call that has been carried out. The call then
         # comes again, and gets the result that it missed.
@@ -39,7 +39,7 @@ class Supervisor:
 
     def _carry_out(self, call: Notification) -> Result:
         try:
-            return BY_NUMBER[call.number].handle(Call(self._context, call), call.arguments)
+            return BY_NUMBER[call.number].handle(SystemCall(self._context, call), call.arguments)
         except OSError as error:
             if error.errno in disks.FULL:
                 raise disks.full_disk(self._folder_of(error.filename)) from None

@@ -1,4 +1,4 @@
-"""The system calls that the sandbox stops, and how their arguments reach `Call`."""
+"""The system calls that the sandbox stops, and how their arguments reach `SystemCall`."""
 
 import os
 import platform
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankwise.sandbox.caller import CURRENT_FOLDER as HERE
-from rankwise.sandbox.calls import EMPTY_PATH, NO_FOLLOW, REMOVE_FOLDER, Call, Result
+from rankwise.sandbox.calls import EMPTY_PATH, NO_FOLLOW, REMOVE_FOLDER, Result, SystemCall
 from rankwise.sandbox.seccomp import Condition
 from rankwise.sandbox.shortcuts import UNSTOPPED
 
@@ -19,11 +19,11 @@ _ATTRIBUTE_REQUESTS = (0x40086602, 0x401C5820, 0x40087602)
 class Syscall(NamedTuple):
     x86_64: int
     aarch64: int | None
-    handle: Callable[[Call, tuple[int, ...]], Result]
+    handle: Callable[[SystemCall, tuple[int, ...]], Result]
     conditions: tuple[Condition, ...] = ()
 
 
-def _pretend(call: Call, arguments: tuple[int, ...]) -> Result:
+def _pretend(call: SystemCall, arguments: tuple[int, ...]) -> Result:
     """Owners and extended attributes are never set."""
     return 0
 

@@ -15,7 +15,7 @@ import torch
 from audits import audit
 from commands import RANKWISE, assert_refused, rankwise, torchrun
 from rankwise.audit.launch.launcher import open_launcher
-from rankwise.audit.options import Options
+from rankwise.audit.options import AuditOptions
 from rankwise.audit.recording import Recordings
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Confirm, First
@@ -104,7 +104,7 @@ def test_a_round_of_confirmation_has_other_numbers_and_keeps_only_the_suspects(t
 
 def confirming_gradients():
     with open_launcher(print) as launcher:
-        runner = Runner(Options(()), Recordings(launcher, 200, print, keeps_tensors=False))
+        runner = Runner(AuditOptions(()), Recordings(launcher, 200, print, keeps_tensors=False))
         runner.begin(runner.run(First(command=(sys.executable, "train.py"), steps=2)))
         again = runner.rerun(
             runner.first, Confirm, "confirming", round=1, low_precision=False, only=frozenset({(2, "2.bias")})

@@ -64,7 +64,7 @@ def test_weights_on_disk_give_the_same_verdicts(as_if_large, mesh, capsys, rank,
 def test_ranks_that_share_files_still_have_their_own_weights(as_if_large, mesh, rank):
     def build():
         torch.manual_seed(rank)
-        return mlp.Block(16)
+        return mlp.MLPBlock(16)
 
     assert verdict_of(build, one_call, mesh=mesh).findings[0].reason == Reason.REPLICAS_DIFFER
 

@@ -32,7 +32,7 @@ def sliced(mesh, then, **options):
             then(model.blocks[0], own_mesh["tp"].get_local_rank())
         return model
 
-    return verdict_of(mesh, lambda: slices.Model(1), slices.inputs, parallelize, **options)
+    return verdict_of(mesh, lambda: slices.SlicedModel(1), slices.inputs, parallelize, **options)
 
 
 @pytest.mark.ranks(tp=3)

@@ -140,8 +140,8 @@ def test_the_recompile_limit_is_uncompiled():
 @one
 @pytest.mark.parametrize("scope", ["block", "inner", "model"])
 def test_one_block_that_never_compiles_is_uncompiled(scope):
-    class Opaque(mlp.Block):
-        forward = torch.compiler.disable(mlp.Block.forward)
+    class Opaque(mlp.MLPBlock):
+        forward = torch.compiler.disable(mlp.MLPBlock.forward)
 
     def build():
         net = mlp.TwoMLPs()

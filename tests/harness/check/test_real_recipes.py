@@ -19,7 +19,7 @@ from wording import says
 class InADict(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleDict({str(number): mlp.Block(16) for number in range(3)})
+        self.layers = nn.ModuleDict({str(number): mlp.MLPBlock(16) for number in range(3)})
 
     def forward(self, x):
         for layer in self.layers.values():
@@ -73,7 +73,7 @@ def test_without_data_parallelism_or_a_reduction_the_gradients_are_wrong():
 
 def seeded_by_rank():
     torch.manual_seed(dist.get_rank())
-    return mlp.Block(16)
+    return mlp.MLPBlock(16)
 
 
 @pytest.mark.ranks(replicate=2)
@@ -85,7 +85,7 @@ def test_replicas_that_differ_are_a_mismatch_with_steps_too_unless_ddp_makes_the
 
 @two
 def test_time_steps_that_fsdp_rounds_are_a_mismatch():
-    class Timed(mlp.Block):
+    class Timed(mlp.MLPBlock):
         def forward(self, x, time):
             return super().forward(x) * torch.sin(time.float())[:, None].to(x.dtype)
 
@@ -163,7 +163,7 @@ def test_the_joined_reference_with_no_loss_with_dropout_and_with_a_loss_that_is_
 
 @one
 def test_ignore_leaves_out_what_it_names_and_nothing_else():
-    class Counting(mlp.Block):
+    class Counting(mlp.MLPBlock):
         def __init__(self):
             super().__init__(16)
             self.register_buffer("counts", torch.zeros(()))
@@ -231,7 +231,7 @@ def test_a_case_that_wraps_the_model_in_ddp_or_fsdp1(device):
 @two
 def test_a_table_that_is_seeded_by_the_rank_is_a_mismatch_and_weights_that_the_case_broadcasts_are_not(rank):
     def with_table():
-        net = mlp.Block(16)
+        net = mlp.MLPBlock(16)
         net.register_buffer("projection", torch.randn(4, generator=torch.Generator().manual_seed(rank)))
         return net
 

@@ -8,10 +8,10 @@ import pytest
 from commands import assert_refused, rankwise, with_json
 from programs import outcomes_of, reduced, run_script
 from rankwise.operators.dtensor_programs.generate import filled, generate
-from rankwise.operators.dtensor_programs.program import TENSORS, Call, Program
-from rankwise.operators.dtensor_programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, Step
+from rankwise.operators.dtensor_programs.program import TENSORS, CallSizes, Program
+from rankwise.operators.dtensor_programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, ProgramStep
 from rankwise.operators.engine.campaign import Campaign
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.operators.placing import COLUMNS, PARTIAL, REPLICATE, ROWS
 from rankwise.operators.programs import ProgramFault, Programs
@@ -20,17 +20,17 @@ from rankwise.revisions.overlay import isolated_environment, make_overlay
 
 periodic = pytest.mark.periodic
 STEPS = {step.name: step for family in FAMILIES for step in family}
-OPTIONS = Options(MeshShape.parse("tp=2"), 1, "eager", programs=1)
+OPTIONS = OpsOptions(MeshShape.parse("tp=2"), 1, "eager", programs=1)
 COMPILING = "torch.compiler.is_compiling()"
 ON_RANK_1 = "torch.distributed.get_rank() == 1"
 
 
 def call(rows=6, axes=1, **placed):
-    return Call(rows, 4 * axes, tuple((placed.get(name, REPLICATE),) * axes for name in TENSORS))
+    return CallSizes(rows, 4 * axes, tuple((placed.get(name, REPLICATE),) * axes for name in TENSORS))
 
 
 def program_of(code, plain="pass", before=(), calls=None):
-    steps = (*before, Step("planted", code, plain))
+    steps = (*before, ProgramStep("planted", code, plain))
     return Program((2,), steps, PLAIN_RETURN, calls or (call(x=ROWS),), dynamic=False)
 
 

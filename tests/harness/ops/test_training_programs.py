@@ -10,19 +10,19 @@ from commands import with_json
 from in_this_rank import completed, runner_of
 from programs import reduced, run_script
 from rankwise.operators.engine.searches import run_each
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.operators.programs import ProgramFault
 from rankwise.operators.training_programs.features import FEATURES, STEP_KINDS
 from rankwise.operators.training_programs.generate import generate
-from rankwise.operators.training_programs.program import Layout, TrainingProgram, TrainingStep
+from rankwise.operators.training_programs.program import AxisSizes, TrainingProgram, TrainingStep
 from rankwise.records.mesh import MeshShape
 
-OPTIONS = Options(MeshShape.parse("tp=2"), 1, "eager", programs=1, family="training")
+OPTIONS = OpsOptions(MeshShape.parse("tp=2"), 1, "eager", programs=1, family="training")
 
 
 def program_of(*kinds, **features):
-    return TrainingProgram(tuple(features.items()), Layout(1, 2, 1), tuple(map(TrainingStep, kinds or ["ordinary"])))
+    return TrainingProgram(tuple(features.items()), AxisSizes(1, 2, 1), tuple(map(TrainingStep, kinds or ["ordinary"])))
 
 
 def test_programs_are_legal_and_reach_every_feature_and_step():

@@ -13,7 +13,7 @@ from rankwise.diagnose.reproducer import write_script
 from rankwise.diagnose.trials import CheckConfig
 from rankwise.diagnose.work import CaseSummary
 from rankwise.operators.dtensor_programs.generate import generate
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.operators.placing import PARTIAL, REPLICATE
 from rankwise.operators.programs import ProgramFault
@@ -102,7 +102,7 @@ def scripts_of_operators():
         Outcome("mismatch", where="backward", in_backward=True, findings=(finding("input grad", Reason.LOCAL_SHAPE),)),
     ]
     for own, outcome, backend in itertools.product(trials, outcomes, (None, "aot_eager")):
-        options = Options(MeshShape.parse("tp=2"), 1, backend)
+        options = OpsOptions(MeshShape.parse("tp=2"), 1, backend)
         outcome = replace(outcome, stage="compiled" if backend else "parallel")
         yield OperatorFault(options, own[-1], outcome, tuple(own[:-1]), operator="cumsum").script(
             "nccl" if backend else "gloo"
@@ -111,7 +111,7 @@ def scripts_of_operators():
 
 def scripts_of_programs():
     outcomes = [Outcome("crash"), Outcome("error", "compiled", message=COLLECTIVES_DIFFER), Outcome("hang", "compiled")]
-    options = Options(MeshShape.parse("tp=2"), 1, "aot_eager")
+    options = OpsOptions(MeshShape.parse("tp=2"), 1, "aot_eager")
     for number in range(24):
         backend = "gloo" if number % 2 else "nccl"
         program = generate(0, number, (2,))
@@ -120,7 +120,7 @@ def scripts_of_programs():
 
 def scripts_of_training():
     """Enough for every value of every feature. Their modules are too loosely typed for mypy."""
-    options = Options(MeshShape.parse("tp=4"), 1, "aot_eager")
+    options = OpsOptions(MeshShape.parse("tp=4"), 1, "aot_eager")
     programs = (training.generate(0, number, (4,)) for number in range(2000))
     for program in {label: each for each in programs for label in each.labels}.values():
         script = ProgramFault(options, program, Outcome("crash", "compiled")).script("gloo")

@@ -12,7 +12,7 @@ from matrix_rows import check_row
 from rankwise.records.mesh import MeshShape
 from rankwise.records.recipe import Recipe
 from rankwise.records.results import read_results
-from rankwise.runner.runner import Runner
+from rankwise.runner.runner import CaseRunner
 from rankwise.runner.source import CaseSource
 
 periodic = pytest.mark.periodic
@@ -27,7 +27,7 @@ UNDER_INDUCTOR = Cell("mlp", "fsdp_tp", "full", "block", "inductor", "auto", "fl
     ids="-".join,
 )
 def test_a_simulation_agrees_with_real_ranks(gloo_pool, cell):
-    runner = Runner(gloo_pool, 600, lambda text: None, lambda text: None)
+    runner = CaseRunner(gloo_pool, 600, lambda text: None, lambda text: None)
     options = recipe_of(cell) | {"mesh": MeshShape.of(PARALLELISM[cell.parallelism][0])}
     real, simulated = (
         runner.call(CaseSource("builtin:mlp"), Recipe.of(**options, simulate=each), functools.partial(check_row, cell))

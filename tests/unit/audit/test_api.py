@@ -10,8 +10,8 @@ from commands import rankwise_in_process
 from rankwise.audit.checks import CHECKS
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.options import CheckName
-from rankwise.audit.runs import Cut
-from rankwise.audit.trace.events import Fetch, Finished, LoaderPass
+from rankwise.audit.runs import ShortEpoch
+from rankwise.audit.trace.events import Fetch, LoaderPass, TrainingEnded
 from rankwise.records.errors import UsageError
 from traces import Source, Training, audit, noise
 
@@ -72,7 +72,7 @@ def test_a_script_that_gives_up_early_is_no_pass(taken, asked, status):
             super().__init__(spec, steps=taken)
 
         def last_events(self, rank):
-            return [Finished(self.features, by_itself=True)]
+            return [TrainingEnded(self.features, by_itself=True)]
 
     assert audit(Short, steps=asked).status == status
 
@@ -113,7 +113,7 @@ class LongEpochs(Training):
         return replace(super().activity(step, rank), fetches=[Fetch(info, 4, (step, rank))] * 2)
 
     def last_events(self, rank):
-        return [Finished(self.features, scouted_for=50 * getattr(self.spec, "scouts", False))]
+        return [TrainingEnded(self.features, scouted_for=50 * getattr(self.spec, "scouts", False))]
 
 
 class BrokenByTheCut(LongEpochs):
@@ -131,7 +131,7 @@ class ScheduleFromTheDataSet(LongEpochs):
 def test_a_long_epoch_loses_whole_steps():
     source = Source(LongEpochs)
     audit(LongEpochs, source=source)
-    assert [spec.cut for spec in source.specs] == [None, Cut(8008, (501 - 44) * 16, slack=8)]
+    assert [spec.cut for spec in source.specs] == [None, ShortEpoch(8008, (501 - 44) * 16, slack=8)]
 
 
 @pytest.mark.parametrize("training", [BrokenByTheCut, ScheduleFromTheDataSet])

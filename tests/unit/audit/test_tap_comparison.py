@@ -3,7 +3,7 @@ import torch
 
 from rankwise.audit.agent.probes.fingerprints import projections
 from rankwise.audit.compare.taps import TapComparison
-from rankwise.audit.trace.events import Port, Tap, Taps
+from rankwise.audit.trace.events import Port, Tap, TappedModules
 from rankwise.audit.trace.trace import Rank, Trace
 from traces import STORE, noise
 
@@ -18,7 +18,7 @@ def taps(rows, scale=1.0, wrong_from=None, factor=1.01):
         values = noise(number, shape=(40, 6))[rows] * (1.0 if (module, port) in FORWARD else scale)
         is_wrong = wrong_from is not None and number >= ORDER.index(wrong_from)
         found.append(Tap(module, port, "", 6, STORE.put(projections(values * factor if is_wrong else values))))
-    return Rank([Taps(found)])
+    return Rank([TappedModules(found)])
 
 
 def compared(**on_rank_1):

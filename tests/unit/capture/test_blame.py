@@ -7,10 +7,10 @@ from torch import nn
 from rankwise.capture.blame import blame, sequential_names
 from rankwise.capture.source import SourceLines
 from rankwise.capture.taps import Taps, plain_modules
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import compare
 from rankwise.judge.rule import FULL
 from rankwise.judge.shard import Key, Shard
+from rankwise.judge.yardstick import Yardstick
 from rankwise.records.findings import TensorKind
 from rankwise.records.verdict import Location
 
@@ -39,7 +39,7 @@ def test_the_first_wrong_module_is_named(factors, what):
     taps = Taps()
     models = [taps.attach(model) for model in (Model(), Model(*factors))]
     good, bad = (taps.record(lambda model=model: model(torch.ones(2, 4)).sum().backward()) for model in models)
-    stats = Baseline(good, good).all_stats([Shard.whole(key, value) for key, value in bad.items()], FULL)
+    stats = Yardstick(good, good).all_stats([Shard.whole(key, value) for key, value in bad.items()], FULL)
     first = next(key for key, judgement in compare([stats], FULL).items() if not judgement.agrees)
     assert blame(first, list(good), sequential_names(plain_modules(models[0]))) == Location("layers.1", what)
 

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from properties import seeded
 from rankwise.capture.live import boxes_of_range
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import compare, without_scaling
 from rankwise.judge.patterns import patterns_in, row_errors, wrong_rows
 from rankwise.judge.rule import FULL, HALF, Level
 from rankwise.judge.shard import Key, Misshapen, Shard, chunks
+from rankwise.judge.yardstick import Yardstick
 from rankwise.records.findings import Details, Reason, TensorKind
 from rankwise.records.patterns import CommonFactor, LaterCall, WrongRows, WrongShards
 
@@ -34,7 +34,7 @@ FAULTS = {
 
 def references(shape, seed=0, scale=1.0, key=GRAD):
     exact = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)) * scale
-    return exact.float(), Baseline({key: exact.float()}, {key: exact})
+    return exact.float(), Yardstick({key: exact.float()}, {key: exact})
 
 
 def cut(tensor, cuts, key=GRAD):
@@ -46,9 +46,9 @@ def cut(tensor, cuts, key=GRAD):
     ]
 
 
-def judged(baseline, shards, precision=FULL):
+def judged(yardstick, shards, precision=FULL):
     """Each shard is on a rank of its own."""
-    return compare([[baseline.stats(shard, precision)] for shard in shards], precision)[shards[0].key]
+    return compare([[yardstick.stats(shard, precision)] for shard in shards], precision)[shards[0].key]
 
 
 def numbers(sums):
@@ -58,14 +58,14 @@ def numbers(sums):
 @seeded
 @given(st.data(), shapes, st.sampled_from(list(FAULTS)), st.integers(-9, 4))
 def test_any_split_gives_the_same_sums_and_the_same_answer(data, shape, fault, exponent):
-    eager, baseline = references(shape, data.draw(st.integers(0, 999)), 10.0**exponent)
+    eager, yardstick = references(shape, data.draw(st.integers(0, 999)), 10.0**exponent)
     value = FAULTS[fault](eager)
     shards = cut(value, [data.draw(st.lists(st.integers(0, size), max_size=2)) for size in shape])
     whole = Shard.whole(GRAD, value)
 
-    first, *rest = (baseline.stats(shard, FULL).sums for shard in shards)
-    assert numbers(sum(rest, first)) == pytest.approx(numbers(baseline.stats(whole, FULL).sums), rel=1e-6, abs=0)
-    split, unsplit = judged(baseline, shards).measure, judged(baseline, [whole]).measure
+    first, *rest = (yardstick.stats(shard, FULL).sums for shard in shards)
+    assert numbers(sum(rest, first)) == pytest.approx(numbers(yardstick.stats(whole, FULL).sums), rel=1e-6, abs=0)
+    split, unsplit = judged(yardstick, shards).measure, judged(yardstick, [whole]).measure
     assert (split.level, split.reason, split.noisy) == (unsplit.level, unsplit.reason, unsplit.noisy)
     assert (split.level == Level.AGREES) == (fault == "none")
 
@@ -73,9 +73,9 @@ def test_any_split_gives_the_same_sums_and_the_same_answer(data, shape, fault, e
 @pytest.mark.parametrize("scale", [1e-12, 1, 1e15])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_large_tensor_is_judged_as_its_small_pieces_are(fault, scale):
-    eager, baseline = references((600, 500), scale=scale)
+    eager, yardstick = references((600, 500), scale=scale)
     value = FAULTS[fault](eager)
-    large, small = (judged(baseline, cut(value, cuts)).measure for cuts in ([[], []], [[200, 400], [250]]))
+    large, small = (judged(yardstick, cut(value, cuts)).measure for cuts in ([[], []], [[200, 400], [250]]))
     assert (large.level, large.reason) == (small.level, small.reason)
     assert (large.error or 0) == pytest.approx(small.error or 0, rel=1e-3)
     assert (large.level == Level.AGREES) == (fault == "none")
@@ -94,16 +94,16 @@ def test_a_flat_run_and_the_chunks_cover_their_elements_in_order(data, shape):
 
 
 def test_one_wrong_replica_among_many_is_not_diluted():
-    eager, baseline = references((8, 4))
+    eager, yardstick = references((8, 4))
     replicas = [shard for number in range(30) for shard in cut(eager * (1.001 if number == 29 else 1), [[4], []])]
-    assert judged(baseline, replicas).ranks == (58, 59)
+    assert judged(yardstick, replicas).ranks == (58, 59)
 
 
 def test_what_is_missing_is_wrong():
-    eager, baseline = references((8, 4))
-    half = judged(baseline, cut(eager, [[4], []])[:1]).measure
+    eager, yardstick = references((8, 4))
+    half = judged(yardstick, cut(eager, [[4], []])[:1]).measure
     assert (half.reason, half.details) == (Reason.INCOMPLETE, Details(count=16, total=32))
-    assert judged(baseline, [Shard(GRAD, None)]).measure.level == Level.WRONG
+    assert judged(yardstick, [Shard(GRAD, None)]).measure.level == Level.WRONG
     assert compare([[]], FULL, [GRAD])[GRAD].measure.level == Level.WRONG
     _, outputs = references((2,), key=Key(TensorKind.OUTPUT, ""))
     assert [j.measure.level for j in compare([outputs.all_stats([], FULL)], FULL).values()] == [Level.WRONG]
@@ -113,8 +113,8 @@ def test_a_twin_that_rounds_alike_settles_a_noisy_tensor():
     exact = torch.randn(200, generator=torch.Generator().manual_seed(0))
     twin = (exact + 0.1 * exact.roll(1)).bfloat16()
     shard = Shard.whole(GRAD, twin)
-    alone = Baseline({GRAD: (exact + 0.1 * exact.roll(2)).bfloat16()}, {GRAD: exact})
-    beside = Baseline(alone.working, alone.exact, {(GRAD, shard.box): shard})
+    alone = Yardstick({GRAD: (exact + 0.1 * exact.roll(2)).bfloat16()}, {GRAD: exact})
+    beside = Yardstick(alone.working, alone.exact, {(GRAD, shard.box): shard})
     scaled = Shard.whole(GRAD, twin * 1.02)
     assert (judged(alone, [scaled], HALF).measure.level, judged(alone, [scaled], HALF).measure.noisy) == (0, True)
     assert (judged(beside, [shard], HALF).measure.level, judged(beside, [shard], HALF).measure.noisy) == (0, False)
@@ -122,13 +122,13 @@ def test_a_twin_that_rounds_alike_settles_a_noisy_tensor():
 
 
 def test_patterns():
-    eager, baseline = references((8, 4))
-    doubled = judged(baseline, cut(eager * 2, [[4], []]))
+    eager, yardstick = references((8, 4))
+    doubled = judged(yardstick, cut(eager * 2, [[4], []]))
     (pattern,) = patterns_in({Key(TensorKind.GRAD, name): doubled for name in "ab"}, {"dp": 2}, 0)
     assert (type(pattern), pattern.count, pattern.total, pattern.factor) == (CommonFactor, 2, 2, pytest.approx(2))
 
     shards = cut(eager.index_fill(0, torch.tensor([5, 6]), 9), [[4], []])
-    assert patterns_in({GRAD: judged(baseline, shards)}, {"dp": 2}, 2) == [WrongShards((1,)), LaterCall(2)]
+    assert patterns_in({GRAD: judged(yardstick, shards)}, {"dp": 2}, 2) == [WrongShards((1,)), LaterCall(2)]
     errors = [row_errors(shard, shard.counterpart(eager)) for shard in shards]
     assert wrong_rows(GRAD, errors) == WrongRows("grad w", frozenset({5, 6}), 8)
     assert wrong_rows(GRAD, [row_errors(Shard.whole(GRAD, eager * 2), Shard.whole(GRAD, eager))]) is None
@@ -137,12 +137,12 @@ def test_patterns():
 @pytest.mark.parametrize(("factor", "agrees"), [(0, True), (1, True), (2, True), (1.001, False)])
 def test_a_gradient_that_is_all_noise_may_be_other_noise_but_no_scaled_copy(factor, agrees):
     noise = 1e-9 * torch.randn(32, generator=torch.Generator().manual_seed(0))
-    baseline = Baseline(
+    yardstick = Yardstick(
         {GRAD: noise.roll(1)},
         {GRAD: noise.double() * 0},
         {(GRAD, Shard.whole(GRAD, noise).box): Shard.whole(GRAD, noise)},
     )
-    assert (judged(baseline, [Shard.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees
+    assert (judged(yardstick, [Shard.whole(GRAD, noise * factor)]).measure.level == Level.AGREES) == agrees
 
 
 ONES = torch.ones(4)
@@ -170,23 +170,23 @@ ONES = torch.ones(4)
 )
 def test_each_fault_gets_its_reason(kind, actual, expected, reason):
     key = Key(kind, "w")
-    judgement = judged(Baseline({key: expected}, {key: expected}), [Shard.whole(key, actual)])
+    judgement = judged(Yardstick({key: expected}, {key: expected}), [Shard.whole(key, actual)])
     assert (judgement.measure.reason, judgement.agrees) == (reason, reason is None)
 
 
 def test_a_common_scaling_is_taken_only_from_the_tensors_that_have_it():
     eager, _ = references((8, 4))
-    baseline = Baseline({GRAD: eager}, {GRAD: eager})
+    yardstick = Yardstick({GRAD: eager}, {GRAD: eager})
     for factor, agrees in [(1, True), (1.0003, True), (1.0006, False)]:
-        stats = [baseline.all_stats([Shard.whole(GRAD, eager * factor)], FULL)]
+        stats = [yardstick.all_stats([Shard.whole(GRAD, eager * factor)], FULL)]
         assert compare(without_scaling(stats, 0.0003), FULL)[GRAD].agrees == agrees
 
 
 @pytest.mark.parametrize(("factor", "agrees"), [(1, True), (1.03, False)])
 def test_a_large_tensor_in_half_precision(factor, agrees):
     exact, _ = references((600, 500))
-    baseline = Baseline({GRAD: exact.bfloat16()}, {GRAD: exact})
-    assert judged(baseline, [Shard.whole(GRAD, (exact * factor).bfloat16())], HALF).agrees == agrees
+    yardstick = Yardstick({GRAD: exact.bfloat16()}, {GRAD: exact})
+    assert judged(yardstick, [Shard.whole(GRAD, (exact * factor).bfloat16())], HALF).agrees == agrees
 
 
 @pytest.mark.parametrize("key", [GRAD, Key(TensorKind.OUTPUT, "y")], ids=str)
@@ -194,15 +194,15 @@ def test_a_large_tensor_in_half_precision(factor, agrees):
 def test_a_few_huge_elements_do_not_hide_the_rest(key, size, huge, count):
     exact = torch.randn(600, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) * size
     exact[:count] = huge
-    baseline, wrong = Baseline({key: exact.float()}, {key: exact}), exact.float()
+    yardstick, wrong = Yardstick({key: exact.float()}, {key: exact}), exact.float()
     wrong[count:] *= 1.01
     for cuts in ([], [200])[: 1 + key.kind.is_shared]:
-        assert judged(baseline, cut(exact.float().nextafter(exact.float() * 2), [cuts], key)).agrees
-        assert not judged(baseline, cut(wrong, [cuts], key)).agrees
+        assert judged(yardstick, cut(exact.float().nextafter(exact.float() * 2), [cuts], key)).agrees
+        assert not judged(yardstick, cut(wrong, [cuts], key)).agrees
 
 
 def test_small_elements_that_are_all_rounding_are_not_held_to_their_own_size():
     exact = torch.cat([torch.ones(10), torch.zeros(90)]).double()
     one, other = (exact.float() + torch.randn(100) * 1e-9 for _ in range(2))
-    assert judged(Baseline({GRAD: one}, {GRAD: exact}), cut(other, [[]])).agrees
-    assert judged(Baseline({GRAD: one}, {GRAD: one}), cut(other, [[]])).agrees
+    assert judged(Yardstick({GRAD: one}, {GRAD: exact}), cut(other, [[]])).agrees
+    assert judged(Yardstick({GRAD: one}, {GRAD: one}), cut(other, [[]])).agrees

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.compare import compare, findings_in
 from rankwise.judge.shard import ABSENT, Key, Misshapen, Shard
+from rankwise.judge.yardstick import Yardstick
 from rankwise.operators.outcome import Outcome
 from rankwise.records.findings import TensorKind
 from rankwise.records.patterns import CommonFactor, LaterCall, WrongRows, WrongShards
@@ -22,7 +22,7 @@ def findings(kind, actual, expected):
     shards = [] if actual is NO_SHARD else [Shard(key, ONES[:2], (4,), (0,))]
     if actual is not NO_SHARD and actual is not HALF_OF_IT:
         shards = [Shard.whole(key, actual)]
-    baseline = Baseline({key: expected}, {key: expected})
+    baseline = Yardstick({key: expected}, {key: expected})
     return tuple(findings_in(compare([[baseline.stats(shard, None) for shard in shards]], None, [key])))
 
 

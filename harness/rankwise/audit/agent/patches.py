@@ -21,7 +21,7 @@ from rankwise.audit.agent.overrides.switches import attention_without_dropout, r
 from rankwise.audit.agent.process import Process
 from rankwise.audit.limits import MAX_BACKWARDS_WITHOUT_OPTIMIZER, MAX_BACKWARDS_WITHOUT_STEP
 from rankwise.audit.runs import Feature
-from rankwise.audit.trace.messages import Progress, messages
+from rankwise.audit.trace.messages import TrainingProgress, messages
 from rankwise.internals import deepspeed, training
 from rankwise.internals.imports import after_import
 from rankwise.internals.patching import wrap
@@ -144,7 +144,7 @@ class _Training:
             self._backwards_at_last_step = progress.steps, progress.backwards
         backwards = progress.backwards - self._backwards_at_last_step[1]
         if backwards == MAX_BACKWARDS_WITHOUT_OPTIMIZER and not progress.has_optimizer:
-            others = messages(self.context.run, Progress).values()
+            others = messages(self.context.run, TrainingProgress).values()
             if not any(each.has_optimizer for each in others):
                 self._refuse(f"ran backward {backwards} times and made no torch optimizer")
         elif backwards == MAX_BACKWARDS_WITHOUT_STEP:

@@ -16,7 +16,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from rankwise.audit.runs import Run
-from rankwise.audit.trace.messages import INSPECT, Broken, Progress, Raised, Refusal, Stuck, tell
+from rankwise.audit.trace.messages import INSPECT, Broken, Raised, Refusal, Stuck, TrainingProgress, tell
 from rankwise.records.comm_log import CommLog, CommState
 from rankwise.records.errors import UsageError
 
@@ -36,12 +36,12 @@ class Process:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.progress = Progress(0, 1)
+        self.progress = TrainingProgress(0, 1)
         # Called when the script comes to its own end.
         self.at_end: Callable[[], None] = lambda: None
         self._reporting_pid: int | None = None
         self._telling = threading.Lock()
-        self._told: Progress | None = None
+        self._told: TrainingProgress | None = None
         self._status = 0
         self._ticks = 0
 

@@ -29,7 +29,7 @@ from rankwise.audit.agent.saving import wait_for_background_work
 from rankwise.audit.agent.steps import StepHooks
 from rankwise.audit.agent.weights import Weights
 from rankwise.audit.runs import Feature, First, Flow, Resume, Save, Tapped
-from rankwise.audit.trace.events import Finished, Forward, StepBegan, Stepped
+from rankwise.audit.trace.events import Forward, StepBegan, Stepped, TrainingEnded
 from rankwise.internals.data_flow import FlowProbe
 from rankwise.internals.distributed import keywords_of_module_call
 from rankwise.internals.modes import NoRandomness
@@ -37,7 +37,7 @@ from rankwise.records.clues import Clue
 
 
 @dataclass
-class _Call:
+class _OptimizerCall:
     """A call of an optimizer that is under way."""
 
     stepped: list[Parameter]
@@ -72,7 +72,7 @@ class Recorder:
         self._waiting: set[int] = set()
         self._stepped: set[int] = set()
         self._known_strays: set[int] = set()
-        self._call: _Call | None = None
+        self._call: _OptimizerCall | None = None
         self._in_eval_mode: frozenset[str] | None = None
         self._older_threads: set[threading.Thread] = set()
         self.hooks = StepHooks(self)
@@ -231,7 +231,7 @@ class Recorder:
                 skipped=skipped,
                 overflowed=overflowed,
             )
-            self._call = _Call(stepped, event)
+            self._call = _OptimizerCall(stepped, event)
             self.see_inner_call(optimizer)
         context.in_optimizer = True
 
@@ -269,7 +269,7 @@ class Recorder:
         if not self._waiting:
             self._end_step()
 
-    def _state_checksums(self, call: _Call) -> dict[tuple[str, str], str]:
+    def _state_checksums(self, call: _OptimizerCall) -> dict[tuple[str, str], str]:
         if self.context.process.progress.world_size == 1 or not isinstance(self.spec, First):
             return {}
         return {
@@ -325,16 +325,16 @@ class Recorder:
                 self._finish()
 
     def _finish(self) -> None:
-        self._write_last_events(Finished(self.features.read(), scouted_for=self.limit.scouted_for))
+        self._write_last_events(TrainingEnded(self.features.read(), scouted_for=self.limit.scouted_for))
         self.context.process.done()
 
     def _at_end(self) -> None:
         context = self.context
         with context.own_work():
             context.process.update(steps=context.step)
-            self._write_last_events(Finished(self.features.read(), context.take_activity(), by_itself=True))
+            self._write_last_events(TrainingEnded(self.features.read(), context.take_activity(), by_itself=True))
 
-    def _write_last_events(self, finished: Finished) -> None:
+    def _write_last_events(self, finished: TrainingEnded) -> None:
         for probe in (self.flow, self.taps):
             if probe:
                 self.context.write(probe.result())

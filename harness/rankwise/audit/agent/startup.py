@@ -9,7 +9,7 @@ from types import ModuleType
 
 from rankwise.audit.agent.process import Process, rank_and_world_size
 from rankwise.audit.runs import Run
-from rankwise.audit.trace.messages import Imported, Refusal, tell
+from rankwise.audit.trace.messages import Refusal, TorchImported, tell
 from rankwise.internals.generators import seed_rank
 from rankwise.internals.imports import after_import
 from rankwise.records.errors import UsageError
@@ -45,7 +45,7 @@ def _on_torch(run: Run, torch: ModuleType) -> None:
         rank, world_size = rank_and_world_size()
         if world_size > int(os.environ.get("LOCAL_WORLD_SIZE", world_size)):
             raise UsageError("audit works on one node, and this launch spans several")
-        tell(run, Imported(rank, str(torch.__version__)))
+        tell(run, TorchImported(rank, str(torch.__version__)))
         # One seed for all ranks would hide a missing broadcast. Spawned ranks have no number yet, but have a name.
         name = multiprocessing.current_process().name
         seed_rank(0 if name == "MainProcess" else zlib.crc32(name.encode()), rank)

@@ -11,13 +11,13 @@ from rankwise.audit.agent.overrides.follow import Follower
 from rankwise.audit.agent.parameters import Parameter, Parameters, local_of, rounds_to
 from rankwise.audit.agent.probes.fingerprints import moments, sample, sample_checksum
 from rankwise.audit.runs import Compared, Confirm, First, Resume
-from rankwise.audit.trace.events import Moments, Started, State
+from rankwise.audit.trace.events import Moments, StartingWeights, State
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.capture import live
 from rankwise.internals import deepspeed, distributed, training
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.checksum import checksum
 from rankwise.judge.shard import Box, Key, Shard
+from rankwise.judge.yardstick import ShardStats
 from rankwise.records.findings import TensorKind
 
 # A resumed run's later weights are held against the first run's for so many steps.
@@ -67,7 +67,7 @@ class Weights:
             if self.follower and not self.spec.as_reference:
                 self.follower.take_weights(0, [shard])  # An unseeded script may have drawn it.
         prefixes = frozenset(model.prefix for model in self.parameters.models if not model.is_trained)
-        context.write(Started(weights, others, prefixes, all_moments, is_late))
+        context.write(StartingWeights(weights, others, prefixes, all_moments, is_late))
 
     def changed_others(self, trained: Collection[Parameter]) -> list[RecordedShard]:
         """The buffers, and the weights that no optimizer steps, that differ from when they were last recorded."""

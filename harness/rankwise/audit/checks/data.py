@@ -15,7 +15,7 @@ from rankwise.audit.data.replay import all_passes, training_passes
 from rankwise.audit.results import Caution, Inconclusive, Passed, Problem, Result, cannot_tell, count, lacks
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature
-from rankwise.audit.trace.events import Fetch, Forward, Layout, LoaderPass, Ranks, Shuffle
+from rankwise.audit.trace.events import DeclaredInput, Fetch, Forward, LoaderPass, Ranks, Shuffle
 from rankwise.audit.trace.trace import Rank, Trace, grouped
 from rankwise.records.findings import Finding, Reason, TensorKind
 from rankwise.records.mesh import name_ranks
@@ -44,7 +44,7 @@ def check(runner: Runner) -> Iterator[Result]:
     yield Passed("; ".join(looked_at)) if looked_at else lacks(Lack.NO_DATA_PARALLELISM)
 
 
-def _layouts(trace: Trace, group: Ranks) -> list[Layout]:
+def _layouts(trace: Trace, group: Ranks) -> list[DeclaredInput]:
     ranks = (trace.ranks[rank] for rank in group if rank in trace.ranks)
     return [layout for rank in ranks for layout in rank.features.layouts if layout.ranks == group]
 

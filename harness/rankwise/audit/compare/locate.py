@@ -17,7 +17,7 @@ from rankwise.audit.results import CannotCheck, Problem
 from rankwise.audit.runner import Runner
 from rankwise.audit.runs import Feature, Tapped
 from rankwise.audit.trace.aligned import aligned, own_name
-from rankwise.audit.trace.events import Port, Taps
+from rankwise.audit.trace.events import Port, TappedModules
 from rankwise.audit.trace.trace import Trace
 from rankwise.judge.rule import FULL
 from rankwise.records.mesh import name_ranks
@@ -57,7 +57,7 @@ def with_place(runner: Runner, subject: Trace, pair: Pair, problem: Problem) -> 
     return problem if pair.is_same_command else _with(problem, _outside_the_modules(taps, pair, problem))
 
 
-def _input_differs(differing: rows.Difference) -> Statement:
+def _input_differs(differing: rows.ChangedArgument) -> Statement:
     return say(Hint.INPUT_DIFFERS, argument=differing.argument, ranks=name_ranks(differing.ranks))
 
 
@@ -72,7 +72,7 @@ def first_nonfinite_module(runner: Runner, step: int) -> tuple[Location, int] | 
     with contextlib.suppress(ScriptFailed, NoSteps, CannotCheck):
         trace = runner.rerun(runner.first, Tapped, "tapping modules", steps=step, disable=frozenset({Feature.COMPILE}))
         for number, rank in trace.ranks.items():
-            taps = rank.last(Taps) or Taps()
+            taps = rank.last(TappedModules) or TappedModules()
             for port, before, what in (
                 (Port.OUTPUT, Port.INPUT, "output"),
                 (Port.INPUT_GRAD, Port.OUTPUT_GRAD, "backward"),

@@ -11,11 +11,11 @@ import torch
 from rankwise.audit import limits
 from rankwise.audit.trace.store import RecordedShard, Tensors
 from rankwise.audit.trace.trace import Trace
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.compare import Comparison, compare, without_scaling
 from rankwise.judge.rule import FULL, HALF, Precision
 from rankwise.judge.shard import Key, Shard
 from rankwise.judge.sums import ErrorSums, error_sums
+from rankwise.judge.yardstick import ShardStats
 from rankwise.records.findings import TensorKind
 
 

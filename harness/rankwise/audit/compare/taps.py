@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import normalize
 
 from rankwise.audit.limits import UNMATCHED_VECTORS
-from rankwise.audit.trace.events import Port, Tap, Taps
+from rankwise.audit.trace.events import Port, Tap, TappedModules
 from rankwise.audit.trace.trace import Trace, grouped
 from rankwise.records.verdict import Location
 
@@ -21,8 +21,8 @@ class TapComparison:
     def __init__(self, subject: Trace, reference: Trace, tolerance: float) -> None:
         self.tolerance = tolerance
         sliced = {join.name.rpartition(".")[0] for join in reference.spec.alignment.joins}
-        self._own = {number: rank.last(Taps) or Taps() for number, rank in subject.ranks.items()}
-        self._theirs = [rank.last(Taps) or Taps() for rank in reference.ranks.values()]
+        self._own = {number: rank.last(TappedModules) or TappedModules() for number, rank in subject.ranks.items()}
+        self._theirs = [rank.last(TappedModules) or TappedModules() for rank in reference.ranks.values()]
         self.sources = {name: line for taps in self._own.values() for name, line in taps.sources.items()}
         self._expected = grouped(((tap.module, tap.port, tap.path), tap) for taps in self._theirs for tap in taps.taps)
         # A tap that is narrower here is sharded along its vectors, and cannot be compared.

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from rankwise.audit.runs import Cut
-from rankwise.audit.trace.events import Finished
+from rankwise.audit.runs import ShortEpoch
+from rankwise.audit.trace.events import TrainingEnded
 from rankwise.audit.trace.trace import Trace
 
 # The short epoch ends this fraction of the steps before the audit does. A script of one epoch still shows most steps.
@@ -12,10 +12,12 @@ _STEPS_AFTER_THE_END = 1 / 8
 
 def scouted_steps(trace: Trace) -> int:
     """The steps that the run would have taken, if it stopped early because its epoch is too long. Else 0."""
-    return max((finished.scouted_for for rank in trace.ranks.values() for finished in rank.all(Finished)), default=0)
+    return max(
+        (finished.scouted_for for rank in trace.ranks.values() for finished in rank.all(TrainingEnded)), default=0
+    )
 
 
-def plan_cut(scout: Trace) -> Cut | None:
+def plan_cut(scout: Trace) -> ShortEpoch | None:
     """It leaves out whole steps, so the short last batch and the short last window stay. None if that is in doubt."""
     epochs = set()
     streams = set()
@@ -37,7 +39,7 @@ def plan_cut(scout: Trace) -> Cut | None:
     if dropped_steps < 1 or kept_steps < 2:
         return None
     global_rows = rows * len(streams)
-    return Cut(batches * global_rows, dropped_steps * batches_per_step * global_rows, slack=global_rows)
+    return ShortEpoch(batches * global_rows, dropped_steps * batches_per_step * global_rows, slack=global_rows)
 
 
 def is_cut(trace: Trace) -> bool:

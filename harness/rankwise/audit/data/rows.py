@@ -117,7 +117,7 @@ def has_exhausted_a_loader(trace: Trace) -> bool:
 
 
 @dataclass(frozen=True)
-class Difference:
+class ChangedArgument:
     """An argument of the model that is not the same in two runs."""
 
     argument: str
@@ -129,7 +129,7 @@ class Difference:
     has_rows: bool
 
 
-def differing_argument(subject: Trace, reference: Trace, step: int) -> Difference | None:
+def differing_argument(subject: Trace, reference: Trace, step: int) -> ChangedArgument | None:
     """The first that surely differs, or else the first that may. Neither the rows' order counts, nor their split."""
     own, theirs = (distinct_batches(trace, step) for trace in (subject, reference))
     own_calls, their_calls = _by_argument(own.values()), _by_argument(theirs.values())
@@ -146,7 +146,7 @@ def differing_argument(subject: Trace, reference: Trace, step: int) -> Differenc
             widths = {each.arguments[name].width for each in forwards}
             has_rows = all(each.rows and each.rows.shape == each.arguments[name].rows.shape for each in forwards)
             ranks = [rank for rank in rows if not rows[rank] <= expected] or list(rows)
-            differences.append(Difference(name, ranks, len(widths) > 1, has_rows))
+            differences.append(ChangedArgument(name, ranks, len(widths) > 1, has_rows))
     return min(differences, key=lambda each: (not each.has_rows, each.may_be_padding), default=None)
 
 

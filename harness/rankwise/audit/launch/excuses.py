@@ -4,7 +4,7 @@ import os
 import re
 
 from rankwise.records.errors import UsageError
-from rankwise.sandbox.protocol import Activity
+from rankwise.sandbox.protocol import Effects
 
 _FULL_DISK = re.compile(r"No space left on device|Disk quota exceeded|database or disk is full")
 # Hugging Face's libraries are offline in the sandbox, and then fail with no attempt to connect.
@@ -12,13 +12,13 @@ _HUB_IS_OFFLINE = re.compile(r"offline ?mode|outgoing traffic has been disabled|
 _FILE_ERROR = re.compile(r"\[Errno \d+\]|No such file or directory|File exists|Not a directory|Directory not empty")
 
 
-def raise_if_excused(message: str, detail: str, activity: Activity, is_offline: bool) -> None:
+def raise_if_excused(message: str, detail: str, activity: Effects, is_offline: bool) -> None:
     """`message` says how the script failed, and `detail` has its traceback and the end of its output."""
     if excuse := _excuse(f"{message}\n{detail}", message, activity, is_offline):
         raise UsageError(f"{detail}\n{message.strip()}\n{excuse}".strip()) from None
 
 
-def _excuse(text: str, message: str, activity: Activity, is_offline: bool) -> str | None:
+def _excuse(text: str, message: str, activity: Effects, is_offline: bool) -> str | None:
     if _FULL_DISK.search(text):
         return "a disk is full, which is no fault of the script; make room, or use a larger one"
     services = list(activity.refused)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import psutil
 
 from rankwise.audit.runs import Run
-from rankwise.audit.trace.messages import INSPECT, Broken, Imported, Progress, Raised, Stuck, messages
+from rankwise.audit.trace.messages import INSPECT, Broken, Raised, Stuck, TorchImported, TrainingProgress, messages
 from rankwise.records.errors import InternalError
 from rankwise.records.failures import StuckRank, describe_crash, describe_hang, lost_a_peer, main_thread_frames
 from rankwise.records.verdict import Kind
@@ -60,7 +60,7 @@ def output_of(run: Run) -> str:
     return "\n".join(["The end of the script's output:", *(f"  {line}" for line in lines)]) if lines else ""
 
 
-def has_vanished(pid: int, progress: Progress) -> bool:
+def has_vanished(pid: int, progress: TrainingProgress) -> bool:
     """Whether a training process is gone without having come to its end."""
     return progress.status is None and not psutil.pid_exists(pid)
 
@@ -70,8 +70,8 @@ class Postmortem:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.progress = messages(run, Progress)
-        imported = messages(run, Imported)
+        self.progress = messages(run, TrainingProgress)
+        imported = messages(run, TorchImported)
         self.torch = next((message.torch for message in imported.values()), "")
         self.ranks = {pid: message.rank for pid, message in imported.items()}
         self.ranks |= {pid: progress.rank for pid, progress in self.progress.items()}

@@ -12,9 +12,9 @@ from rankwise.audit.launch.inject import environment_with_agent
 from rankwise.audit.launch.originals import refuse_while_originals_wait
 from rankwise.audit.launch.watch import Watch
 from rankwise.audit.runs import Resume, Run
-from rankwise.audit.trace.messages import Progress
+from rankwise.audit.trace.messages import TrainingProgress
 from rankwise.sandbox.client import Sandbox, open_sandbox
-from rankwise.sandbox.protocol import Activity
+from rankwise.sandbox.protocol import Effects
 
 
 class Launcher:
@@ -40,7 +40,7 @@ class Launcher:
 
     def run(
         self, run: Run, timeout: float, show_step: Callable[[int], None]
-    ) -> tuple[Mapping[int, Progress], Activity]:
+    ) -> tuple[Mapping[int, TrainingProgress], Effects]:
         """Run a command until every rank has taken its steps, or it ends. Its files stay until `discard`."""
         is_offline = not self._sandbox.allows_network
         self._sandbox.start(run.spec.command, environment_with_agent(run), run.log, isinstance(run.spec, Resume))

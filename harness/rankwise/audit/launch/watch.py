@@ -7,7 +7,7 @@ from rankwise.audit.launch.failure import Postmortem, has_vanished
 from rankwise.audit.launch.inject import unrecorded_torch
 from rankwise.audit.limits import BUSY_TIMEOUTS, STEPS_BEHIND
 from rankwise.audit.runs import Run
-from rankwise.audit.trace.messages import Broken, Imported, Progress, Raised, Refusal, messages
+from rankwise.audit.trace.messages import Broken, Raised, Refusal, TorchImported, TrainingProgress, messages
 from rankwise.records.errors import UsageError
 
 _POLL_SECONDS = 0.1
@@ -22,13 +22,13 @@ class Watch:
         self.run = run
         self.poll = poll
         self.show_step = show_step
-        self.progress: dict[int, Progress] = {}
+        self.progress: dict[int, TrainingProgress] = {}
         self.steps = 0
         self._importers = 0
         self._looked_at = self._changed_at = self._searched_at = time.monotonic()
         self._trouble_since: float | None = None
 
-    def until_done(self, timeout: float) -> Mapping[int, Progress]:
+    def until_done(self, timeout: float) -> Mapping[int, TrainingProgress]:
         """How each process stood at the end, by its id.
 
         It raises `ScriptFailed`, or a `UsageError` for a script that the audit cannot follow.
@@ -62,8 +62,8 @@ class Watch:
             raise UsageError(refusal.text)
         now = time.monotonic()
         self._looked_at = now
-        progress = messages(self.run, Progress)
-        importers = self._importers if progress else len(messages(self.run, Imported))
+        progress = messages(self.run, TrainingProgress)
+        importers = self._importers if progress else len(messages(self.run, TorchImported))
         if progress != self.progress or importers != self._importers:
             self._changed_at = now
         self.progress = progress
@@ -82,7 +82,7 @@ class Watch:
                 raise UsageError(cause)
             self._searched_at = time.monotonic()
 
-    def _has_its_steps(self, progress: Progress) -> bool:
+    def _has_its_steps(self, progress: TrainingProgress) -> bool:
         """Pipeline stages differ in size, and so perhaps in their limits. The lowest holds for all."""
         lowest = min((each.limit for each in self.progress.values() if each.limit), default=0)
         return progress.is_done or (progress.limit or 0) > progress.steps >= lowest > 0

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rankwise.audit.runs import Alignment, Join
-from rankwise.audit.trace.events import Event, Finished, Started, StepBegan, Stepped, Taps
+from rankwise.audit.trace.events import Event, StartingWeights, StepBegan, Stepped, TappedModules, TrainingEnded
 from rankwise.audit.trace.store import RecordedShard
 from rankwise.audit.trace.trace import Rank, Trace
 from rankwise.judge.shard import Box, Key
@@ -65,11 +65,11 @@ def _aligned_rank(rank: Rank, number: int, alignment: Alignment) -> Rank:
         return result
 
     def aligned_event(event: Event) -> Event:
-        if isinstance(event, StepBegan | Finished):
+        if isinstance(event, StepBegan | TrainingEnded):
             ties = frozenset(tuple(map(rename, names)) for names in event.features.ties)
             event = replace(event, features=replace(event.features, ties=ties))
         match event:
-            case Started():
+            case StartingWeights():
                 moments = {(rekey(key), box): value for (key, box), value in event.moments.items()}
                 return replace(event, weights=align(event.weights), others=align(event.others), moments=moments)
             case StepBegan():
@@ -79,7 +79,7 @@ def _aligned_rank(rank: Rank, number: int, alignment: Alignment) -> Rank:
                 rates = {rename(name): rate for name, rate in event.rates.items()}
                 reduced = (each for each in event.gradients if rename(each.key.name) not in alignment.unreduced)
                 return replace(event, gradients=align(reduced), weights=align(event.weights), rates=rates)
-            case Taps():
+            case TappedModules():
                 taps = [replace(tap, module=rename(tap.module)) for tap in event.taps]
                 return replace(event, taps=taps, sources={rename(name): line for name, line in event.sources.items()})
             case _:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from rankwise.audit.trace.store import RecordedShard, Stored
 from rankwise.internals.data_flow import DataFlow, Ranks
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Box, Key
+from rankwise.judge.yardstick import ShardStats
 
 # The states of torch's default generators: the CPU's, and that of the rank's GPU if it has one.
 RandomState = tuple[bytes, ...]
@@ -145,7 +145,7 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeclaredInput:
     """What the first tensor that enters a tensor-parallel group is declared to be."""
 
     ranks: Ranks
@@ -168,7 +168,7 @@ class Features:
     wrappers: frozenset[str] = frozenset()
     # The groups over which parameters are DTensors, other than FSDP's.
     tensor_groups: frozenset[Ranks] = frozenset()
-    layouts: tuple[Layout, ...] = ()
+    layouts: tuple[DeclaredInput, ...] = ()
     ties: frozenset[tuple[str, ...]] = frozenset()
     graphs: int = 0
     compile_backends: frozenset[str] = frozenset()
@@ -200,7 +200,7 @@ class Moments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Started:
+class StartingWeights:
     """The tensors that training starts from, before any are overwritten. A model that comes later has its own."""
 
     weights: Sequence[RecordedShard] = ()
@@ -220,7 +220,7 @@ class StepBegan:
     step: int
     at_ns: int = 0
     features: Features = Features()
-    # Those of `Started.others` that have changed since the step before. At the first step, all buffers too.
+    # Those of `StartingWeights.others` that have changed since the step before. At the first step, all buffers too.
     others: Sequence[RecordedShard] = ()
     in_eval_mode: frozenset[str] = frozenset()
     modules: frozenset[str] = frozenset()
@@ -258,7 +258,7 @@ class Stepped:
 
 
 @dataclass(frozen=True)
-class Finished:
+class TrainingEnded:
     """The last event of a rank that was not interrupted."""
 
     features: Features = Features()
@@ -303,7 +303,7 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Taps:
+class TappedModules:
     """What the modules got and gave in one step, in order."""
 
     taps: Sequence[Tap] = ()
@@ -313,4 +313,4 @@ class Taps:
     labels: Sequence[int] = ()
 
 
-Event = Started | StepBegan | Stepped | Finished | State | DataFlow | Taps
+Event = StartingWeights | StepBegan | Stepped | TrainingEnded | State | DataFlow | TappedModules

@@ -16,7 +16,7 @@ INSPECT = "inspect"
 
 
 @dataclass(frozen=True)
-class Imported:
+class TorchImported:
     """The process has imported torch. It may be a launcher, or a data loader's worker."""
 
     rank: int
@@ -24,7 +24,7 @@ class Imported:
 
 
 @dataclass(frozen=True)
-class Progress:
+class TrainingProgress:
     """From a process that has made an optimizer or run backward."""
 
     rank: int
@@ -78,7 +78,7 @@ class Stuck:
     comm_state: CommState
 
 
-Message = Imported | Progress | Raised | Refusal | Broken | Stuck
+Message = TorchImported | TrainingProgress | Raised | Refusal | Broken | Stuck
 _Kind = TypeVar("_Kind", bound=Message)
 
 

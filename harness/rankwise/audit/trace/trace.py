@@ -6,10 +6,19 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from rankwise.audit.runs import RunId, RunSpec
-from rankwise.audit.trace.events import Activity, Event, Features, Finished, Forward, Started, StepBegan, Stepped
+from rankwise.audit.trace.events import (
+    Activity,
+    Event,
+    Features,
+    Forward,
+    StartingWeights,
+    StepBegan,
+    Stepped,
+    TrainingEnded,
+)
 from rankwise.audit.trace.store import RecordedShard
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Key
+from rankwise.judge.yardstick import ShardStats
 from rankwise.sandbox.uses import FileUse
 
 _Event = TypeVar("_Event", bound=Event)
@@ -75,9 +84,9 @@ class Rank:
         return next(reversed(self.all(kind)), None)
 
     @functools.cached_property
-    def started(self) -> Started:
-        parts = self.all(Started)
-        return Started(
+    def started(self) -> StartingWeights:
+        parts = self.all(StartingWeights)
+        return StartingWeights(
             [shard for part in parts for shard in part.weights],
             [shard for part in parts for shard in part.others],
             frozenset(name for part in parts for name in part.other_modules),
@@ -92,13 +101,13 @@ class Rank:
 
     @property
     def features(self) -> Features:
-        latest = self.last(Finished) or self.last(StepBegan)
+        latest = self.last(TrainingEnded) or self.last(StepBegan)
         return latest.features if latest else Features()
 
     @functools.cached_property
     def activity(self) -> Activity:
         """All of it, also after the last step."""
-        events = (event for event in self.events if isinstance(event, Stepped | Finished))
+        events = (event for event in self.events if isinstance(event, Stepped | TrainingEnded))
         return Activity.joined(event.activity for event in events)
 
     @functools.cached_property
@@ -146,7 +155,7 @@ class Trace:
 
     @property
     def ended_by_itself(self) -> bool:
-        return any(finished.by_itself for rank in self.ranks.values() for finished in rank.all(Finished))
+        return any(finished.by_itself for rank in self.ranks.values() for finished in rank.all(TrainingEnded))
 
     @functools.cached_property
     def features(self) -> Features:

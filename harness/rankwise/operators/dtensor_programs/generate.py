@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from rankwise.operators.dtensor_programs.program import (
     TENSORS,
-    Call,
+    CallSizes,
     Program,
     list_text,
 )
-from rankwise.operators.dtensor_programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, Step
+from rankwise.operators.dtensor_programs.steps import FAMILIES, PLAIN_RETURN, RETURNS, ProgramStep
 from rankwise.operators.placing import COLUMNS, PARTIAL, REPLICATE, ROWS, Placed
 
 _CALLS = 3
@@ -22,7 +22,7 @@ def generate(seed: int, number: int, mesh: tuple[int, ...]) -> Program:
     return _Generator(random.Random(f"{seed}/{number}"), mesh).program()
 
 
-def filled(step: Step, mesh: tuple[int, ...], chance: random.Random) -> Step:
+def filled(step: ProgramStep, mesh: tuple[int, ...], chance: random.Random) -> ProgramStep:
     """The step with its fields filled in for this mesh."""
     others = [REPLICATE] * (len(mesh) - 1)
     fields = {
@@ -58,7 +58,7 @@ class _Generator:
         ending = self._one_of(RETURNS) if chance.random() < 0.4 else PLAIN_RETURN
         fixed_columns = any(step.fixed_columns for step in steps)
         placements = tuple(self._placements(name) for name in TENSORS)
-        calls = [Call(self._rows(), self._columns(fixed_columns), placements)]
+        calls = [CallSizes(self._rows(), self._columns(fixed_columns), placements)]
         while len(calls) < _CALLS:
             if (call := self._changed(calls[-1], fixed_columns)) != calls[-1]:
                 calls.append(call)
@@ -67,13 +67,13 @@ class _Generator:
         compiled_autograd = chance.random() < 0.1 and not any("fsdp" in step.name for step in steps)
         return Program(self.mesh, steps, ending, tuple(calls), dynamic, compiled_autograd)
 
-    def _step(self) -> Step:
+    def _step(self) -> ProgramStep:
         (family,) = self.chance.choices(list(FAMILIES), list(FAMILIES.values()))
         step = self._one_of(family)
         checkpointed = step.is_pure and self.chance.random() < 0.12
         return replace(step, checkpointed=checkpointed)
 
-    def _one_of(self, family: tuple[Step, ...]) -> Step:
+    def _one_of(self, family: tuple[ProgramStep, ...]) -> ProgramStep:
         weights = [step.weight if step.least_axes <= len(self.mesh) else 0 for step in family]
         return filled(self.chance.choices(family, weights)[0], self.mesh, self.chance)
 
@@ -92,7 +92,7 @@ class _Generator:
         even = 2 * self.ranks * self.chance.randint(1, 3)
         return even if must_be_even or self.chance.random() < 0.75 else even + 1
 
-    def _changed(self, call: Call, fixed_columns: bool) -> Call:
+    def _changed(self, call: CallSizes, fixed_columns: bool) -> CallSizes:
         """One change at a time, since a graph is only reused where all else still fits its guards."""
         changes = {"rows": 9, "columns": 0 if fixed_columns else 2, "x": 6, "y": 1, "gradient": 5, "backward": 1}
         (change,) = self.chance.choices(list(changes), list(changes.values()))

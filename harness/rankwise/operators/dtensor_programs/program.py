@@ -12,10 +12,10 @@ import torch
 
 from rankwise.internals import distributed, dynamo
 from rankwise.operators.dtensor_programs import runtime
-from rankwise.operators.dtensor_programs.steps import PLAIN_RETURN, Step
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.dtensor_programs.steps import PLAIN_RETURN, ProgramStep
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.engine.script import source_of
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.placing import PARTIAL, REPLICATE, Placed, placements_of
 from rankwise.operators.programs import AnyProgram, Results, define, without
@@ -30,7 +30,7 @@ def list_text(placements: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Call:
+class CallSizes:
     """The sizes and placements of one call."""
 
     rows: int
@@ -57,9 +57,9 @@ class Program(AnyProgram):
 
     # The size of each axis.
     mesh: tuple[int, ...]
-    steps: tuple[Step, ...]
-    ending: Step
-    calls: tuple[Call, ...]
+    steps: tuple[ProgramStep, ...]
+    ending: ProgramStep
+    calls: tuple[CallSizes, ...]
     # torch.compile's argument.
     dynamic: bool | None = None
     compiled_autograd: bool = False
@@ -99,7 +99,7 @@ class Program(AnyProgram):
         return [name for name, applies in traits.items() if applies]
 
     @property
-    def parts(self) -> tuple[Call, ...]:
+    def parts(self) -> tuple[CallSizes, ...]:
         return self.calls
 
     @property
@@ -116,11 +116,11 @@ class Program(AnyProgram):
         yield from _plainer(self)
         yield from ((each, each) for each in shorter)
 
-    def run(self, runner: Runner) -> Outcome:
+    def run(self, runner: TrialRunner) -> Outcome:
         distributed.clear_sharding_cache()
         return super().run(runner)
 
-    def start(self, runner: Runner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
+    def start(self, runner: TrialRunner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
         mesh, columns = runner.mesh, self.calls[0].columns
         modules = {name: runtime.build_module(name, columns, mesh, is_distributed) for name in self.modules}
         text = "\n".join([runtime.IMPORTS, self.source, self.plain_source])
@@ -137,7 +137,7 @@ class Program(AnyProgram):
             size = call.rows, call.columns
             yield runtime.run_call(function, modules, mesh, size, placed, call.backward, around_backward)
 
-    def source_of_runs(self, options: Options, device: str, backend: str | None) -> str:
+    def source_of_runs(self, options: OpsOptions, device: str, backend: str | None) -> str:
         helpers: list[Any] = [runtime.values, runtime.run_call, *([runtime.build_module] if self.modules else [])]
         return template(__package__, "runs.py.jinja").render(
             program=self,

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Step:
+class ProgramStep:
     """One or more statements of a program."""
 
     name: str
@@ -52,63 +52,65 @@ _SAME = "x = x.clone()"
 _LIKE_X = "x.device_mesh, x.placements, shape=x.shape, stride=x.stride()"
 
 OPERATORS = (
-    Step("tanh", "x = x.tanh()"),
-    Step("silu", "x = F.silu(x)"),
-    Step("scale", "x = x * 0.5"),
-    Step("shift", "x = x + 1"),
-    Step("add", "x = x + y"),
-    Step("mul", "x = x * y"),
-    Step("mask", "x = x * (y.detach() > 0.123).float()"),
-    Step("where", "x = torch.where(y > 0.123, x, y)"),
-    Step("matmul", "x = x @ w @ w.t() / 4"),
-    Step("linear", "x = F.linear((x @ w).sin(), w)"),
-    Step("gram", "x = (x @ y.t()).tanh() @ y"),
-    Step("softmax", "x = x.softmax(-1)"),
-    Step("softmax-rows", "x = x.softmax(0)"),
-    Step("mean-rows", "x = x - x.mean(0, keepdim=True) / 2"),
-    Step("mean", "x = x + y.mean()"),
-    Step("sum-columns", "x = x * y.sum(1, keepdim=True)"),
-    Step("layer-norm", "x = F.layer_norm(x, x.shape[-1:])"),
-    Step("cumsum", "x = x.cumsum(0)"),
-    Step("detach", "x = x.detach() + x"),
-    Step("ones-like", "x = x + torch.ones_like(y)"),
-    Step("swap", "x, y = y, x", is_pure=False),
-    Step("branch", "y = x.cos()", is_pure=False),
+    ProgramStep("tanh", "x = x.tanh()"),
+    ProgramStep("silu", "x = F.silu(x)"),
+    ProgramStep("scale", "x = x * 0.5"),
+    ProgramStep("shift", "x = x + 1"),
+    ProgramStep("add", "x = x + y"),
+    ProgramStep("mul", "x = x * y"),
+    ProgramStep("mask", "x = x * (y.detach() > 0.123).float()"),
+    ProgramStep("where", "x = torch.where(y > 0.123, x, y)"),
+    ProgramStep("matmul", "x = x @ w @ w.t() / 4"),
+    ProgramStep("linear", "x = F.linear((x @ w).sin(), w)"),
+    ProgramStep("gram", "x = (x @ y.t()).tanh() @ y"),
+    ProgramStep("softmax", "x = x.softmax(-1)"),
+    ProgramStep("softmax-rows", "x = x.softmax(0)"),
+    ProgramStep("mean-rows", "x = x - x.mean(0, keepdim=True) / 2"),
+    ProgramStep("mean", "x = x + y.mean()"),
+    ProgramStep("sum-columns", "x = x * y.sum(1, keepdim=True)"),
+    ProgramStep("layer-norm", "x = F.layer_norm(x, x.shape[-1:])"),
+    ProgramStep("cumsum", "x = x.cumsum(0)"),
+    ProgramStep("detach", "x = x.detach() + x"),
+    ProgramStep("ones-like", "x = x + torch.ones_like(y)"),
+    ProgramStep("swap", "x, y = y, x", is_pure=False),
+    ProgramStep("branch", "y = x.cos()", is_pure=False),
 )
 VIEWS = (
-    Step("transpose", "x = x.t().contiguous().t()"),
-    Step("flatten", "x = x.flatten().view(x.shape)"),
-    Step("unflatten", "x = x.reshape(x.shape[0], 2, -1).sin().flatten(1)", fixed_columns=True),
-    Step("unsqueeze", "x = x.unsqueeze(0).squeeze(0)"),
-    Step("expand", "x = x.expand(2, -1, -1).sum(0)"),
-    Step("chunk", "x = torch.cat(x.chunk(2, 1)[::-1], 1)"),
-    Step("slice", "x = torch.cat([x[1:], y[:1]])"),
-    Step("select", "x = x + y[0]"),
-    Step("gathered-view", "x = x.contiguous().redistribute(mesh, {replicated}).view(-1).view(x.shape)", _SAME),
-    Step("stack-last", "x = torch.stack([x, y], -1).sin().sum(-1)"),
-    Step("stack", "x = torch.stack([x, y]).sum(0)"),
+    ProgramStep("transpose", "x = x.t().contiguous().t()"),
+    ProgramStep("flatten", "x = x.flatten().view(x.shape)"),
+    ProgramStep("unflatten", "x = x.reshape(x.shape[0], 2, -1).sin().flatten(1)", fixed_columns=True),
+    ProgramStep("unsqueeze", "x = x.unsqueeze(0).squeeze(0)"),
+    ProgramStep("expand", "x = x.expand(2, -1, -1).sum(0)"),
+    ProgramStep("chunk", "x = torch.cat(x.chunk(2, 1)[::-1], 1)"),
+    ProgramStep("slice", "x = torch.cat([x[1:], y[:1]])"),
+    ProgramStep("select", "x = x + y[0]"),
+    ProgramStep("gathered-view", "x = x.contiguous().redistribute(mesh, {replicated}).view(-1).view(x.shape)", _SAME),
+    ProgramStep("stack-last", "x = torch.stack([x, y], -1).sin().sum(-1)"),
+    ProgramStep("stack", "x = torch.stack([x, y]).sum(0)"),
 )
 REDISTRIBUTIONS = (
-    Step("redistribute", "x = x.redistribute(placements={any})", _SAME),
-    Step("redistribute-async", "x = x.redistribute(mesh, {any}, async_op=True)", _SAME),
-    Step("redistribute-like", "x = x.redistribute(placements={any}) + y.redistribute(placements={any})", "x = x + y"),
+    ProgramStep("redistribute", "x = x.redistribute(placements={any})", _SAME),
+    ProgramStep("redistribute-async", "x = x.redistribute(mesh, {any}, async_op=True)", _SAME),
+    ProgramStep(
+        "redistribute-like", "x = x.redistribute(placements={any}) + y.redistribute(placements={any})", "x = x + y"
+    ),
 )
 LOCALS = (
-    Step("to-local", f"x = DTensor.from_local(x.to_local() * 2, {_LIKE_X})", "x = x * 2"),
-    Step(
+    ProgramStep("to-local", f"x = DTensor.from_local(x.to_local() * 2, {_LIKE_X})", "x = x * 2"),
+    ProgramStep(
         "no-gradient",
         f"x = y * Blocked.apply(DTensor.from_local(x.to_local(){{strides}}, {_LIKE_X}))",
         "x = y * x.detach()",
     ),
-    Step("full-tensor", "x = DTensor.from_local(x.full_tensor().sin(), mesh, {replicated})", "x = x.sin()"),
-    Step(
+    ProgramStep("full-tensor", "x = DTensor.from_local(x.full_tensor().sin(), mesh, {replicated})", "x = x.sin()"),
+    ProgramStep(
         "local-columns",
         "local = x.redistribute(mesh, {last_columns}).to_local()\n"
         "x = DTensor.from_local(local.sin(), mesh, {last_columns})",
         "x = x.sin()",
         fixed_columns=True,
     ),
-    Step(
+    ProgramStep(
         "grad-placements",
         "x = x.redistribute(mesh, {last_rows})\n"
         "row = y.sum(0).full_tensor(grad_placements={last_partial})\n"
@@ -117,44 +119,44 @@ LOCALS = (
     ),
 )
 IN_PLACE = (
-    Step("mul_", "x = x.clone().mul_(y)"),
-    Step("add_", "x = x.clone().add_(y)"),
-    Step("view-mul_", "x = x.clone()\nx.t().mul_(2)"),
-    Step("local-mul_", "x = x.clone()\nwith torch.no_grad():\n    x.to_local().mul_(2)", "x = x + x.detach()"),
-    Step("input-mul_", "x = x + z.mul_(2)", is_pure=False),
-    Step("input-add_", "z.add_(x.detach())", is_pure=False),
-    Step("input-copy_", "x = x * z.clone()\nz.copy_(y.detach())", is_pure=False, weight=0.25),
-    Step("input-view-mul_", "z.t().mul_(2)\nx = x + z", is_pure=False),
-    Step("input-local-mul_", "z.to_local().mul_(2)\nx = x + z", "z.mul_(2)\nx = x + z", is_pure=False),
+    ProgramStep("mul_", "x = x.clone().mul_(y)"),
+    ProgramStep("add_", "x = x.clone().add_(y)"),
+    ProgramStep("view-mul_", "x = x.clone()\nx.t().mul_(2)"),
+    ProgramStep("local-mul_", "x = x.clone()\nwith torch.no_grad():\n    x.to_local().mul_(2)", "x = x + x.detach()"),
+    ProgramStep("input-mul_", "x = x + z.mul_(2)", is_pure=False),
+    ProgramStep("input-add_", "z.add_(x.detach())", is_pure=False),
+    ProgramStep("input-copy_", "x = x * z.clone()\nz.copy_(y.detach())", is_pure=False, weight=0.25),
+    ProgramStep("input-view-mul_", "z.t().mul_(2)\nx = x + z", is_pure=False),
+    ProgramStep("input-local-mul_", "z.to_local().mul_(2)\nx = x + z", "z.mul_(2)\nx = x + z", is_pure=False),
 )
 COLLECTIVES = (
-    Step(
+    ProgramStep(
         "all-reduce",
         'x = DTensor.from_local(funcol.all_reduce(x.full_tensor(){strides}, "sum", tp), mesh, {replicated})',
         "x = x * {n}",
     ),
-    Step(
+    ProgramStep(
         "all-gather",
         "local = x.redistribute(mesh, {last_columns}).to_local(){strides}\n"
         "x = DTensor.from_local(funcol.all_gather_tensor(local, 1, tp), mesh, {last_partial})",
         "x = x * {n}",
         fixed_columns=True,
     ),
-    Step(
+    ProgramStep(
         "reduce-scatter",
         "local = x.full_tensor(grad_placements={last_partial}){strides}\n"
         'x = DTensor.from_local(funcol.reduce_scatter_tensor(local, "sum", 1, tp), mesh, {last_columns})',
         "x = x * {n}",
         fixed_columns=True,
     ),
-    Step(
+    ProgramStep(
         "blocking-all-reduce",
         "local = y.detach().full_tensor().contiguous().clone()\n"
         "if torch.distributed.all_reduce(local, group=tp.get_group()) is None:\n"
         "    x = x * DTensor.from_local(local, mesh, {replicated})",
         "x = x * y.detach() * {n}",
     ),
-    Step(
+    ProgramStep(
         "all-to-all",
         "local = funcol.all_to_all_single(x.full_tensor().t().contiguous(), None, None, tp)\n"
         "local = funcol.all_to_all_single(local.sin(), None, None, tp)\n"
@@ -164,8 +166,8 @@ COLLECTIVES = (
     ),
 )
 GRAPH_BREAKS = (
-    Step("graph-break", "torch._dynamo.graph_break()", "pass", is_pure=False),
-    Step(
+    ProgramStep("graph-break", "torch._dynamo.graph_break()", "pass", is_pure=False),
+    ProgramStep(
         "local-graph-break",
         f"local = x.to_local()\ntorch._dynamo.graph_break()\nx = DTensor.from_local(local * 2, {_LIKE_X})",
         "x = x * 2",
@@ -174,11 +176,11 @@ GRAPH_BREAKS = (
     ),
 )
 SIZES = (
-    Step("divide-by-rows", "x = x / x.shape[0]"),
-    Step("divide-by-numel", "x = x + y / y.numel()"),
-    Step("root-of-columns", "x = x * x.size(1) ** -0.5"),
-    Step("branch-on-rows", "x = x.sin() if x.shape[0] % 2 else x.cos()"),
-    Step("half-the-rows", "x = x + y[: y.shape[0] // 2 + 1].sum(0)"),
+    ProgramStep("divide-by-rows", "x = x / x.shape[0]"),
+    ProgramStep("divide-by-numel", "x = x + y / y.numel()"),
+    ProgramStep("root-of-columns", "x = x * x.size(1) ** -0.5"),
+    ProgramStep("branch-on-rows", "x = x.sin() if x.shape[0] % 2 else x.cos()"),
+    ProgramStep("half-the-rows", "x = x + y[: y.shape[0] // 2 + 1].sum(0)"),
 )
 _ON_LOCAL_ROWS = (
     "rows, columns = x.shape\n"
@@ -186,14 +188,14 @@ _ON_LOCAL_ROWS = (
     "x = DTensor.from_local(local, mesh, {first_rows}, shape=torch.Size([rows, columns]), stride=(columns, 1))"
 )
 MODULES = (
-    Step(
+    ProgramStep(
         "tp",
         "x = DTensor.from_local(tp_mlp(x.full_tensor()), mesh, {replicated})",
         "x = tp_mlp(x)",
         module="tp_mlp",
         fixed_columns=True,
     ),
-    Step(
+    ProgramStep(
         "sequence-parallel",
         "rows = DTensor.from_local(x.full_tensor(), tp, [Replicate()]).redistribute(tp, [Shard(0)])\n"
         "x = DTensor.from_local(sp_mlp(rows).full_tensor(), mesh, {replicated})",
@@ -201,8 +203,8 @@ MODULES = (
         module="sp_mlp",
         fixed_columns=True,
     ),
-    Step("fsdp", _ON_LOCAL_ROWS % "fsdp_mlp", "x = fsdp_mlp(x)", module="fsdp_mlp", fixed_columns=True),
-    Step(
+    ProgramStep("fsdp", _ON_LOCAL_ROWS % "fsdp_mlp", "x = fsdp_mlp(x)", module="fsdp_mlp", fixed_columns=True),
+    ProgramStep(
         "fsdp-tp",
         _ON_LOCAL_ROWS % "fsdp_tp_mlp",
         "x = fsdp_tp_mlp(x)",
@@ -224,13 +226,13 @@ FAMILIES = {
     MODULES: 1,
 }
 # It multiplies, so that even a program without steps has a graph.
-PLAIN_RETURN = Step("return", "return (x * 2,)")
+PLAIN_RETURN = ProgramStep("return", "return (x * 2,)")
 RETURNS = (
-    Step("return-as-is", "return x, y * 2"),
-    Step("return-view", "x = x * 2\nreturn x, x.t()", weight=0.15),
-    Step("return-input-view", "return x * 2, y.t()", weight=0.15),
-    Step("return-sum", "return (x.sum(),)"),
-    Step("return-mean", "return (x.mean(0),)"),
-    Step("return-full", "return ((x * 2).full_tensor(),)", "return (x * 2,)"),
-    Step("return-async", "return ((x * 2).redistribute(mesh, {any}, async_op=True),)", "return (x * 2,)"),
+    ProgramStep("return-as-is", "return x, y * 2"),
+    ProgramStep("return-view", "x = x * 2\nreturn x, x.t()", weight=0.15),
+    ProgramStep("return-input-view", "return x * 2, y.t()", weight=0.15),
+    ProgramStep("return-sum", "return (x.sum(),)"),
+    ProgramStep("return-mean", "return (x.mean(0),)"),
+    ProgramStep("return-full", "return ((x * 2).full_tensor(),)", "return (x * 2,)"),
+    ProgramStep("return-async", "return ((x * 2).redistribute(mesh, {any}, async_op=True),)", "return (x * 2,)"),
 )

@@ -11,7 +11,7 @@ from rankwise.operators.engine import searches
 from rankwise.operators.engine.driver import Driver
 from rankwise.operators.engine.fault import Fault
 from rankwise.operators.engine.report import Report
-from rankwise.operators.options import Options, is_case
+from rankwise.operators.options import OpsOptions, is_case
 from rankwise.operators.outcome import Outcome
 from rankwise.ranks.pool import Pool
 from rankwise.runner.source import CaseSource
@@ -21,14 +21,14 @@ Progress = Callable[[str], None]
 _TRIALS_TO_REPEAT = 2
 
 
-class Source(Protocol):
+class TrialSource(Protocol):
     """One operator, or the programs of one seed."""
 
     @property
     def name(self) -> str: ...
 
     @property
-    def options(self) -> Options: ...
+    def options(self) -> OpsOptions: ...
 
     def warm(self, pool: Pool) -> list[str]:
         """The modules that its ranks need."""
@@ -38,7 +38,7 @@ class Source(Protocol):
 
 
 class Campaign:
-    def __init__(self, pool: Pool, source: Source, progress: Progress = lambda text: None) -> None:
+    def __init__(self, pool: Pool, source: TrialSource, progress: Progress = lambda text: None) -> None:
         self.source = source
         self.progress = progress
         self.driver = Driver(pool, source.options, source.warm(pool))

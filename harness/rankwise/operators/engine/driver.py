@@ -10,8 +10,8 @@ from typing import Any
 
 from rankwise.internals import dynamo
 from rankwise.operators.engine.fault import Found, Search
-from rankwise.operators.engine.runner import Runner, StageStarted
-from rankwise.operators.options import Options
+from rankwise.operators.engine.runner import StageStarted, TrialRunner
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import Outcome
 from rankwise.ranks.job_result import JobResult, RankLog
 from rankwise.ranks.pool import MAX_TIMEOUT, Pool
@@ -30,14 +30,14 @@ class _Ended:
 class _Follow:
     """The ranks' task. It hands the search the outcomes that earlier ranks got, and runs the rest."""
 
-    search: Callable[[Runner], Search[Any]]
-    options: Options
+    search: Callable[[TrialRunner], Search[Any]]
+    options: OpsOptions
     history: tuple[Outcome, ...]
 
     def __call__(self, context: RankContext) -> None:
         warnings.simplefilter("ignore")
         context.init_process_group()
-        runner = Runner(context, self.options)
+        runner = TrialRunner(context, self.options)
         try:
             _refuse_unknown_backend(self.options.backend)
             self._follow(runner)
@@ -46,7 +46,7 @@ class _Follow:
         except UsageError as error:
             runner.tell(error)
 
-    def _follow(self, runner: Runner) -> None:
+    def _follow(self, runner: TrialRunner) -> None:
         search = self.search(runner)
         run = next(search)
         for outcome in self.history:
@@ -68,7 +68,7 @@ def _refuse_unknown_backend(name: str | None) -> None:
 class Driver:
     """Runs searches from the controller, each on ranks of its own. `warm` names what their parents import ahead."""
 
-    def __init__(self, pool: Pool, options: Options, warm: Sequence[str]) -> None:
+    def __init__(self, pool: Pool, options: OpsOptions, warm: Sequence[str]) -> None:
         self.pool = pool
         self.options = options
         self.warm = ["compile", "dtensor", *warm, *(["inductor"] if options.backend == "inductor" else [])]
@@ -78,7 +78,7 @@ class Driver:
         self.imports: dict[str, str] = {}
 
     def complete(
-        self, search: Callable[[Runner], Search[Found]], progress: Callable[[int], None] = lambda done: None
+        self, search: Callable[[TrialRunner], Search[Found]], progress: Callable[[int], None] = lambda done: None
     ) -> Found:
         """After the first timeout, new ranks make the same calls with more time. Only a timeout of those is a hang."""
         history: list[Outcome] = []

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from rankwise.operators.engine.runner import Runner
-from rankwise.operators.options import Options
+from rankwise.operators.engine.runner import TrialRunner
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import Outcome
 from rankwise.ranks.protocol import Backend
 from rankwise.records.known_bugs import KnownBug
@@ -19,7 +19,7 @@ _VERDICT_KEYS = ("verdict", "stage", "where", "ranks", "message", "findings", "n
 Found = TypeVar("Found")
 # A generator in the ranks. It yields what to run next, gets that one's outcome, and returns what it has found.
 # The outcomes alone decide its course, so new ranks can be brought to where lost ones stopped.
-Search = Generator[Callable[[Runner], Outcome], Outcome, Found]
+Search = Generator[Callable[[TrialRunner], Outcome], Outcome, Found]
 
 
 class Trial(Protocol):
@@ -29,7 +29,7 @@ class Trial(Protocol):
     def size(self) -> tuple[int, ...]:
         """Of the trials that fail alike, the smallest is reduced."""
 
-    def run(self, runner: Runner) -> Outcome: ...
+    def run(self, runner: TrialRunner) -> Outcome: ...
 
     def until(self, failure: Outcome) -> Self:
         """The trial without what comes after its failure."""
@@ -45,7 +45,7 @@ AnyTrial = TypeVar("AnyTrial", bound=Trial)
 class Fault(ABC, Generic[AnyTrial]):
     """A trial that has failed. Once reduced, it stands for all that have its signature."""
 
-    options: Options
+    options: OpsOptions
     trial: AnyTrial
     outcome: Outcome
     # Trials without which it may not show, as with a stale entry in a cache.
@@ -92,7 +92,7 @@ class Fault(ABC, Generic[AnyTrial]):
         """If the trial holds all that a reduced cause needs: the nearest trial that does not."""
         return None
 
-    def prepare(self, runner: Runner) -> None:
+    def prepare(self, runner: TrialRunner) -> None:
         """Define on fresh ranks what the trial needs."""
 
     def diagnosed(self) -> Search[Self]:

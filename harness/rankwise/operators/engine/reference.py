@@ -12,9 +12,9 @@ import torch
 
 from rankwise.capture.live import shards_of
 from rankwise.internals import distributed
-from rankwise.judge.baseline import Baseline, ShardStats
 from rankwise.judge.compare import compare, findings_in
 from rankwise.judge.shard import ABSENT, Key, Shard, Value
+from rankwise.judge.yardstick import ShardStats, Yardstick
 from rankwise.records.findings import Finding
 
 Values = dict[Key, Value]
@@ -23,7 +23,7 @@ LEAST_SIZE = 1e-4
 
 
 @dataclass(frozen=True)
-class Reference:
+class PlainResults:
     """The results on plain tensors."""
 
     values: Values
@@ -35,7 +35,7 @@ class Reference:
     allows_scaled_noise: bool = False
 
     @classmethod
-    def within(cls, values: Mapping[Key, torch.Tensor], noise: float) -> "Reference":
+    def within(cls, values: Mapping[Key, torch.Tensor], noise: float) -> "PlainResults":
         """For a smooth computation, whose rounding errors have a known bound."""
         return cls(dict(values), lambda: {key: each + noise for key, each in values.items()}, allows_scaled_noise=True)
 
@@ -54,8 +54,8 @@ class Reference:
 
         working = {key: blanked(key, value) for key, value in self.values.items()}
         exact = {key: blanked(key, value) for key, value in noisy.items()} if with_noise else working
-        baseline = Baseline(working, exact, agrees_with=("working",))
-        return [baseline.stats(replace(shard, values=blanked(shard.key, shard.values)), None) for shard in shards]
+        yardstick = Yardstick(working, exact, agrees_with=("working",))
+        return [yardstick.stats(replace(shard, values=blanked(shard.key, shard.values)), None) for shard in shards]
 
     def findings(self, stats_by_rank: Sequence[Sequence[ShardStats]]) -> list[Finding]:
         return [each for each in findings_of(stats_by_rank) if not (self.allows_scaled_noise and _is_allowed(each))]

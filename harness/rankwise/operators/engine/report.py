@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 from rankwise.operators.engine.fault import Fault
-from rankwise.operators.options import Options, is_case
+from rankwise.operators.options import OpsOptions, is_case
 from rankwise.operators.outcome import RANKING, Kind
 from rankwise.ranks.job_result import RankLog
 from rankwise.records.results import Result
@@ -21,7 +21,7 @@ class Report:
     """All that was found out about one operator, or about a run of random programs."""
 
     name: str
-    options: Options
+    options: OpsOptions
     # How the trials ended on the long-lived ranks.
     counts: Counter[Kind]
     faults: tuple[Fault[Any], ...]

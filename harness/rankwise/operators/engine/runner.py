@@ -16,10 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from rankwise.internals import caches, distributed, dynamo
 from rankwise.internals.declines import is_declined
 from rankwise.internals.lockstep import Lockstep
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Key, Shard
-from rankwise.operators.engine.reference import Reference
-from rankwise.operators.options import Options
+from rankwise.judge.yardstick import ShardStats
+from rankwise.operators.engine.reference import PlainResults
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.parity.errors import describe_error, torch_frames
 from rankwise.parity.runs.devices import Device
@@ -37,14 +37,14 @@ class StageStarted:
     stage: Stage
 
 
-class Runner:
+class TrialRunner:
     """A trial's handle on the ranks. Its methods are collectives, and give every rank the same outcome.
 
     A trial starts in the `parallel` stage, and hands each call to `judge`. If all pass, it gives `compiled` a function
     that does the same with the compiler. Collectives are held in lockstep, so the ranks outlive any exception.
     """
 
-    def __init__(self, context: RankContext, options: Options) -> None:
+    def __init__(self, context: RankContext, options: OpsOptions) -> None:
         self.context = context
         self.options = options
         self.device = context.device
@@ -83,7 +83,7 @@ class Runner:
         dist.all_gather_object(values, value, self.lockstep.side)
         return values
 
-    def judge(self, compute: Callable[[], Mapping[Key, Any]], reference: Reference, is_call: bool = True) -> Outcome:
+    def judge(self, compute: Callable[[], Mapping[Key, Any]], reference: PlainResults, is_call: bool = True) -> Outcome:
         """Hold the results of `compute` against the reference. When compiled, a call must execute a graph."""
         shards: list[Shard] = []
         stats: list[ShardStats] = []

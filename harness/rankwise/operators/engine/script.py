@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 
 from rankwise.internals import lockstep
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import COLLECTIVES_DIFFER, Outcome
 from rankwise.ranks.protocol import BACKEND_CONFIGS, Backend
 from rankwise.ranks.seeds import DEFAULT_SEED, hash_seed
@@ -22,7 +22,7 @@ def source_of(function: Callable[..., object]) -> str:
 
 
 def script_for(
-    title: str, check: str, outcome: Outcome, options: Options, ranks_backend: Backend, needs_lockstep: bool = False
+    title: str, check: str, outcome: Outcome, options: OpsOptions, ranks_backend: Backend, needs_lockstep: bool = False
 ) -> str:
     """`check` is the source of a generator `check(folder, lockstep)`, which yields after each call."""
     # Without it, collectives that differ may pass by chance.

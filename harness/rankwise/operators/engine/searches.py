@@ -6,32 +6,32 @@ from dataclasses import replace
 from typing import Any
 
 from rankwise.operators.engine.fault import AnyTrial, Fault, Search, Trial
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.outcome import Outcome
 
 
-def run_each(trials: Sequence[Trial], runner: Runner) -> Search[list[Outcome]]:
+def run_each(trials: Sequence[Trial], runner: TrialRunner) -> Search[list[Outcome]]:
     outcomes = []
     for trial in trials:
         outcomes.append((yield trial.run))
     return outcomes
 
 
-def repeat(fault: Fault[Any], runner: Runner) -> Search[Outcome]:
+def repeat(fault: Fault[Any], runner: TrialRunner) -> Search[Outcome]:
     """The outcome of the fault's trial, after the earlier ones."""
     _prepare(fault, runner)
     outcomes = yield from run_each([*fault.earlier, fault.trial], runner)
     return outcomes[-1]
 
 
-def simplify(fault: Fault[Any], runner: Runner) -> Search[Fault[Any]]:
+def simplify(fault: Fault[Any], runner: TrialRunner) -> Search[Fault[Any]]:
     """The fault in its simplest trial, and diagnosed."""
     _prepare(fault, runner)
     trial, outcome = yield from reduce(fault.trial, fault.outcome, fault.max_reductions)
     return (yield from replace(fault, trial=trial, outcome=outcome).diagnosed())
 
 
-def _prepare(fault: Fault[Any], runner: Runner) -> None:
+def _prepare(fault: Fault[Any], runner: TrialRunner) -> None:
     fault.prepare(runner)
     runner.compiles &= fault.outcome.stage == "compiled" or bool(fault.earlier)
 

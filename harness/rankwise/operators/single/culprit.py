@@ -10,10 +10,10 @@ from rankwise.capture.live import shards_of
 from rankwise.internals import distributed
 from rankwise.internals.modes import AroundDTensorOperators, draws
 from rankwise.internals.trees import map_tensors, tensors
-from rankwise.judge.baseline import Baseline
 from rankwise.judge.shard import Key, Misshapen, Shard
+from rankwise.judge.yardstick import Yardstick
 from rankwise.operators.engine.reference import findings_of
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.placing import shard_gradients
 from rankwise.operators.single.plain import function_of, gradients_of
@@ -25,7 +25,7 @@ class _Found(BaseException):
     """Ends the search. It is no Exception, which torch might handle."""
 
 
-def find_culprit(trial: OperatorTrial, runner: Runner) -> Outcome:
+def find_culprit(trial: OperatorTrial, runner: TrialRunner) -> Outcome:
     """A mismatch whose message is the culprit's name, or a pass if there is none."""
     found: list[str] = []
 
@@ -77,5 +77,5 @@ def _differs(actual: torch.Tensor, expected: torch.Tensor | None, is_random: boo
     if is_random:
         return isinstance(shard.values, Misshapen)
     same_part = {key: shard.counterpart(expected).values}
-    stats = Baseline(same_part, same_part).stats(Shard.whole(key, shard.values), None)
+    stats = Yardstick(same_part, same_part).stats(Shard.whole(key, shard.values), None)
     return bool(findings_of([[stats]]))

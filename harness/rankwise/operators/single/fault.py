@@ -11,7 +11,7 @@ import torch
 from rankwise.internals.modes import source_of_no_randomness
 from rankwise.judge.rule import FULL, HALF
 from rankwise.operators.engine.fault import Fault, Search
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.engine.script import device_of, script_for, source_of
 from rankwise.operators.outcome import COLLECTIVES_DIFFER
 from rankwise.operators.placing import PARTIAL, place
@@ -78,7 +78,7 @@ class OperatorFault(Fault[OperatorTrial]):
     def details(self) -> dict[str, Any]:
         return {"culprit": self.culprit}
 
-    def prepare(self, runner: Runner) -> None:
+    def prepare(self, runner: TrialRunner) -> None:
         if self.trial.samples[0].prelude:
             samples_of(self.operator, self.options.seed, runner.device)  # It defines what the prelude names.
 

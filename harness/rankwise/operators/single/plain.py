@@ -14,7 +14,7 @@ from rankwise.internals.modes import BeforeEachDraw, NoRandomness, Probe
 from rankwise.internals.trees import leaves
 from rankwise.judge.nudge import with_ties_broken
 from rankwise.judge.shard import Key, Value
-from rankwise.operators.engine.reference import Reference, Values, as_value
+from rankwise.operators.engine.reference import PlainResults, Values, as_value
 from rankwise.operators.single.sample import Sample, tensor_name
 from rankwise.parity.case import seed_all
 from rankwise.parity.errors import describe_error
@@ -133,7 +133,7 @@ def plain_result(sample: Sample, device: torch.device, nudge: int = 0) -> PlainR
     return expected
 
 
-def reference_of(sample: Sample, device: torch.device, is_backward: bool) -> Reference:
+def reference_of(sample: Sample, device: torch.device, is_backward: bool) -> PlainResults:
     """For one pass of a sample that the operator takes. Its noise comes from inputs that are nudged both ways."""
 
     def values(nudge: int) -> Values:
@@ -150,7 +150,7 @@ def reference_of(sample: Sample, device: torch.device, is_backward: bool) -> Ref
     assert result
     expected = result.backward if is_backward else result.forward
     shape_only = result.random if sample.has_defined_values else frozenset(result.forward | result.backward)
-    return Reference(expected, noisy, shape_only)
+    return PlainResults(expected, noisy, shape_only)
 
 
 def _farthest(value: Value, others: list[Value]) -> Value:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from rankwise.operators.options import Options
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.placing import PARTIAL, REPLICATE, Placed
 from rankwise.operators.single.plain import plain_result
 from rankwise.operators.single.sample import Sample
@@ -33,7 +33,7 @@ class TrialPlanner:
     """
 
     def __init__(
-        self, samples: list[Sample], may_vary: bool, is_case: bool, options: Options, device: torch.device
+        self, samples: list[Sample], may_vary: bool, is_case: bool, options: OpsOptions, device: torch.device
     ) -> None:
         """With `may_vary`, other sizes and arguments than the samples' own may be tried."""
         self.may_vary = may_vary

@@ -45,7 +45,7 @@ def samples_of(name: str, seed: int, device: torch.device = _CPU) -> tuple[list[
     return [sample for entry in rows for sample in _of_entry(entry)], rows[0].checks_its_arguments
 
 
-def _of_entry(entry: opinfo.Entry) -> list[Sample]:
+def _of_entry(entry: opinfo.OperatorEntry) -> list[Sample]:
     """An entry's samples. They call the operator by its public name, if that does the same."""
     samples = []
     for args, kwargs in entry.calls():

@@ -8,8 +8,8 @@ from rankwise.internals import opinfo
 from rankwise.operators.engine.campaign import Progress
 from rankwise.operators.engine.driver import Driver
 from rankwise.operators.engine.fault import Fault, Search
-from rankwise.operators.engine.runner import Runner
-from rankwise.operators.options import Options, is_case
+from rankwise.operators.engine.runner import TrialRunner
+from rankwise.operators.options import OpsOptions, is_case
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.single.fault import OperatorFault
 from rankwise.operators.single.planner import TrialPlanner
@@ -24,7 +24,7 @@ class Operator:
     """`name` is OpInfo's, or a case file."""
 
     name: str
-    options: Options
+    options: OpsOptions
 
     def warm(self, pool: Pool) -> list[str]:
         # OpInfo asks for the GPU's capabilities, after which a fork cannot use CUDA.
@@ -33,7 +33,7 @@ class Operator:
     def run(self, driver: Driver, progress: Progress) -> tuple[list[Outcome], list[Fault[Any]]]:
         return driver.complete(self.search)
 
-    def search(self, runner: Runner) -> Search[tuple[list[Outcome], list[Fault[Any]]]]:
+    def search(self, runner: TrialRunner) -> Search[tuple[list[Outcome], list[Fault[Any]]]]:
         device = runner.device
         note_imports(runner.context.send)
         planner = TrialPlanner(
@@ -41,7 +41,7 @@ class Operator:
         )
         trials_of = functools.cache(planner.trials)
 
-        def plan(variant: int, runner: Runner) -> Outcome:
+        def plan(variant: int, runner: TrialRunner) -> Outcome:
             """A step of the search, since the plain operator may crash on a changed sample."""
             return Outcome("pass" if trials_of(variant) else "unsupported")
 
@@ -65,13 +65,13 @@ class Operator:
         return outcomes, failures
 
 
-def names_to_test(pool: Pool, options: Options, asked: list[str]) -> list[str]:
+def names_to_test(pool: Pool, options: OpsOptions, asked: list[str]) -> list[str]:
     """Those asked for, if they exist, or else all of OpInfo's."""
     if asked and all(map(is_case, asked)):
         return asked
     return Driver(pool, options, Operator("", options).warm(pool)).complete(functools.partial(_names, asked))
 
 
-def _names(asked: list[str], runner: Runner) -> Search[list[str]]:
+def _names(asked: list[str], runner: TrialRunner) -> Search[list[str]]:
     yield from ()
     return operator_names(asked)

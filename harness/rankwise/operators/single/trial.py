@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from rankwise.internals import distributed, dynamo
 from rankwise.internals.declines import declining_plain_operands
 from rankwise.judge.shard import Key
-from rankwise.operators.engine.runner import Runner
+from rankwise.operators.engine.runner import TrialRunner
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.placing import PARTIAL, REPLICATE, Placed, place, placements_of, shard_gradients
 from rankwise.operators.single.plain import (
@@ -105,7 +105,7 @@ class OperatorTrial:
         pairs = zip(sample.tensors, self.placements, strict=True)
         return [place(tensor, mesh, placements_of(placed)) for tensor, placed in pairs]
 
-    def run(self, runner: Runner) -> Outcome:
+    def run(self, runner: TrialRunner) -> Outcome:
         if self.is_cold:
             distributed.clear_sharding_cache()
         eager = self._eager(runner)
@@ -122,7 +122,7 @@ class OperatorTrial:
     def _with_randomness(self) -> "OperatorTrial":
         return replace(self, samples=tuple(sample.with_randomness() for sample in self.samples))
 
-    def _eager(self, runner: Runner) -> Outcome:
+    def _eager(self, runner: TrialRunner) -> Outcome:
         outcome = self._calls(runner, function_of(self.samples[0]))
         if outcome.kind != "error" or outcome.needs_new_ranks:
             return outcome
@@ -134,7 +134,7 @@ class OperatorTrial:
             return again
         return replace(outcome, needs_new_ranks=again.needs_new_ranks)
 
-    def _compiled(self, runner: Runner) -> Outcome:
+    def _compiled(self, runner: TrialRunner) -> Outcome:
         trial = self._with_randomness()  # The compiler does not run under the mode that switches randomness off.
         sample, backend = trial.samples[0], runner.options.backend or ""
 
@@ -145,7 +145,7 @@ class OperatorTrial:
 
         return runner.compiled(launch, with_second_launch=False)
 
-    def _calls(self, runner: Runner, function: Function) -> Outcome:
+    def _calls(self, runner: TrialRunner, function: Function) -> Outcome:
         calls = []
         for number, sample in enumerate(self.samples):
             calls.append(outcome := self._call(runner, function, sample))
@@ -155,7 +155,7 @@ class OperatorTrial:
         unjudged = tuple(dict.fromkeys(what for call in calls for what in call.unjudged))
         return Outcome("pass", runner.stage, unjudged=unjudged, ran_backward=any(call.ran_backward for call in calls))
 
-    def _call(self, runner: Runner, function: Function, sample: Sample) -> Outcome:
+    def _call(self, runner: TrialRunner, function: Function, sample: Sample) -> Outcome:
         """Run one sample, forward and backward."""
         device = runner.device
         with torch.enable_grad():  # The result is cached.

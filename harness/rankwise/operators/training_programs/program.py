@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from rankwise.operators.engine.runner import Runner
-from rankwise.operators.options import Options
+from rankwise.operators.engine.runner import TrialRunner
+from rankwise.operators.options import OpsOptions
 from rankwise.operators.outcome import Outcome
 from rankwise.operators.programs import NOISE, AnyProgram, Results, define, without
 from rankwise.operators.training_programs.features import FEATURES, STEP_KINDS, Chosen, has_units
@@ -29,7 +29,7 @@ _template = functools.cache(functools.partial(template, __package__))
 
 
 @dataclass(frozen=True)
-class Layout:
+class AxisSizes:
     """How many ranks each axis has."""
 
     dp_replicate: int
@@ -45,11 +45,11 @@ def axes_in_use(chosen: Chosen) -> tuple[bool, bool, bool]:
     return data in ("hsdp", "ddp", "replicate"), data in ("fsdp", "hsdp"), chosen["tp"] != "none"
 
 
-def layouts(chosen: Chosen, world_size: int) -> list[Layout]:
+def layouts(chosen: Chosen, world_size: int) -> list[AxisSizes]:
     """Each way to spread the ranks over the axes that the features use."""
     divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
     sizes = itertools.product(*(divisors if is_used else [1] for is_used in axes_in_use(chosen)))
-    return [Layout(*each) for each in sizes if math.prod(each) == world_size]
+    return [AxisSizes(*each) for each in sizes if math.prod(each) == world_size]
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class TrainingStep:
 class TrainingProgram(AnyProgram):
     # Those that do not have their plain value.
     features: tuple[tuple[str, str], ...]
-    layout: Layout
+    layout: AxisSizes
     steps: tuple[TrainingStep, ...]
 
     part = "step"
@@ -170,7 +170,7 @@ class TrainingProgram(AnyProgram):
         possible = layouts(program.chosen, self.world_size)
         return program if self.layout in possible or not possible else replace(program, layout=possible[0])
 
-    def run(self, runner: Runner) -> Outcome:
+    def run(self, runner: TrialRunner) -> Outcome:
         for label, method in _NEWER_METHODS.items():
             if label in self.labels and has_units(self.chosen) and not hasattr(FSDPModule, method):
                 return Outcome("unsupported", message=f"this torch has no FSDPModule.{method}")
@@ -178,7 +178,7 @@ class TrainingProgram(AnyProgram):
         # Only what torch supports is drawn, so it may decline none of it.
         return replace(outcome, kind="error") if outcome.kind == "unsupported" and outcome.raised_in else outcome
 
-    def start(self, runner: Runner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
+    def start(self, runner: TrialRunner, is_distributed: bool, backend: str | None) -> Iterator[Results]:
         device = runner.device.type
         defined = define(self._text(device))
         if not is_distributed:
@@ -189,7 +189,7 @@ class TrainingProgram(AnyProgram):
         compiler = backend and functools.partial(torch.compile, backend=backend)
         yield from defined.train(defined.Training(meshes, runner.lockstep, compiler))
 
-    def source_of_runs(self, options: Options, device: str, backend: str | None) -> str:
+    def source_of_runs(self, options: OpsOptions, device: str, backend: str | None) -> str:
         compiler = backend and f'functools.partial(torch.compile, backend="{backend}")'
         distributed = f"Training(make_meshes(), lockstep, {compiler})"
         runs = f"def runs(folder, lockstep):\n    return train(Training()), train({distributed})"

@@ -25,7 +25,7 @@ def adopting(base: Any, jobs: AdoptedJobs) -> Iterator[None]:
         if unsupported_reasons[cls]:
             torch_spawn(cls, size)
             return
-        with mock.patch.multiple("torch.multiprocessing", Process=fakes.Process, Queue=fakes.Queue):
+        with mock.patch.multiple("torch.multiprocessing", Process=fakes.FakeProcess, Queue=fakes.Queue):
             torch_spawn(cls, size)
         job = _ClassJob(jobs, cls.processes)
         cls.task_queues[0].put = job.put_test
@@ -43,7 +43,7 @@ def adopting(base: Any, jobs: AdoptedJobs) -> Iterator[None]:
 class _ClassJob:
     """The one job that runs all of a class's tests. Each rank reads their names from a pipe of its own."""
 
-    def __init__(self, jobs: AdoptedJobs, processes: list[fakes.Process]) -> None:
+    def __init__(self, jobs: AdoptedJobs, processes: list[fakes.FakeProcess]) -> None:
         self.jobs = jobs
         self.processes = processes
         self.stack = contextlib.ExitStack()

@@ -6,7 +6,7 @@ from typing import Any
 from rankwise.plugin.adopt.in_rank import ProcessCall
 
 
-class Process:
+class FakeProcess:
     """A fake `multiprocessing.Process`, which only keeps the call that it was given."""
 
     def __init__(self, *, target: Callable[..., None], args: Any, kwargs: Any = None, **_: Any) -> None:

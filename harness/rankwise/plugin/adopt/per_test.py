@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from rankwise.plugin.adopt.fakes import Process
+from rankwise.plugin.adopt.fakes import FakeProcess
 from rankwise.plugin.adopt.in_rank import ProcessResult
 from rankwise.plugin.adopt.jobs import AdoptedJobs
 from rankwise.ranks.job_result import JobResult, RankLog
@@ -27,11 +27,11 @@ def adopting(base: Any, jobs: AdoptedJobs) -> Iterator[None]:
         jobs.test.why_not = jobs.unsupported_reason(type(test), int(test.world_size))
         if process_class is multiprocessing.get_context("fork").Process:
             jobs.test.why_not = "it forks its processes"
-        torch_start(test, process_class if jobs.test.why_not else Process)
+        torch_start(test, process_class if jobs.test.why_not else FakeProcess)
 
     def join(test: Any, function: Any) -> None:
         __tracebackhide__ = True
-        if not any(isinstance(process, Process) for process in test.processes):
+        if not any(isinstance(process, FakeProcess) for process in test.processes):
             return torch_join(test, function)  # type: ignore[no-any-return]
         process_class, environment = asked.pop()
         if function in test.skip_return_code_checks or function in test.special_return_code_checks:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rankwise.audit.trace.events import DataFlow, Fetch, Layout, LoaderPass, Shuffle
+from rankwise.audit.trace.events import DataFlow, DeclaredInput, Fetch, LoaderPass, Shuffle
 from traces import Training, audit, forward, noise, outcome, with_features
 
 TABLE = noise("table", shape=(96, 6))
@@ -89,7 +89,7 @@ def tensor_parallel(base, **layout):
     class TensorParallel(base):
         def __init__(self, spec):
             super().__init__(spec)
-            with_features(self, tensor_groups=frozenset({(0, 1)}), layouts=(Layout((0, 1), **layout),))
+            with_features(self, tensor_groups=frozenset({(0, 1)}), layouts=(DeclaredInput((0, 1), **layout),))
 
     return TensorParallel
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwise.audit.trace.events import Port, Tap, Taps
+from rankwise.audit.trace.events import Port, Tap, TappedModules
 from traces import STORE, Training, audit, noise, outcome
 
 
@@ -19,7 +19,7 @@ class BadGradient(Training):
     def last_events(self, rank):
         finite = {("up", Port.OUTPUT): True, ("act", Port.OUTPUT): False, ("down", Port.INPUT): False}
         finite["down", Port.OUTPUT] = False
-        return [Taps([Tap(*key, "", 6, STORE.put(noise()), value) for key, value in finite.items()])]
+        return [TappedModules([Tap(*key, "", 6, STORE.put(noise()), value) for key, value in finite.items()])]
 
 
 class BadInput(BadGradient):

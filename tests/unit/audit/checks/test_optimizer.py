@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rankwise.audit.trace.events import Finished
+from rankwise.audit.trace.events import TrainingEnded
 from rankwise.records.findings import TensorKind
 from traces import Training, audit, noise, outcome, recorded
 
@@ -42,7 +42,7 @@ class SecondNeverStepsInALongRun(SecondNeverSteps):
 
 class SecondNeverStepsToTheEnd(SecondNeverSteps):
     def last_events(self, rank):
-        return [Finished(self.features, by_itself=True)]
+        return [TrainingEnded(self.features, by_itself=True)]
 
 
 class Zeroed(Training):

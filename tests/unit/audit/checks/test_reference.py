@@ -5,9 +5,9 @@ import pytest
 from rankwise.audit.causes import Cause, Hint
 from rankwise.audit.launch.failure import ScriptFailed
 from rankwise.audit.trace.events import NUMPY, DataFlow
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.shard import Key, Shard
 from rankwise.judge.sums import error_sums
+from rankwise.judge.yardstick import ShardStats
 from rankwise.records.findings import TensorKind
 from traces import NAMES, STORE, Source, Training, audit, forward, noise, outcome, recorded, with_features
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from rankwise.audit.trace.events import Finished
+from rankwise.audit.trace.events import TrainingEnded
 from rankwise.audit.trace.log import EventLog, read_events
 from rankwise.audit.trace.store import Store, Tensors
 from rankwise.judge.shard import Key, Shard
@@ -38,7 +38,7 @@ def test_any_part_can_be_read_from_shards_that_are_cut_otherwise():
 
 def test_an_event_that_was_cut_off_is_left_out(tmp_path):
     for _ in range(2):
-        EventLog(tmp_path).write(Finished())
+        EventLog(tmp_path).write(TrainingEnded())
     (file,) = tmp_path.iterdir()
     file.write_bytes(file.read_bytes()[:-9])
-    assert read_events(tmp_path) == [Finished()]
+    assert read_events(tmp_path) == [TrainingEnded()]

@@ -13,10 +13,10 @@ from rankwise.audit.limits import ROUNDING_IN_LAST_PLACE
 from rankwise.audit.runs import Confirm, Noise, RunSpec
 from rankwise.audit.trace.store import Tensors
 from rankwise.audit.trace.trace import Trace
-from rankwise.judge.baseline import ShardStats
 from rankwise.judge.nudge import moved_by_rounding, nudged
 from rankwise.judge.shard import Key, Shard, chunks
 from rankwise.judge.sums import ErrorSums, error_sums
+from rankwise.judge.yardstick import ShardStats
 from rankwise.records.findings import TensorKind
 
 _CHUNK = 1 << 20

@@ -12,7 +12,7 @@ from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.overrides.switches import COMPRESSING_HOOKS, LOCAL_SGD_HOOKS, Switches
 from rankwise.audit.agent.parameters import Parameters
 from rankwise.audit.agent.probes.forwards import Forwards
-from rankwise.audit.trace.events import Features, Layout, Ranks
+from rankwise.audit.trace.events import DeclaredInput, Features, Ranks
 from rankwise.internals import deepspeed, distributed, dynamo, flight_recorder, training
 from rankwise.internals.fallbacks import Fallbacks
 from rankwise.internals.modes import is_narrow
@@ -42,7 +42,7 @@ class FeatureProbe:
         self._tensor_groups: frozenset[Ranks] = frozenset()
         # For each mesh, the placements of the first tensor to enter it, whether that was an input, and its checksum.
         self._entries: dict[Any, tuple[Sequence[Any], bool, str | None]] = {}
-        self._layouts: dict[Ranks, Layout] = {}
+        self._layouts: dict[Ranks, DeclaredInput] = {}
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(dynamo.watching_graphs(lambda graph: None, self._see_graph))
 
@@ -135,6 +135,8 @@ class FeatureProbe:
         for mesh, (placements, is_input, own_checksum) in self._entries.items():
             for axis, placement in enumerate(placements):
                 ranks = tuple(dist.get_process_group_ranks(mesh.get_group(axis)))
-                layout = Layout(ranks, placement.is_replicate(), is_input and placement.is_shard(0), own_checksum)
+                layout = DeclaredInput(
+                    ranks, placement.is_replicate(), is_input and placement.is_shard(0), own_checksum
+                )
                 if len(ranks) > 1:
                     self._layouts.setdefault(ranks, layout)

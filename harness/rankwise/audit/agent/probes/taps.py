@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from rankwise.audit.agent.context import Context
 from rankwise.audit.agent.models import Model
 from rankwise.audit.agent.probes.fingerprints import content_fingerprint, projections
-from rankwise.audit.trace.events import Port, Tap, Taps
+from rankwise.audit.trace.events import Port, Tap, TappedModules
 from rankwise.capture.source import SourceLines
 from rankwise.internals import distributed, dynamo, training
 from rankwise.internals.trees import map_tensors, tensors
@@ -53,11 +53,11 @@ class TapProbe:
         if not self.compiled_only:
             self._sources.append(SourceLines(modules))
 
-    def result(self) -> Taps:
+    def result(self) -> TappedModules:
         store = self.context.store
         taps = [Tap(*key, width, store.put(vectors), finite) for key, (width, vectors, finite) in self._seen.items()]
         lines = {name: line for sources in self._sources for name, line in sources.lines.items()}
-        return Taps(taps, self._definitions | lines, self._labels)
+        return TappedModules(taps, self._definitions | lines, self._labels)
 
     @property
     def _is_recording(self) -> bool:

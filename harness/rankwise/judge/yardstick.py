@@ -1,4 +1,4 @@
-"""A baseline: the runs that a rank's shards are compared with."""
+"""A yardstick: the runs that a rank's shards are compared with."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class ShardStats:
 
 
 @dataclass(frozen=True)
-class Baseline:
+class Yardstick:
     """Two references, whose distance is the noise, and perhaps a twin. Of whole tensors, only slices are read.
 
     `working` is the reference in the working dtype. `exact` is the one in float64, or any run that differs from
