@@ -31,6 +31,7 @@ touch "$results/finished"
 
 against=()
 [ ! -e "$results/baseline.jsonl" ] || against=(--against "$results/baseline.jsonl")
-rankwise report "$results/current.jsonl" ${against[@]+"${against[@]}"} --html "$results/report.html"
+rankwise report "$results/current.jsonl" ${against[@]+"${against[@]}"} \
+    --html "$results/report.html" --json "$results/report.json" --markdown "$results/report.md"
 # A failure that is no longer new still fails the job, until it is fixed or disabled.
 exit "$status"

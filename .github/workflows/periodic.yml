@@ -49,6 +49,9 @@ jobs:
         env:
           RANKS_BACKEND: ${{ matrix.backend }}
           WORKERS: ${{ matrix.workers }}
+      - name: Put the report into the job's summary
+        if: always() && hashFiles('results/report.md') != ''
+        run: cat results/report.md >> "$GITHUB_STEP_SUMMARY"
       - id: history
         if: always() && github.event_name == 'schedule' && hashFiles('results/finished') != ''
         run: .github/history.sh add
