@@ -26,7 +26,7 @@ ARCHITECTURES = {
 SLICED = """
 from rankwise.models import slices
 slices.WIDTH, slices.HIDDEN = SIZES
-build, inputs = (lambda: slices.Model(8)), slices.inputs
+build, inputs = (lambda: slices.SlicedModel(8)), slices.inputs
 """
 UNDER_A_PLAN = """
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
@@ -35,7 +35,7 @@ def forward(self, x):
     gate, up = self.gate_and_up(self.norm(x)).unflatten(-1, (-1, 2)).unbind(-1)
     return x + self.down(slices.nn.functional.silu(gate) * up)
 
-slices.Block.forward = forward
+slices.SlicedBlock.forward = forward
 TP_PLAN = {"blocks.*.gate_and_up": ColwiseParallel(), "blocks.*.down": RowwiseParallel()}
 """
 

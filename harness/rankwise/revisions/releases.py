@@ -1,6 +1,8 @@
 """torch's releases as revisions: one cached environment for each, made by uv."""
 
+import ast
 import importlib.metadata as metadata
+import itertools
 import os
 import re
 import shutil
@@ -17,6 +19,12 @@ import rankwise
 from rankwise.records.errors import UsageError
 from rankwise.revisions.bisection import DoesNotBuild, Installation, Rate
 
+_UV_VARIABLES = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_EXTRA_INDEX_URL",
+    "find-links": "UV_FIND_LINKS",
+}
+
 
 def cache_folder() -> Path:
     import platformdirs
@@ -32,10 +40,31 @@ def disk_use() -> str:
     return f"{len(environments)} cached environments use {sum(sizes.values()) / 2**30:.1f} GiB in {cache_folder()}"
 
 
+def _pips_indexes() -> dict[str, str]:
+    """uv reads no pip.conf and none of pip's variables. These are its own for the same, unless it has some."""
+    if any(name in os.environ for name in ("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INDEX_URL", "UV_CONFIG_FILE")):
+        return {}
+    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    settings = dict(line.split("=", 1) for line in listing.splitlines() if "=" in line)
+    variables = {}
+    for section, (key, name) in itertools.product(("global", "install", ":env:"), _UV_VARIABLES.items()):
+        if f"{section}.{key}" in settings:
+            places = ast.literal_eval(settings[f"{section}.{key}"]).split()
+            # pip passes over a folder that does not exist, and uv fails.
+            places = [
+                each for each in places if re.match("https?:", each) or Path(each.removeprefix("file://")).exists()
+            ]
+            variables[name] = ("," if key == "find-links" else " ").join(places)
+    variables = {name: value for name, value in variables.items() if value}
+    # As pip does, it takes the best version from any of them.
+    return variables | {"UV_INDEX_STRATEGY": "unsafe-best-match"} if variables else {}
+
+
 def _uv(*arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
     from uv import find_uv_bin
 
-    return subprocess.run([find_uv_bin(), *arguments], input=stdin, capture_output=True, text=True)
+    environment = _pips_indexes() | dict(os.environ)
+    return subprocess.run([find_uv_bin(), *arguments], input=stdin, env=environment, capture_output=True, text=True)
 
 
 class Releases:

@@ -180,7 +180,7 @@ def test_too_few_shapes_are_said_to_be_too_few():
 @pytest.mark.ranks(tp=2)
 def test_tensor_parallelism_that_shards_nothing_does_not_pass(mesh):
     verdict = verdict_of(model(), one_call, mesh=mesh, parallelize=lambda net, mesh: net)
-    assert (verdict.verdict, verdict.message) == ("error", Message.NOTHING_SHARDED)
+    assert (verdict.verdict, verdict.message) == ("error", Message.NOTHING_SHARDED.format(axis="tp"))
 
 
 @one

@@ -108,8 +108,12 @@ class TestDTensor(DTensorTestBase):
     @skip_unless_torch_gpu
     def test_failed(self): raise KeyError("planted")
 
+class TestEight(DTensorTestBase):
+    world_size = 8
+
+    @with_comms
     @skip_if_lt_x_gpu(8)
-    def test_skipped_with_too_few_ranks(self): pass
+    def test_passed(self): self.assertEqual(self.build_device_mesh().size(), 8)
 
 class TestFSDP(common_fsdp.FSDPTest):
     def test_passed(self): mean_gradient(self)
@@ -129,7 +133,7 @@ def test_with_gloo_tests_that_ask_for_gpus_run_on_the_cpu(pytester, run):
     done, results = run("--ranks-adopt", "--ranks-backend=gloo")
     assert_outcomes(results, 6, late="")
     assert "planted" in results["TestDTensor::test_failed"]["message"]
-    done.stdout.fnmatch_lines(["rankwise: 4 tests ask for GPUs, and ran on the CPU*"])
+    done.stdout.fnmatch_lines(["rankwise: 5 tests ask for GPUs, and ran on the CPU*"])
 
 
 @pytest.mark.periodic

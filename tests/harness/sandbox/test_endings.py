@@ -27,11 +27,17 @@ def crash(run):
     run.communicate()
 
 
+def heed_signals():
+    """Under nohup, or in the background, the audit would inherit that these are ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_to_the_launcher(project, descendants, number):
     project.environment["RANKWISE_TEST_TAG"] = descendants.tag
     before = project.state()
-    run = project.pause(f"(setsid sleep 600 &); {CHANGES}", before=lambda: signal.signal(2, signal.SIG_DFL))
+    run = project.pause(f"(setsid sleep 600 &); {CHANGES}", before=heed_signals)
     run.send_signal(number)
     run.communicate()
     assert (project.state(), descendants.left_after(5)) == (before, [])

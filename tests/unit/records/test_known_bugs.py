@@ -14,9 +14,11 @@ def test_a_programs_bug_may_need_a_backend():
 
 
 def test_an_exception_of_a_wrongly_reused_backward_is_known_by_its_circumstances():
-    signature = "error in the compiled stage: RuntimeError: any words at a.py:f, from tp with compiled autograd"
+    signature = "error in the compiled stage: RuntimeError: Expected size N at a.py:f, from tp with compiled autograd"
     bug = bug_of_program(f"{signature}, a change of placement", "", [], "aot_eager", "2.13.0")
     assert bug.name == "compiled-autograd-other-gradient"
+    other = signature.replace("Expected size N", "any words")
+    assert bug_of_program(f"{other}, a change of placement", "", [], "aot_eager", "2.13.0") is None
     assert bug_of_program(signature, "", [], "aot_eager", "2.13.0") is None
 
 

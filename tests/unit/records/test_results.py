@@ -20,7 +20,7 @@ def test_each_test_is_in_exactly_one_shard(name, count):
 def test_format_version_1_opens_whole(tmp_path):
     (tmp_path / "stored").write_text(STORED)
     (result,) = read_results(tmp_path / "stored")
-    added = {"remaining": 0, "shard": None, "selection": None, "collectives_on": []}
+    added = {"remaining": 0, "shard": None, "selection": None, "collectives_on": [], "usage": []}
     assert {"schema": 1} | asdict(result) == json.loads(STORED) | added
 
 
