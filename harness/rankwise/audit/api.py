@@ -115,7 +115,7 @@ def _first_run(runner: Runner) -> Trace:
 
 
 def _begin(runner: Runner, first: Trace) -> tuple[str, ...]:
-    """It gives the labels of the tensors that `--ignore` leaves out."""
+    """Make `first` the audited run, and give the labels of the tensors that `--ignore` leaves out."""
     runner.begin(first)
     keys = [Key(TensorKind.GRAD, name) for step in first.steps for name in first.rates(step)]
     keys += [Key(TensorKind.WEIGHT, name) for name in unheld_names(first)]

@@ -51,7 +51,7 @@ class Recordings:
         self.launches: list[Launch] = []
 
     def record(self, spec: RunSpec, leads: Mapping[int | None, Lead]) -> Trace:
-        """It raises `ScriptFailed` or `NoSteps`."""
+        """Launch the run and read its trace, or raise `ScriptFailed` or `NoSteps`."""
         if not isinstance(spec, Resume):
             self.launcher.discard()
         launch = Launch(spec.name, shlex.join(spec.command))

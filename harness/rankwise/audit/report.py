@@ -163,7 +163,7 @@ def _with_the_cause_first(problems: list[tuple[CheckName, Problem]]) -> list[tup
 
 
 def failure_verdict(options: AuditOptions, failure: ScriptFailed) -> AuditVerdict:
-    """For a first run that raised, died or hung."""
+    """The verdict on a first run that raised, died or hung."""
     checks = dict.fromkeys(CheckName, CheckResult(Answer.NOT_CHECKED, str(say(Obstacle.SCRIPT_FAILED)), None))
     verdict = AuditVerdict("pass", recipe=_recipe(options), torch=failure.torch, checks=checks)
     verdict = _with_failure(verdict, failure)

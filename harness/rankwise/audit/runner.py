@@ -57,7 +57,7 @@ class Runner:
         self._values.clear()
 
     def run(self, spec: RunSpec) -> Trace:
-        """It raises `ScriptFailed` or `NoSteps`, each time that it is asked for such a run."""
+        """The trace of that run. If it fails, each call raises its `ScriptFailed` or `NoSteps` again."""
         if spec not in self._runs:
             if self._made >= self._max_runs:
                 raise CannotCheck(cannot_tell(Obstacle.RUN_LIMIT, runs=self._max_runs))

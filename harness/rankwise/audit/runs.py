@@ -109,7 +109,7 @@ class Rerun(RunSpec):
 
 
 class Compared(Rerun):
-    """With a feature switched off, as the reference, or as a second launch. It also judges the first run's updates."""
+    """A rerun to compare with: a feature switched off, the reference, or a second launch. It judges updates too."""
 
     keeps_gradients = True
 
@@ -135,22 +135,22 @@ class Confirm(Rerun):
 
 @dataclass(frozen=True, kw_only=True)
 class Tapped(Rerun):
-    """It records the inputs and outputs of every module, or of the compiled ones, in its last step."""
+    """A rerun that records the inputs and outputs of every module, or of the compiled ones, in its last step."""
 
     compiled_only: bool = False
 
 
 class Flow(Rerun):
-    """It finds the parameters that compute on activations which the ranks exchange."""
+    """A rerun that finds the parameters which compute on activations that the ranks exchange."""
 
 
 class Save(Rerun):
-    """It records the state before its last step, which is not taken. The script's files stay for the next run."""
+    """A rerun that stops before its last step and records its state. The script's files stay for the next run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resume(RunSpec):
-    """It starts on the files of a `Save`, and records the state before its first step."""
+    """A run that starts on the files of a `Save`, and records the state before its first step."""
 
     save: RunId
 

@@ -31,7 +31,7 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 
 def parameter_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """By each name in the plain model. That of a DTensor is its global one, and FSDP1's are those before flattening."""
+    """Each parameter's whole shape by its plain name: a DTensor's global one, and FSDP1's before flattening."""
     model = distributed.without_ddp(model)
     named = ((name, each) for name, each in model.named_parameters(remove_duplicate=False) if "_flat_param" not in name)
     shapes = {plain_name(name): () if nn.parameter.is_lazy(each) else tuple(each.shape) for name, each in named}

@@ -165,7 +165,7 @@ def _cut(box: Box, edges: Sequence[set[int]]) -> Iterator[Box]:
 
 
 def changed_names(shapes: Mapping[str, tuple[int, ...]], before: Mapping[str, tuple[int, ...]]) -> frozenset[str]:
-    """Of parameters that are new or have another shape, or whose container has lost members, as one of experts may."""
+    """The parameters that are new or have another shape, or whose container has lost members, such as experts."""
     paths = {".".join(name.split(".")[:depth]) for name in shapes for depth in range(name.count(".") + 2)}
     containers = set()
     for name in before.keys() - shapes.keys():

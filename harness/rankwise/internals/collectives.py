@@ -100,7 +100,7 @@ class CollectiveLogger:
         never_compile(self._issue)
 
     def snapshot(self) -> CommLog:
-        """Any thread may ask."""
+        """The collectives so far. Any thread may ask."""
         return CommLog(dict(self.log.groups), self.log.collectives[:], self.log.messages[:])
 
     @contextlib.contextmanager

@@ -54,7 +54,7 @@ class FlowProbe(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, parameters: Mapping[tuple[str, ...], torch.Tensor]) -> None:
-        """It takes each parameter by all its names."""
+        """`parameters` has each parameter under the tuple of all its names."""
         # Not at the top: whoever only reads a `DataFlow` need not wait for DTensor's import.
         from torch.distributed.tensor import DTensor
 

@@ -51,7 +51,7 @@ def set_weight(parameter: Any, values: torch.Tensor) -> None:
 
 
 def gradient(parameter: torch.Tensor) -> torch.Tensor | None:
-    """As the optimizer will get it: unscaled and clipped."""
+    """A parameter's gradient as the optimizer will get it: unscaled and clipped."""
     values = _utils().safe_get_full_grad(parameter)
     return None if values is None else values.float() * getattr(parameter, _FACTOR, 1.0)
 

@@ -104,7 +104,7 @@ def unlisted_gloo_group(name: str, ranks: list[int]) -> Any:
 
 
 def mesh_ranks(mesh: Any) -> list[int]:
-    """Those along each of a mesh's axes from this rank."""
+    """The ranks that share a group with this one along any of a mesh's axes."""
     # After a trace, DTensor's caches can give real tensors the stand-in that the compiler made for their mesh.
     mesh = getattr(mesh, "real_obj", mesh)
     return [rank for group in mesh.get_all_groups() for rank in dist.get_process_group_ranks(group)]

@@ -29,7 +29,7 @@ class _Compiled:
 
 
 class Fallbacks:
-    """From its making on, it sees each call of a compiled function. Tell it of each graph that runs."""
+    """Finds the compiled functions that ran in eager. It sees their calls; tell it of each graph that runs."""
 
     def __init__(self) -> None:
         # Graphs that were compiled before cannot be seen to run.
@@ -86,7 +86,7 @@ class Fallbacks:
 
 
 def _compiled_functions() -> Iterator[Any]:
-    """Those that are being called, the innermost first."""
+    """The compiled functions that are being called, the innermost first."""
     frame: FrameType | None = sys._getframe()
     while frame:
         if frame.f_code.co_name == _ENTRY and frame.f_globals is vars(eval_frame):

@@ -164,7 +164,7 @@ class _Kernel:
         return tensors_in([named.get(each.name) for each in written])
 
     def _plan(self, given: list[torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> _Plan:
-        """From the operator's meta kernel, which is slow. A model's layers repeat their calls."""
+        """The layout of a call's results, from the meta kernel. That is slow, so repeated calls are cached."""
         key = _signature((args, list(kwargs.items())))
         if key not in self._plans:
             if self._name in _OF_ONE_DTYPE and len(dtypes := {str(each.dtype) for each in given}) > 1:
@@ -245,7 +245,7 @@ def _skip_inductors_kernels(module: Any) -> None:
 
 
 def replace_kernels() -> None:
-    """For the rest of the process's life."""
+    """Make the kernels hollow, for the rest of the process's life."""
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     kernels = {operator: _Kernel(operator).run for operator in _replaced_operators()}

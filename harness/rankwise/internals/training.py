@@ -40,7 +40,7 @@ def remember_factories() -> None:
 
 
 def tell_torchscript(wrapper: Callable[..., Any]) -> None:
-    """It knows torch's functions by their identity."""
+    """Make a wrapper known to TorchScript, which knows torch's functions by their identity."""
     torch.jit._builtins._register_builtin(wrapper, f"aten::{wrapper.__name__}")
 
 
@@ -97,7 +97,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def dtypes_in_backward(outputs: Sequence[Any]) -> Iterator[torch.dtype]:
-    """Of every gradient that a backward from these tensors will compute."""
+    """The dtypes of all gradients that a backward from these tensors will compute."""
     pending = [getattr(output, "grad_fn", None) for output in outputs]
     seen = set()
     while pending:

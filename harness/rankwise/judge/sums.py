@@ -151,7 +151,7 @@ def error_sums(shard: Shard, peers: Sequence[Shard], working: Shard, exact: Shar
 
 
 def _of_other_values(actual: Shard, expected: Shard) -> ErrorSums:
-    """For a pair of which at least one is no tensor."""
+    """Compare two values of which at least one is no tensor."""
 
     def summary(shard: Shard) -> object:
         return shard.shape if isinstance(shard.values, torch.Tensor) else shard.values

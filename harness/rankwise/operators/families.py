@@ -12,5 +12,5 @@ def program_of(options: OpsOptions, number: int) -> AnyProgram:
 
 
 def drawn_programs(options: OpsOptions) -> Programs:
-    """Those that the options ask for."""
+    """The programs that the options ask for."""
     return Programs([program_of(options, number) for number in range(options.programs)], options)

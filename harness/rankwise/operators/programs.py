@@ -80,7 +80,7 @@ class AnyProgram(ABC):
 
     @abstractmethod
     def source_of_runs(self, options: OpsOptions, device: str, backend: str | None) -> str:
-        """For a script: a function `runs(folder, lockstep)`, which returns the plain copy and the distributed one."""
+        """A script's function `runs(folder, lockstep)`, which returns the plain copy and the distributed one."""
 
     def apart_from(self, other: Self) -> Self | None:
         """If it holds all of a reduced program: the nearest program that does not."""

@@ -64,7 +64,7 @@ class Layout:
 
     @property
     def case_axes(self) -> tuple[str, ...]:
-        """Those along which the case itself must cut something."""
+        """The axes along which the case itself must cut something."""
         return tuple(name for name, size in self.axes.items() if size > 1 and name not in (REPLICATE, DP))
 
     @property

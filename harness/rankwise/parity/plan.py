@@ -72,7 +72,7 @@ def _stand_in(randomness: bool, low_precision: bool) -> PlainOptions:
 
 
 def _unused_modules(uses_by_rank: list[dict[str, bool]]) -> tuple[str, ...]:
-    """From whether each rank has used each parameter."""
+    """Find the unused modules, given whether each rank has used each parameter."""
 
     def owners(name: str) -> list[str]:
         return list(itertools.accumulate(name.split(".")[:-1], lambda outer, inner: f"{outer}.{inner}"))

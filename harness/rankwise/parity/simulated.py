@@ -43,7 +43,7 @@ class _Report(NamedTuple):
 
 
 class SimulatedCheck(Check):
-    """It has no references. After each iteration, the ranks that run hold their collectives against each other."""
+    """A check with no references. After each iteration, its ranks hold their collectives against each other."""
 
     def run(self) -> Verdict:
         rank = simulated_rank()
@@ -77,7 +77,7 @@ class SimulatedCheck(Check):
         return unproven or self._pass_if_it_fits()
 
     def _run_plain_forward(self, factory: ModelFactory) -> None:
-        """It shows whether the model recomputes by itself, and whether an error needs the recipe."""
+        """Run the plain model, to see whether it recomputes by itself, and whether an error needs the recipe."""
         setup = factory.setup
         self._enter_iteration("reference", setup.iterations[0])
         model = setup.builder.build()

@@ -34,7 +34,7 @@ class OptionWatcher:
 
 
 def flags_for_ids(config: pytest.Config) -> list[str]:
-    """Those options, as the user has typed them."""
+    """The options that test ids depend on, as the user has typed them."""
     needed = _ALWAYS | config.stash.get(_READ, set())
     actions = {flag: action for action in private.option_actions(config) for flag in action.option_strings}
     words, flags = iter(map(str, config.invocation_params.args)), []

@@ -53,7 +53,7 @@ class SerializedWarning:
 
 @dataclass(frozen=True)
 class MeasuredUsage:
-    """That of one of the test's checks, as results store it."""
+    """The usage of one of the test's checks, as results store it."""
 
     entry: dict[str, Any]
 

@@ -169,7 +169,7 @@ class Pool:
     def _assign_simulated_ranks(
         self, ranks: Sequence[int], peers: Sequence[int], size: int, folder: str, timeout: float
     ) -> Iterator[list[RankConfig]]:
-        """They run on this machine's cores, also under torchrun. Each is told of nodes of the usual size."""
+        """Place simulated ranks on this machine, also under torchrun. Each is told of nodes of the usual size."""
         node = min(size, _RANKS_ON_A_NODE)
         first = RankConfig(0, size, 0, node, "simulated", None, False, True, folder, timeout, simulated=tuple(peers))
         with lease(self.shared, "core", len(ranks), self.machine.cores) if self.shared else contextlib.nullcontext():

@@ -19,7 +19,7 @@ class NoTerminal(BaseException):
 
 
 class Prompts:
-    """It takes over every prompt of pdb in this process: that of `breakpoint()`, of torch, and of pytest."""
+    """Takes over every prompt of pdb in this process: that of `breakpoint()`, of torch, and of pytest."""
 
     def __init__(self, debugging: Debugging, rank: int, folder: Path, report: Callable[[Prompt], None]) -> None:
         self._debugging = debugging

@@ -28,5 +28,5 @@ class Gate:
 
     @property
     def stopped(self) -> Path:
-        """It exists if the run has stopped for `must_pass`."""
+        """The file that exists if the run has stopped for `must_pass`."""
         return self.folder / "stopped"

@@ -79,7 +79,7 @@ class Usage:
 
     @property
     def judged(self) -> ModelUsage:
-        """That of the model as it would be launched."""
+        """The usage of the model as it would be launched."""
         return self.compiled or self.parallel
 
     def lines(self) -> list[str]:

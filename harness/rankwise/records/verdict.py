@@ -140,7 +140,7 @@ class Verdict:
         return stored
 
     def stored_usage(self) -> list[dict[str, Any]]:
-        """For a result's `usage`. The figures of a check that failed on its way are those of only some calls."""
+        """What a result keeps as its `usage`. A check that failed on its way has measured only some calls."""
         if not (self.usage and self.verdict in ("pass", "oversized")):
             return []
         return [

@@ -83,7 +83,7 @@ def _rebinds(old: ast.AST, new: ast.AST) -> bool:
 
 
 def _names(function: ast.AST) -> tuple[set[str], set[str]]:
-    """Those that it binds, and those that it reads."""
+    """The names that a function binds, and those that it reads."""
     bound, used = set[str](), set[str]()
     for node in ast.walk(function):
         if isinstance(node, ast.Name):

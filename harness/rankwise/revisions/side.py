@@ -24,7 +24,7 @@ def command_of(arguments: Sequence[str]) -> list[str]:
 
 
 class Side:
-    """It runs the tests on the torch in `overlay`, or else on the installed one. `folder` is its own."""
+    """Runs the tests on the torch in `overlay`, or else on the installed one. `folder` is its own."""
 
     def __init__(
         self, arguments: Sequence[str], workspace: Workspace, folder: Path, overlay: Path | None, is_before: bool

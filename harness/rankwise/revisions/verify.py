@@ -32,7 +32,7 @@ class Request:
 
 
 class Verifier:
-    """It makes the overlay and the two sides in the empty folder `work`."""
+    """Makes the overlay and the two sides in the empty folder `work`."""
 
     def __init__(self, request: Request, work: Path, progress: Callable[[str], None]) -> None:
         self.request = request
@@ -144,7 +144,7 @@ class Verifier:
 
 
 def _judged_files(patch: Patch) -> list[str]:
-    """Those in which the two sides differ."""
+    """The files in which the two sides differ."""
     return [file for file in patch.torch_files if file not in patch.test_helpers]
 
 

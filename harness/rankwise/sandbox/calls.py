@@ -248,7 +248,7 @@ class SystemCall:
         return None
 
     def _require_found_by_kernel(self, folder: int, address: int, real: str | None, action: str) -> None:
-        """For the calls that the keeper cannot make in the caller's place."""
+        """Refuse a private path in a call that the keeper cannot make in the caller's place."""
         text = self._absolute(folder, self._caller.text(address))
         if os.path.realpath(text) != real:
             raise not_in_private(f"{action} {text} after replacing it")
@@ -307,7 +307,7 @@ class SystemCall:
         return f"{self._view.folder_named(start)}/{text}"
 
     def _looked_at(self, folder: int, address: int, follow: bool) -> Place | None:
-        """For a call that changes nothing. None if the kernel will give the right error."""
+        """The place that a call only looks at, or None if the kernel will give the right error."""
         try:
             text = self._absolute(folder, self._caller.text(address))
             if text.startswith(self._files.ledger.records):
@@ -326,7 +326,7 @@ class SystemCall:
         return self._view.resolve(self._stopped.thread, text, follow)
 
     def _entry(self, folder: int, address: int) -> Place:
-        """Of a name that is to be moved or removed."""
+        """The entry that a call is to move or remove."""
         text = self._caller.text(address)
         if os.path.basename(text.rstrip("/")) in (".", ".."):
             raise call_error(errno.EINVAL)

@@ -102,7 +102,7 @@ class Sandbox:
 
 @contextlib.contextmanager
 def open_sandbox(allows_network: bool = False) -> Iterator[Sandbox]:
-    """For the current folder. When this ends, no process of a command is left, and nothing that one has made."""
+    """A sandbox for the current folder. At its end no process of a command is left, and nothing that one made."""
     if sys.platform != "linux" or platform.machine() not in MACHINES:
         raise UsageError(UNSUPPORTED.format(f"{platform.system()} on {platform.machine()}"))
     adopt_orphans()

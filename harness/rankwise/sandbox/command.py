@@ -23,7 +23,7 @@ from rankwise.system.processes import end_descendants, end_with_parent
 
 
 class Command:
-    """It starts at once, gets on only while `serve` runs, and must be given an `end`."""
+    """A command under the filter. It starts at once, gets on only while `serve` runs, and must be given an `end`."""
 
     def __init__(self, start: Start, files: Files) -> None:
         self._files = files
@@ -88,7 +88,7 @@ class Command:
 
 
 def _become_command(start: Start, channel: socket.socket, keeper: int) -> NoReturn:
-    """In the fork. It sends the listener, and then nothing unless the command cannot be run."""
+    """Install the filter in the fork and exec. It sends the listener, and then nothing unless the exec fails."""
     is_filtered = False
     try:
         os.setsid()

@@ -36,7 +36,7 @@ def is_nearly_full(folder: str) -> bool:
 
 
 def takes_no_more(folder: str) -> bool:
-    """Only a write shows a user's quota."""
+    """Whether the disk is full for this user. Only a write shows a quota."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(bytes(1 << 16))
@@ -46,7 +46,7 @@ def takes_no_more(folder: str) -> bool:
 
 
 def copy(source: str, target: str, with_content: bool, is_cancelled: Callable[[], bool]) -> None:
-    """With its mode, its times and its holes, and by a reflink where the file system has them."""
+    """Copy a file with its mode, its times and its holes, by a reflink where the file system has them."""
     status = os.stat(source)
     with open(target, "xb") as new:
         if with_content:

@@ -219,7 +219,7 @@ class Files:
         self.view.forget_folders()
 
     def _all_in(self, folder: str) -> list[str]:
-        """It and all below it, each folder before its entries."""
+        """A path and all below it, each folder before its entries."""
         paths = [folder]
         for path in paths:
             real, status = self.view.at(path).existing()

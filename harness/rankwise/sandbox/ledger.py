@@ -27,13 +27,13 @@ _PLANNING_SECONDS = 5
 
 
 def _mark(status: os.stat_result) -> str:
-    """It differs once another program has written to a file, or has replaced it."""
+    """A mark that differs once another program has written to a file, or has replaced it."""
     kind = stat.S_IFMT(status.st_mode)
     return f"{kind} {status.st_size} {status.st_ctime_ns}" if kind in (stat.S_IFREG, stat.S_IFLNK) else str(kind)
 
 
 class Ledger:
-    """It locks the working folder, removes what a killed sandbox left there, and then notes each new thing first.
+    """Locks the working folder, removes what a killed sandbox left, and notes each new thing before it is made.
 
     Private files lie in *stores*, on the disk where the script meant to have them.
     """
@@ -57,7 +57,7 @@ class Ledger:
 
     @property
     def stores(self) -> dict[str, str]:
-        """Each by a folder whose files it holds."""
+        """The hidden stores, each by a folder whose files it holds."""
         return {store: folder for folder, store in self._stores.items()}
 
     def has_made(self, path: str) -> bool:

@@ -43,13 +43,13 @@ class Network:
         self._own_sockets.add(caller.name_of(descriptor).removeprefix("socket:[").removesuffix("]"))
 
     def require_allowed_path(self, path: str) -> None:
-        """For a Unix socket that exists, and that the script has not made."""
+        """Raise unless the script may use this Unix socket, which exists and is not its own."""
         driver = os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
         if not _SYSTEM_SOCKETS.match(path) and not (driver and os.path.dirname(path) == os.path.realpath(driver)):
             raise self._refusal(path)
 
     def require_allowed(self, caller: Caller, descriptor: int, address: bytes) -> None:
-        """For any address but a Unix socket's path."""
+        """Raise unless the script may reach this address. A Unix socket's path is judged above."""
         (family,) = struct.unpack_from("H", address.ljust(2, b"\0"))
         self.claim(caller, descriptor)
         if family in (socket.AF_INET, socket.AF_INET6):

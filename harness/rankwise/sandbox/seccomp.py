@@ -55,7 +55,7 @@ def _instruction(code: int, value: int, if_true: int = 0, if_false: int = 0) -> 
 
 
 def _tests(condition: Condition) -> list[bytes]:
-    """They let the call pass, or go on to what follows them."""
+    """Filter instructions that let a call pass, or else go on to what follows them."""
     jump, count = _IF_ANY_BIT if condition.any_bit else _IF_EQUAL, len(condition.values)
     tests = [_instruction(jump, value, if_true=count - number) for number, value in enumerate(condition.values)]
     if condition.unless:

@@ -49,7 +49,7 @@ class FileUses:
 
 
 def _measured(real: str, use: FileUse) -> list[FileUse]:
-    """With its size and time, or nothing if it is no regular file."""
+    """A use with its file's size and time, or nothing if that is no regular file."""
     status = status_of(real)
     if status is None or not stat.S_ISREG(status.st_mode):
         return []

@@ -12,7 +12,7 @@ _MAX_LINKS = 40
 
 
 def status_of(path: str | None) -> os.stat_result | None:
-    """Of the entry itself, if it is a link. None if there is none."""
+    """An entry's `lstat`, or None if there is no such entry."""
     try:
         return os.lstat(path) if path else None
     except (FileNotFoundError, NotADirectoryError):
@@ -93,7 +93,7 @@ class View:
             yield name, status.st_ino, stat.S_IFMT(status.st_mode)
 
     def resolve_quickly(self, thread: int, text: str, follow: bool) -> Place:
-        """For a call that only reads. It does not notice if another program changes a link on the way."""
+        """Resolve a path for a call that only reads. It misses another program's change to a link on the way."""
         folder_text, _, name = text.rpartition("/")
         if not folder_text or name in ("", ".", "..") or text.startswith(("/proc/", "/dev/")):
             return self.resolve(thread, text, follow)

@@ -22,7 +22,7 @@ _REDUCING = ("FSDP::post_backward_reduce", "FullyShardedDataParallel._post_backw
 
 
 def bytes_by_address(tensors: Iterable[torch.Tensor]) -> dict[int, int]:
-    """Of this rank's memory behind the tensors. Views and tied weights count once."""
+    """The size of each storage behind this rank's tensors. Views and tied weights count once."""
     return {storage.data_ptr(): storage.nbytes() for tensor in tensors for storage in memory_events.storages(tensor)}
 
 
@@ -69,7 +69,7 @@ class _Block:
 
 @dataclass
 class CpuGauge(Gauge):
-    """From the allocator's events, so it sees Inductor's buffers and FSDP's too."""
+    """Measures memory by the allocator's events, so it sees Inductor's buffers and FSDP's too."""
 
     _events: list[Allocation | Boundary] = field(default_factory=list)
     # The memory that each collective was given.
@@ -176,7 +176,7 @@ def _never_preempting() -> Iterator[None]:
 
 
 class CudaGauge(Gauge):
-    """From the CUDA allocator's own counters. They give the peak exactly, and its parts are estimated."""
+    """Measures memory by the CUDA allocator's counters. The peak is exact, and its parts are estimated."""
 
     def __init__(self) -> None:
         self._before = self._peak = 0

@@ -116,7 +116,7 @@ class Meter:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For what rankwise itself computes in the midst of a call."""
+        """Leave out of the readings what rankwise itself computes in the midst of a call."""
         self._is_aside = True
         try:
             with self._span(ASIDE):
@@ -125,7 +125,7 @@ class Meter:
             self._is_aside = False
 
     def readings(self) -> dict[int, Reading]:
-        """Of each call, by its number, with the largest step. In training, the optimizer's state is always there."""
+        """Each call's reading by its number, with the largest step. In training, each has the optimizer's state."""
         steps = sorted(self._steps, key=lambda step: step.at_peak.total())[-1:]
         lines = {op: list(own) for op, own in self._lines.items()}
         readings = {}
@@ -145,7 +145,7 @@ class Meter:
         return self._device is not None and (self._device.type == "cuda" or not is_profiling())
 
     def _bytes_of(self, tensors: Iterable[torch.Tensor]) -> int:
-        """Of those on the device: an offloaded one takes none of its memory."""
+        """The bytes of the tensors on the device. An offloaded one takes none of its memory."""
         kind = self._device and self._device.type
         return sum(bytes_by_address(each for each in tensors if each.device.type == kind).values())
 
@@ -198,7 +198,7 @@ IDLE = Meter(None, {}, ())
 
 
 def _lines_on_the_stack() -> Iterator[tuple[str, int]]:
-    """Up to the model's call: the test around that did not issue the collective."""
+    """The user's lines up to the model's call. The test around that did not issue the collective."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_filename.endswith("parity/runs/model.py"):
             return

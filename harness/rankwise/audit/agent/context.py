@@ -110,6 +110,6 @@ class Context:
 
     @contextlib.contextmanager
     def own_work(self) -> Iterator[None]:
-        """For the agent's work on tensors in the midst of the script's, which none of the script's modes may see."""
+        """Hide the agent's own work on tensors from the script's dispatch and function modes."""
         with self.process.own_work(), training.outside_all_modes():
             yield

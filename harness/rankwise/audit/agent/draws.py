@@ -29,7 +29,7 @@ def draw(context: Context, name: str, original: Callable[..., torch.Tensor], *ar
 
 
 def _site(context: Context, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Site | None:
-    """None for a draw that makes no rows, such as a sampler's, an initialiser's or the model's own."""
+    """Where the script draws, or None if the draw makes no rows, as a sampler's or the model's own does not."""
     if not (context.process.is_reporting and context.process.progress.has_optimizer) or context.is_tracing():
         return None
     if context.in_forward or context.in_backward or context.loader.is_inside or context.in_optimizer:

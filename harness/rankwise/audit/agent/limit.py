@@ -18,7 +18,7 @@ _FIRST_STEADY_STEP = 2
 
 
 class StepLimit:
-    """It decides after each step whether the run goes on, and tells the launcher."""
+    """Decides after each step whether the run goes on, and tells the launcher."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -68,7 +68,7 @@ def steps_within_budget(trained_bytes: int, row_bytes: int = 0) -> int:
 
 
 def require_disk(folder: Path, spec: RunSpec, steps: int, trained_bytes: int, other_bytes: int) -> None:
-    """Before the first record. The reruns are not known yet, so it counts one, or two with a reference."""
+    """Refuse to start if the records will not fit. This counts one rerun, or two with a reference."""
     copies = _COPIES_IN_FIRST_RUN + (2 if spec.has_reference else 1)
     needed = other_bytes + trained_bytes * (1 + copies * steps)
     free = shutil.disk_usage(folder).free
@@ -85,7 +85,7 @@ def _row_bytes(activity: Activity) -> int:
 
 
 def _has_long_epoch(activity: Activity, steps: int) -> bool:
-    """From what one step fetched: whether a loader that can be cut would not end within so many steps."""
+    """Whether a loader that can be cut would not end within `steps`, to judge by what one step fetched."""
     batches = Counter(fetch.loader_pass for fetch in activity.fetches if fetch.rows)
     fed = {number for forward in activity.forwards if forward.with_gradients for number in forward.passes}
     return any(

@@ -43,7 +43,7 @@ class Model:
         return below(self.root, "", self.prefix)
 
     def modules(self) -> dict[str, nn.Module]:
-        """Of a module and its wrappers, the innermost."""
+        """Each module by its plain name, without its wrappers."""
         return {name: module for _, name, module in self.walk()}
 
     @functools.cached_property
@@ -79,7 +79,7 @@ class Model:
 
 
 def outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those that have parameters with values, and are no part of another."""
+    """The modules that have parameters with values, and are no part of another."""
     inner = {id(child) for module in modules for child in module.children()}
     roots = [module for module in modules if id(module) not in inner and not isinstance(module, torch.fx.GraphModule)]
     return [root for root in roots if any(not parameter.is_meta for parameter in root.parameters())]

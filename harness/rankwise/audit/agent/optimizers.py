@@ -17,7 +17,7 @@ def tensors_of(optimizer: AnyOptimizer) -> list[torch.Tensor]:
 
 
 def rates_of(optimizer: AnyOptimizer) -> dict[int, float]:
-    """By the id of each tensor."""
+    """The learning rate of each tensor, by the tensor's id."""
     groups = optimizer.param_groups
     return {id(tensor): float(group.get("lr") or 0) for group in groups for tensor in group["params"]}
 
@@ -33,7 +33,7 @@ def state_of(optimizer: AnyOptimizer, tensor: torch.Tensor) -> Iterator[tuple[st
 
 
 class Optimizers:
-    """Those that are alive, oldest first."""
+    """The script's optimizers that are still alive, oldest first."""
 
     def __init__(self) -> None:
         self._references: list[weakref.ref[Optimizer]] = []

@@ -45,7 +45,7 @@ class Parameter:
 
     @property
     def whole_bytes(self) -> int:
-        """On all ranks together, and of one replica."""
+        """The size of the whole parameter, however it is sharded."""
         if self.model.has_fsdp1 and not isinstance(self.tensor, DTensor):
             return self.tensor.nbytes * dist.get_world_size()
         elements: int = getattr(self.tensor, "ds_numel", self.tensor.numel())
@@ -148,7 +148,7 @@ def _local_shard(parameter: Parameter, kind: TensorKind) -> LocalShard | None:
 
 
 def _flat_shards(model: Model, kind: TensorKind) -> dict[str, LocalShard | None]:
-    """By name, what FSDP1 holds in its flat parameters."""
+    """The shards that FSDP1 holds in its flat parameters, by name."""
     if not model.has_fsdp1:
         return {}
     return {

@@ -94,7 +94,7 @@ def _install_for_training(recorder: "Recorder") -> None:
 
 
 class _Training:
-    """It makes the recorder with the first optimizer, so a launcher or a loader's worker never loads it."""
+    """Makes the recorder with the first optimizer, so that a launcher or a loader's worker never loads it."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

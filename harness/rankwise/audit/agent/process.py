@@ -32,7 +32,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 class Process:
-    """It reports once it trains. A fork that never does, such as a data loader's worker, stays silent."""
+    """Tells the launcher of this process once it trains. A fork that never does, such as a worker, stays silent."""
 
     def __init__(self, run: Run) -> None:
         self.run = run

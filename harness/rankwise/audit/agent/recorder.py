@@ -47,7 +47,7 @@ class _OptimizerCall:
 
 
 class Recorder:
-    """It is made with a process's first optimizer, and waits for training to start.
+    """Writes a training process's events. It is made with the first optimizer, and waits for training to start.
 
     At the first call of a model with gradients, it finds the models and records their starting weights. From then on,
     each call of an optimizer is one `begin_call`, with the gradients, and one `end_call`, with the new weights. A step
@@ -204,7 +204,7 @@ class Recorder:
         return follower.skips(self.next_step(optimizer), _names(self._held_by(optimizer))) if follower else None
 
     def begin_call(self, optimizer: AnyOptimizer, skipped: bool = False, overflowed: bool = False) -> None:
-        """Once the gradients are there."""
+        """Record the gradients that an optimizer is about to step on."""
         context = self.context
         is_new_step = self.next_step(optimizer) > context.step
         if is_new_step and self._waiting:

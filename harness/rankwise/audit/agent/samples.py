@@ -28,7 +28,7 @@ def _tensor(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...], devi
 
 
 def store_samples(store: Store, samples: Any, keep: bool) -> Stored | None:
-    """None if they cannot be pickled, or the disk is full."""
+    """Pickle a batch's samples into the store. It gives None if that fails, as on a full disk."""
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, protocol=5).dump(samples)

@@ -9,7 +9,7 @@ _POLL_SECONDS = 0.05
 
 
 def wait_for_background_work(older: set[threading.Thread]) -> None:
-    """Until every thread that began during training has ended or is an idle worker, and so has every pool's worker."""
+    """Wait until every pool's worker is idle, and every other thread that began during training has ended."""
     deadline = time.monotonic() + _MAX_SECONDS
     while any(_is_working(thread, older) for thread in threading.enumerate()) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -89,7 +89,7 @@ class Weights:
         return has_changed
 
     def stale(self, trained: Collection[Parameter]) -> list[Parameter]:
-        """Those that have not changed since the start, though their masters no longer round to them."""
+        """The parameters that have not changed since the start, though their masters no longer round to them."""
         stale = []
         for parameter in trained if self._is_first else ():
             if parameter.master is not None:

@@ -100,7 +100,7 @@ def _fingerprints(forwards: Iterable[Forward]) -> torch.Tensor:
 
 
 def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | Inconclusive | None:
-    """Of several models, all must show it: ranks may share a generator's noise and still have data of their own."""
+    """Whether ranks share rows in all of the models. They may share a generator's noise and have their own data."""
     for ranks in stages:
         problems = [_shared_rows_of(trace, ranks, module) for module in _modules_with_rows(trace.ranks[ranks[0]])]
         if problems and all(problems):
@@ -109,7 +109,7 @@ def _shared_rows(trace: Trace, stages: Sequence[Sequence[int]]) -> Problem | Inc
 
 
 def _modules_with_rows(rank: Rank) -> list[str]:
-    """Without those that get few different rows, as a loss does that gets only labels, or an embedding of positions."""
+    """The modules that get data. One with few different rows, such as an embedding of positions, is left out."""
     forwards = grouped((each.module, each) for each in rank.activity.forwards if each.with_gradients and each.rows)
     distinct = {module: len(_fingerprints(own).unique()) for module, own in forwards.items()}
     return [module for module in distinct if 2 * distinct[module] >= max(distinct.values())]
@@ -137,7 +137,7 @@ def _shared_rows_of(trace: Trace, ranks: Sequence[int], module: str) -> Problem 
 
 
 def _losses_differ(trace: Trace, ranks: Sequence[int]) -> bool:
-    """In the first step, with equal weights, and with nothing random to explain it."""
+    """Whether the first losses differ, though the weights are equal and nothing random explains it."""
     each = [trace.ranks[rank] for rank in ranks]
     starts = {
         tuple(own.tensor.checksum for own in rank.started.weights if own.tensor and own.is_whole) for rank in each
@@ -168,7 +168,7 @@ def _shuffled_epochs(trace: Trace, rank: Rank) -> list[tuple[int, list[object], 
 
 
 def _order(fetches: Iterable[Fetch]) -> list[object]:
-    """By the sampler's indices where there are any, since augmentation changes the rows themselves."""
+    """The order of the batches: the sampler's indices if there are any, since augmentation changes the rows."""
     return [fetch.indices or (fetch.samples.checksum if fetch.samples else object()) for fetch in fetches]
 
 

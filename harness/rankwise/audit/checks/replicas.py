@@ -51,7 +51,7 @@ def _replicated_names(trace: Trace) -> set[str]:
 
 
 def _problem(trace: Trace, found: Divergence, names: Collection[str]) -> Problem | None:
-    """It goes by the weights, since an optimizer may reduce the gradients itself. The rest names the cause."""
+    """The first problem among `names`. The weights decide, since an optimizer may reduce the gradients itself."""
     if not names:
         return None
 
@@ -96,7 +96,7 @@ def _other_rates(trace: Trace) -> Problem | None:
 
 
 def _unequal_state(trace: Trace, step: int) -> list[tuple[str, str]]:
-    """Each by the parameter's name and the state's."""
+    """The optimizer state that differs between ranks, as pairs of a parameter's name and a state's."""
     checksums = grouped(pair for call in trace.joined(step).calls for pair in call.state.items())
     return [key for key, each in checksums.items() if len(set(each)) > 1]
 
@@ -129,7 +129,7 @@ def _among_own_tensors(runner: Runner, own: frozenset[str]) -> Problem | None:
 
 
 def _other_modules(trace: Trace) -> Iterator[Caution]:
-    """Such as a moving average. It is often meant that only the rank that saves it keeps it up to date."""
+    """Warn of an untrained module that differs between ranks. Often only the rank that saves an average updates it."""
     updaters: dict[str, set[int]] = {}
     for step, rank, own in trace.every_step():
         for shard in own.began.others if step > 1 else ():

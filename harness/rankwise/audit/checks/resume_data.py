@@ -63,5 +63,5 @@ def _rows_after(first: Trace, resume: Resumption) -> Iterator[Result]:
 
 
 def _rows(trace: Trace, steps: Iterable[int], identify: Identify) -> set[int]:
-    """Over all ranks, since the resumed run may have other ones."""
+    """The rows of those steps on all ranks together, since the resumed run may have other ranks."""
     return identify(forward for step in steps for own in trace.at(step).values() for forward in rows.batches(own))

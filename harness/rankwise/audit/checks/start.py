@@ -24,7 +24,7 @@ _NORMAL_KURTOSIS = 3.0
 
 @dataclass(frozen=True)
 class Distribution:
-    """Of a tensor's elements."""
+    """How a tensor's elements are distributed."""
 
     elements: int
     mean: float

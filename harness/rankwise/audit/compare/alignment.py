@@ -22,7 +22,7 @@ _FUSED_PARTS = (1, 2, 3)
 
 
 def find_alignment(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
-    """It raises `CannotCheck` if the two do not train the same tensors."""
+    """Match the two runs' tensors, or raise `CannotCheck` if they do not train the same ones."""
     alignment = _prefixes(subject, reference, ignored)
     renamed = aligned(subject, alignment)
     expected = {shard.key: shard for shard in _starting_weights(reference)}
@@ -42,7 +42,7 @@ def _starting_weights(trace: Trace, only_trained: bool = False) -> list[Recorded
 
 
 def _prefixes(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
-    """Those under which each has every tensor that the other trains."""
+    """The prefixes without which each run has every tensor that the other trains."""
 
     def names(trace: Trace, only_trained: bool) -> set[str]:
         return {shard.key.name for shard in _starting_weights(trace, only_trained) if not ignored.covers(shard.key)}
@@ -62,7 +62,7 @@ def _prefixes(subject: Trace, reference: Trace, ignored: Ignored) -> Alignment:
 
 
 def _common_prefixes(names: Iterable[str]) -> list[str]:
-    """From the empty one to the longest, each with its dot."""
+    """The prefixes that all names share, from the empty one to the longest, each with its dot."""
     columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
     common = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     return ["".join(f"{part}." for part in common[:length]) for length in range(len(common) + 1)]

@@ -12,7 +12,7 @@ ABOUT_THE_END = (Obstacle.OTHER_LAST_BATCH, Obstacle.OTHER_EPOCH_ENDS)
 
 
 def doubt_about(pair: Pair, step: int, is_only_scaled: bool) -> Statement | None:
-    """For a step whose gradients differ. If they are all scaled alike, other random numbers do not explain that."""
+    """Evidence that other data made this step's gradients differ. Random numbers cannot scale them all alike."""
     if pair.is_same_command:
         what = _unseeded(pair, step)
         return say(Obstacle.UNSEEDED, what=what, step=step) if what else None

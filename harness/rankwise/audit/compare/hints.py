@@ -30,7 +30,7 @@ def common_factor(patterns: Sequence[Pattern]) -> CommonFactor | None:
 
 
 def apart_from_common_factor(findings: Sequence[Finding], patterns: Sequence[Pattern]) -> list[Finding]:
-    """Those that are wrong in a way of their own."""
+    """The findings that a factor common to most gradients does not explain."""
     common = common_factor(patterns)
     if not common or 2 * common.count <= common.total:
         return list(findings)

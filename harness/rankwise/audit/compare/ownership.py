@@ -96,7 +96,7 @@ def _distance(name: str, shards: Iterable[RecordedShard]) -> tuple[float, float]
 
 
 def data_flow(runner: Runner) -> DataFlow:
-    """From one more run of one step, which follows the activations."""
+    """Run one more step, and follow which activations the ranks exchange."""
     disable = frozenset({Feature.COMPILE})
     trace = runner.rerun(runner.first, Flow, "following activations", steps=1, disable=disable)
     flows = [flow for rank in trace.ranks.values() for flow in rank.all(DataFlow)]

@@ -61,7 +61,7 @@ class Pair:
 
     @property
     def is_same_command(self) -> bool:
-        """If so, each rank is held against itself."""
+        """Whether both runs are of one command, so that each rank is held against itself."""
         return not self.reference.spec.as_reference
 
     @property
@@ -163,7 +163,7 @@ class Pair:
         return {shard.key for own in steps for shard in own.began.others if shard.key.name not in stepped}
 
     def _others(self, step: int, keys: set[Key], trace: Trace, rank: int) -> list[RecordedShard]:
-        """Those of `keys`. What a rerun has not changed is the first run's start, and was not stored again."""
+        """A rank's shards of `keys`. What a rerun has not changed is the first run's start, and is stored once."""
         shards = [shard for shard in trace.ranks[rank].others_before(step) if shard.key in keys] if keys else []
         unchanged = {shard.key for shard in shards if not shard.is_kept}
         sources = self.first.ranks.values() if trace.spec.as_reference else [self.first.ranks[rank]]
@@ -176,7 +176,7 @@ class Pair:
         is_judged: Callable[[Key], bool],
         fill_tolerance: float = 0.0,
     ) -> tuple[Sequence[Sequence[ShardStats]], list[Key]]:
-        """Of the shards that `select` gives for a rank, and the keys that the reference has."""
+        """Each rank's statistics of the shards that `select` gives, and the keys that the reference has."""
 
         @functools.cache
         def tensors(trace: Trace, only_rank: int | None) -> Tensors:

@@ -116,7 +116,7 @@ def _comparable_steps(first: Trace, pair: Pair) -> list[int]:
 
 
 def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Statement]:
-    """Up to the first step that differs beyond doubt, since the later ones then do not matter."""
+    """Each step's doubt about its data, up to the first step that differs beyond doubt."""
     doubts: dict[int, Statement] = {}
     for step, tensors in by_step.items():
         comparison = tensors | pair.updates(step) if pair.reference.spec.alignment.unreduced else tensors
@@ -132,7 +132,7 @@ def _doubts(pair: Pair, by_step: ByStep) -> dict[int, Statement]:
 
 
 def _confirmed(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep) -> ByStep:
-    """With no suspect left before the first step that is wrong. One series of runs serves the suspects of all steps."""
+    """Decide each suspect before the first step that is wrong. One series of runs serves those of all steps."""
     by_step = _with_steady_suspects_wrong(by_step, pair)
     levels = {step: {each.measure.level for each in comparison.values()} for step, comparison in by_step.items()}
     if any(Level.WRONG in each for each in levels.values()):
@@ -211,7 +211,7 @@ def _with_steady_suspects_wrong(by_step: ByStep, pair: Pair) -> ByStep:
 
 
 def _is_steady(measures: list[Measure]) -> bool:
-    """From a tensor's measures, beginning with its first suspect one."""
+    """Whether a tensor stays suspect. `measures` begins with its first suspect one."""
     suspect = [each for each in measures if each.level > Level.AGREES]
     if len(measures) >= MAX_ROUNDS and len(suspect) * MAX_ROUNDS >= len(measures) * DISAGREEMENTS_TO_CONFIRM:
         return True
@@ -222,7 +222,7 @@ def _is_steady(measures: list[Measure]) -> bool:
 
 
 def _problems(runner: Runner, subject: Trace, pair: Pair, by_step: ByStep, others: ByStep) -> Iterator[Problem]:
-    """In the order in which they arise. An earlier one may cause the others."""
+    """The pair's problems in the order in which they arise, since an earlier one may cause the others."""
     # A rerun compares its updates with the first run's. If that is not the subject, another check has judged them.
     judges_updates = subject is runner.first or not pair.is_same_command
     for step in others:

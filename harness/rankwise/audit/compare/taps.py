@@ -56,7 +56,7 @@ class TapComparison:
         return self._first(Port.OUTPUT_GRAD, Port.INPUT_GRAD, "backward")
 
     def ranks_with_other_loss(self) -> list[int]:
-        """Those on which the gradient that the loss gives the model is not just the reference's, scaled."""
+        """The ranks on which the gradient that the loss gives the model is not just the reference's, scaled."""
         return self._differing_ranks(self._gradients[0], self._scale) if self._gradients else []
 
     def _first(self, before: Port, after: Port, what: str) -> tuple[Location, list[int]] | None:

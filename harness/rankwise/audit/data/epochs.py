@@ -18,7 +18,7 @@ def scouted_steps(trace: Trace) -> int:
 
 
 def plan_cut(scout: Trace) -> ShortEpoch | None:
-    """It leaves out whole steps, so the short last batch and the short last window stay. None if that is in doubt."""
+    """Which whole steps to leave out, so that the short last batch and window stay. None if that is in doubt."""
     epochs = set()
     streams = set()
     for rank in scout.ranks.values():

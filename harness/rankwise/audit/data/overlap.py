@@ -16,7 +16,7 @@ from rankwise.audit.limits import OVERLAP_MULTIPLE, SIGNIFICANCE
 
 @dataclass(frozen=True)
 class Overlap:
-    """Of all pairs of rows: how many lie within one rank and between two, and how many of each are equal."""
+    """Counts of the pairs of rows within one rank and between two, and of the equal ones among them."""
 
     pairs_within: int = 0
     pairs_between: int = 0
@@ -77,7 +77,7 @@ def _equal_pairs(stream: torch.Tensor) -> int:
 
 
 def is_unlikely(hits: int, trials: int, chance: float, significance: float = SIGNIFICANCE) -> bool:
-    """By Chernoff's bound on the binomial tail."""
+    """Whether so many hits are beyond chance, by Chernoff's bound on the binomial tail."""
     rate = hits / trials
     if rate <= chance:
         return False

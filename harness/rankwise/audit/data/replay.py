@@ -24,7 +24,7 @@ def _trains(rank: Rank, info: LoaderPass) -> bool:
 
 
 def rows_of_rank(rank: Rank) -> Rows:
-    """For the same rank in a rerun."""
+    """What a rank fetched and drew, for the same rank in a rerun."""
     passes = []
     for info, fetches in all_passes(rank).items():
         stored = itertools.takewhile(lambda fetch: fetch.samples and fetch.samples.content is not None, fetches)
@@ -35,7 +35,7 @@ def rows_of_rank(rank: Rank) -> Rows:
 
 
 def rows_of_all_ranks(trace: Trace) -> Rows:
-    """For a reference: the ranks' streams, interleaved. A stream that several ranks share is given once."""
+    """The ranks' streams interleaved, for a reference. A stream that several ranks share is given once."""
     each = [rows_of_rank(rank) for rank in trace.ranks.values()]
     # The n-th passes that the ranks began at one step are one pass.
     together: dict[tuple[int, bool, int], list[RecordedPass]] = {}

@@ -80,7 +80,7 @@ def shown(path: str) -> str:
 
 
 def _worth_naming(paths: Collection[str]) -> set[str]:
-    """Without the script's temporary files, and without a folder whose files are named."""
+    """The paths to show: no temporary file of the script, and no folder whose files are named."""
     temporary = {os.path.realpath(tempfile.gettempdir()), "/dev/shm"} - {os.getcwd()}
     hidden = tuple(f"{path}/" for path in paths if os.path.dirname(path) in temporary and not os.path.lexists(path))
     named = {path for path in paths if not f"{path}/".startswith(hidden)}

@@ -12,7 +12,7 @@ _SHOWN = 5
 
 
 def refuse_while_originals_wait(working_folder: Path) -> None:
-    """Until they are back, the files under the real names are that audit's."""
+    """Raise if a killed audit still holds originals, since the files under their names are then that audit's."""
     for place in (working_folder, *working_folder.parents, Path("~").expanduser(), Path(tempfile.gettempdir())):
         for store in sorted(place.glob(".rankwise-audit-*")):
             if originals := list(_originals(store)):

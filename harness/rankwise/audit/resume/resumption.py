@@ -40,7 +40,7 @@ class Resumption:
     resumed: Trace
 
     def follows_a_cut_epoch(self, first: Trace) -> bool:
-        """If so, a script that works out its epoch from the data set's length resumes in the wrong one."""
+        """Whether a shortened epoch came before. That misleads a script that counts epochs by the data's length."""
         return is_cut(first) and any(start <= self.step for start in rows.epoch_starts(first))
 
     def steps(self, first: Trace) -> list[tuple[int, int]]:
@@ -86,7 +86,7 @@ def _no_resume(runner: Runner, lack: NotApplicable) -> CannotCheck:
 
 
 def _resumed_after(runner: Runner, step: int) -> Resumption | NotApplicable | CannotCheck | None:
-    """None if the script goes back to the save that was tried before."""
+    """Stop the script after `step` and resume it. None if it goes back to the save that was tried before."""
     first = runner.first
     saved = name_of(saves_of(first)[step])
     runner.keep_only()

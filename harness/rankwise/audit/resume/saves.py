@@ -55,14 +55,14 @@ def steps_to_resume_from(trace: Trace) -> list[int]:
 
 
 def moving_weights(trace: Trace, step: int, shards: Sequence[RecordedShard]) -> list[RecordedShard]:
-    """Those of the shards that had a gradient in that step, the smallest first."""
+    """The shards that had a gradient in that step, the smallest first."""
     moving = {shard.key.name for shard in trace.joined(step).gradients if shard.tensor and shard.tensor.largest}
     sizes = {shard: shard.tensor.nbytes for shard in shards if shard.tensor and shard.key.name in moving}
     return sorted(filter(sizes.get, sizes), key=sizes.__getitem__)
 
 
 def files_of_saves(first: Trace, stopped: Trace) -> tuple[set[str], set[str]]:
-    """Of a stopped run's files, which must still be there: those of a save, and all that were written with one.
+    """The files of a stopped run's saves, and all that were written with one. They must still be there.
 
     A save is a file with the weights' bytes, and the others in a folder of its own. A cache of data is none.
     """

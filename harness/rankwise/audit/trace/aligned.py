@@ -12,7 +12,7 @@ from rankwise.judge.shard import Box, Key
 
 
 def reference_name(name: str, alignment: Alignment) -> str:
-    """For a tensor's name and a module's alike."""
+    """What the reference calls a tensor or a module of the command."""
     if name.startswith("<") or not f"{name}.".startswith(alignment.own_prefix):
         return name
     return (alignment.reference_prefix + f"{name}.".removeprefix(alignment.own_prefix)).strip(".")

@@ -25,7 +25,7 @@ class TorchImported:
 
 @dataclass(frozen=True)
 class TrainingProgress:
-    """From a process that has made an optimizer or run backward."""
+    """How far a process has come that has made an optimizer or run backward."""
 
     rank: int
     world_size: int

@@ -55,7 +55,7 @@ class Step:
 
     @property
     def weights(self) -> list[RecordedShard]:
-        """Those that were stepped, as they were afterwards."""
+        """The weights that were stepped, as they were afterwards."""
         return [shard for call in self.calls for shard in call.weights]
 
     @property

@@ -27,7 +27,7 @@ class Trial(Protocol):
 
     @property
     def size(self) -> tuple[int, ...]:
-        """Of the trials that fail alike, the smallest is reduced."""
+        """A measure by which, of the trials that fail alike, the smallest is chosen for reduction."""
 
     def run(self, runner: TrialRunner) -> Outcome: ...
 
@@ -63,7 +63,7 @@ class Fault(ABC, Generic[AnyTrial]):
     @property
     @abstractmethod
     def likely_cause(self) -> Hashable:
-        """Of the failures in which this is equal, only one is reduced."""
+        """A key that groups failures before they are reduced. Only one of each group is."""
 
     @property
     @abstractmethod

@@ -36,7 +36,7 @@ class PlainResults:
 
     @classmethod
     def within(cls, values: Mapping[Key, torch.Tensor], noise: float) -> "PlainResults":
-        """For a smooth computation, whose rounding errors have a known bound."""
+        """A reference for a smooth computation, whose rounding errors have a known bound."""
         return cls(dict(values), lambda: {key: each + noise for key, each in values.items()}, allows_scaled_noise=True)
 
     def shards(self, results: Mapping[Key, Any]) -> list[Shard]:

@@ -63,7 +63,7 @@ class TrialRunner:
         return dist.init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For what trials share, such as process groups, which are never freed."""
+        """Make something that trials share, such as process groups, which are never freed."""
         if key not in self._made:
             self._made[key] = make()
         made: T = self._made[key]

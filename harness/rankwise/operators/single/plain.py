@@ -134,7 +134,7 @@ def plain_result(sample: Sample, device: torch.device, nudge: int = 0) -> PlainR
 
 
 def reference_of(sample: Sample, device: torch.device, is_backward: bool) -> PlainResults:
-    """For one pass of a sample that the operator takes. Its noise comes from inputs that are nudged both ways."""
+    """The plain results of one pass of a sample. Their noise comes from inputs that are nudged both ways."""
 
     def values(nudge: int) -> Values:
         with torch.enable_grad():  # The result is cached.

@@ -66,7 +66,7 @@ class Operator:
 
 
 def names_to_test(pool: Pool, options: OpsOptions, asked: list[str]) -> list[str]:
-    """Those asked for, if they exist, or else all of OpInfo's."""
+    """The operators that were asked for, if they exist, or else all of OpInfo's."""
     if asked and all(map(is_case, asked)):
         return asked
     return Driver(pool, options, Operator("", options).warm(pool)).complete(functools.partial(_names, asked))

@@ -41,7 +41,7 @@ class _IterationLog:
     marked_dynamic: set[int] = field(default_factory=set)
 
     def guards(self) -> str:
-        """Those that have failed in this iteration."""
+        """The guards that have failed in this iteration."""
         guards = list(Counter(dynamo.failed_guards()) - self.guards_failed_before) or ["unknown"]
         return "; ".join(dict.fromkeys(guard.splitlines()[0] for guard in guards if guard))
 
@@ -142,7 +142,7 @@ class CompileEvidence:
         return output
 
     def _see_call(self, name: str, arguments: Any) -> str | None:
-        """It returns all that may rightly decide which graph the call needs, or None for a recomputation."""
+        """Note a call, and give all that may rightly decide which graph it needs. None for a recomputation."""
         self._recomputation.see_forward()
         if self._recomputation.in_backward:
             return None

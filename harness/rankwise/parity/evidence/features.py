@@ -24,7 +24,7 @@ def axes_of(tensor: torch.Tensor, shape: MeshShape) -> set[str]:
 
 
 class CutEvidence:
-    """That the case uses each of its axes: with DTensors, with plain slices, or with collectives of its own."""
+    """Evidence that the case uses each of its axes: with DTensors, plain slices, or collectives of its own."""
 
     def __init__(self, layout: Layout) -> None:
         self._shape = layout.shape

@@ -96,7 +96,7 @@ class ModelRun:
         return [distributed.unwrapped(each.detach()) for key, each in found if key in self.written]
 
     def _marks(self, call: PreparedCall) -> dict[Key, object]:
-        """Of what is not to be written. A rank's own slice of an input cannot be held against the plain model's."""
+        """Marks of the tensors that must not be written. A rank's slice of an input has no plain one to match."""
         shapes = {name: tensor.shape for name, tensor in _inputs(call.whole)}
         inputs = [(name, tensor) for name, tensor in _inputs(call.as_passed) if tensor.shape == shapes.get(name)]
         others = {key: each for key, each in writes.writable(self.model, inputs).items() if key not in self.written}

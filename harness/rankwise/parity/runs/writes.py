@@ -29,7 +29,7 @@ def writable(model: nn.Module, inputs: Inputs) -> dict[Key, torch.Tensor]:
 
 
 def marks(tensors: dict[Key, torch.Tensor], counts_writes: bool) -> dict[Key, object]:
-    """They differ after a change. With `counts_writes`, also after a write that happened to leave the same values."""
+    """Marks that differ once a tensor has changed. With `counts_writes`, a write of the same values counts too."""
     local = {key: distributed.unwrapped(each.detach()) for key, each in tensors.items() if each.layout == torch.strided}
     return {key: (checksum(each), counts_writes and writes_so_far(tensors[key])) for key, each in local.items()}
 

@@ -49,7 +49,7 @@ class Follower:
             _overwrite(shard, self._at(step, TensorKind.GRAD).counterpart(shard))
 
     def take_weights(self, step: int, shards: Sequence[Shard]) -> None:
-        """Those after the given step, nudged if the spec says so. Step 0 is the start."""
+        """Overwrite the shards with the first run's weights after `step` (0 is the start), nudged if the spec asks."""
         for shard in shards:
             source = self._weights_after(step, shard.key).counterpart(shard)
             if isinstance(source.values, torch.Tensor) and shard.key.kind is TensorKind.WEIGHT:

@@ -9,7 +9,7 @@ from rankwise.audit.trace.events import TORCH, Stepped
 
 
 class RandomStates:
-    """It does nothing in the first run, or in a reference."""
+    """Sets the first run's random state before each forward and after each step. A reference keeps its own."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

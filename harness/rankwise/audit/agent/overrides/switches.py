@@ -32,7 +32,7 @@ def register_comm_hook(context: Context, original: Callable[..., None], model: A
 
 
 def use_own_graph_cache(context: Context) -> None:
-    """So a run is a first launch or a second one on purpose, and leaves nothing wrong for the user's next."""
+    """Compile into the run's own cache, so that it is cold or warm on purpose, and the user's stays as it is."""
     own = context.run.graphs / str(context.rank)
     if context.spec.is_second_launch and isinstance(context.spec, Rerun):
         first = context.run.graphs_of(context.spec.follows)
@@ -41,7 +41,7 @@ def use_own_graph_cache(context: Context) -> None:
 
 
 class Switches:
-    """Those that need the compiler imported. They stay as they are for as long as the process lives."""
+    """Switches compile, recomputation and TF32 off for the rest of the process's life. This imports the compiler."""
 
     def __init__(self, disable: frozenset[Feature]) -> None:
         from rankwise.internals import switches

@@ -123,7 +123,7 @@ class FeatureProbe:
         )
 
     def _read_groups(self) -> None:
-        """While the process group lives. The script may have destroyed it by the time that it ends."""
+        """Note what needs the process group, which the script may have destroyed by the time that it ends."""
         # A group that was made without a backend has one for each kind of device.
         backends = dict(pair.split(":") for pair in str(dist.get_backend_config()).split(","))
         device = next((each.tensor.device.type for each in self.parameters.all), "cpu")

@@ -22,7 +22,7 @@ _MAX_TENSORS = 4
 
 
 class TapProbe:
-    """It records only while `is_on`. With `compiled_only`, it stays outside all that is compiled."""
+    """Records modules' inputs and outputs while `is_on`. With `compiled_only`, it stays outside compiled code."""
 
     def __init__(self, context: Context, compiled_only: bool) -> None:
         self.context = context
