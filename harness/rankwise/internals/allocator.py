@@ -7,11 +7,16 @@ import os
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _PR_SET_THP_DISABLE = 41
 # What `make_room_for` adds to the heap, and in which pieces.
-_RESERVE, _PIECE = 1 << 41, 1 << 30
-_MACHINE = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_RESERVE, _PIECE = 1 << 41, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 _reserved: list[int] = []
 _libc = ctypes.CDLL(None)
 _is_glibc = hasattr(_libc, "malloc_trim")
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2, whose last field is the free size at the top of the heap."""
+
+    _fields_ = (("others", ctypes.c_size_t * 9), ("top", ctypes.c_size_t))
 
 
 def release_memory() -> None:
@@ -45,11 +50,15 @@ def make_room_for(size: int) -> None:
 
     Linux refuses to map that much at once, but lets the heap grow piece by piece. The process cannot fork afterwards.
     """
-    if size < _MACHINE // 2 or _reserved or not _is_glibc:
+    if size < _PIECE or not hasattr(_libc, "mallinfo2"):
         return
-    _libc.malloc.restype = ctypes.c_void_p
+    _libc.malloc.restype, _libc.mallinfo2.restype = ctypes.c_void_p, _HeapInfo
+    # Small blocks split the large ones that were freed, so the top of the heap runs out. A malloc must not find that
+    # out: one that fails moves the thread to another arena for good.
+    if _libc.mallinfo2().top >= _RESERVE // 2:
+        return
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
     _libc.mallopt(_M_MMAP_MAX, 0)
-    for piece in [_libc.malloc(ctypes.c_size_t(_PIECE)) for _ in range(_RESERVE // _PIECE)]:
-        _libc.free(ctypes.c_void_p(piece))
     _reserved.append(_RESERVE)
+    for piece in [_libc.malloc(ctypes.c_size_t(_PIECE)) for _ in range(sum(_reserved) // _PIECE)]:
+        _libc.free(ctypes.c_void_p(piece))

@@ -65,6 +65,13 @@ def test_small_tensors_are_real_and_made_up_ones_cause_no_fault(rank, world_size
         dist.all_gather_into_tensor(torch.ones(64), torch.ones(2))
 
 
+@pytest.mark.ranks(64, simulate=True)
+def test_the_room_for_huge_tensors_does_not_run_out():
+    """FSDP pads 8 experts to 256 ranks, and gathers 84 GiB for each layer."""
+    gathered = [torch.empty(84 << 30, dtype=torch.uint8) for _ in range(64)]
+    assert len({each.untyped_storage().data_ptr() for each in gathered}) == 64
+
+
 @pytest.mark.ranks(1)
 def test_assert_parity_cannot_simulate_on_real_ranks():
     with pytest.raises(UsageError, match="give the test's marker simulate=True too"):
