@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # One worker for each core that this process may use. If memory is short, give fewer: make test JOBS=2
 JOBS ?= $(shell $(PYTHON) -c "import os; print(len(os.sched_getaffinity(0)))")
 
-.PHONY: check quick unit test lint periodic test-lowest test-device test-gpu test-xla
+.PHONY: check quick unit test lint periodic report test-lowest test-device test-gpu test-xla
 check: $(VENV)/ready
 	$(BIN)/pytest --no-header -k test_2d_fsdp_tp_ac_compile $(ARGS)
 
@@ -27,6 +27,9 @@ lint: $(VENV)/ready
 
 periodic: $(VENV)/ready
 	PATH="$(abspath $(BIN)):$$PATH" tools/periodic.sh $(ARGS)
+
+report: $(VENV)/ready
+	PATH="$(abspath $(BIN)):$$PATH" tools/report.sh
 
 test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest --quiet tests/lowest $(ARGS)

@@ -5,7 +5,8 @@
 #
 # RESULTS is the folder for this run (results); an interrupted run there is resumed. If it holds the results of a
 # finished run, they become the baseline. RANKS_BACKEND is auto, gloo or nccl. DISABLED_TESTS_FILE names the list.
-# PROGRAMS_SEED chooses the random programs; by default each run has a new one.
+# PROGRAMS_SEED chooses the random programs; by default each run has a new one. SHARD, such as 1/3, runs a part of the
+# tests, and leaves the report to one run of report.sh on all parts.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 results=${RESULTS:-results}
@@ -22,16 +23,13 @@ fi
 export PROGRAMS_SEED=${PROGRAMS_SEED:-$(cat "$results/seed")}
 
 status=0
-pytest -m "not xla and not gpu" "$backend" --continue-on-collection-errors \
+pytest -m "not xla and not gpu" "$backend" --continue-on-collection-errors ${SHARD:+"--ranks-shard=$SHARD"} \
     --ranks-disabled "${DISABLED_TESTS_FILE:-tools/disabled.json}" \
     --ranks-results "$results/current.jsonl" --ranks-resume "$@" || status=$?
 # Any other status means that the run did not finish, and its results must not become a baseline.
 [ "$status" -le 1 ] || exit "$status"
 touch "$results/finished"
 
-against=()
-[ ! -e "$results/baseline.jsonl" ] || against=(--against "$results/baseline.jsonl")
-rankwise report "$results/current.jsonl" ${against[@]+"${against[@]}"} \
-    --html "$results/report.html" --json "$results/report.json" --markdown "$results/report.md"
+[ -n "${SHARD:-}" ] || tools/report.sh
 # A failure that is no longer new still fails the job, until it is fixed or disabled.
 exit "$status"
