@@ -21,6 +21,7 @@ from rankwise.system.origins import Origin, origin_of
 ALL_TESTS, IN_PYTEST = "", "(the tests in pytest's own process)"
 # These run none of torch's Python. Any other program may, and nobody records it.
 _PLAIN_PROGRAM = re.compile(r"(.*-)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|ld|nvcc|ptxas|ldconfig|uname|lscpu)(-[\d.]+)?")
+_XDIST_WORKER = "import sys;exec(eval(sys.stdin.readline()))"
 
 
 @dataclass
@@ -118,8 +119,9 @@ class LineTracer:
             if isinstance(arguments[0], str | Path) and arguments[2] & os.O_ACCMODE == os.O_RDONLY:
                 self.see_file(str(arguments[0]))
         elif event == "subprocess.Popen":
-            is_parent = "rankwise.ranks" in arguments[1]
-            if not (is_parent or _PLAIN_PROGRAM.fullmatch(os.path.basename(os.fsdecode(arguments[0])))):
+            is_worker = _XDIST_WORKER in arguments[1] and self.childrens_label in (ALL_TESTS, IN_PYTEST)
+            records_itself = is_worker or "rankwise.ranks" in arguments[1]
+            if not (records_itself or _PLAIN_PROGRAM.fullmatch(os.path.basename(os.fsdecode(arguments[0])))):
                 self.lose_track()
         elif event in ("os.fork", "os.forkpty", "os.system", "os.exec"):
             self.lose_track()

@@ -67,8 +67,9 @@ def gate(tmp_path, monkeypatch):
     return run
 
 
-def test_only_the_tests_that_may_reach_a_line_run_again(gate):
-    done, broken, ran = gate(*BREAKS)
+@pytest.mark.parametrize("arguments", [["-n2"], pytest.param([], marks=pytest.mark.periodic)])
+def test_only_the_tests_that_may_reach_a_line_run_again(gate, arguments):
+    done, broken, ran = gate(*BREAKS, arguments=arguments)
     assert (done.returncode, sorted(broken)) == (1, ["test_on_the_last_rank", "test_traced"]), done.stdout + done.stderr
     assert ran == ["other", "rank", "rank", "subprocess", "subprocess", "traced", "traced"]
     with open(done.stdout.partition("The tracebacks are in ")[2].splitlines()[0]) as log:
@@ -78,7 +79,7 @@ def test_only_the_tests_that_may_reach_a_line_run_again(gate):
 @pytest.mark.periodic
 @pytest.mark.parametrize("arguments", [[], ["-n2"]])
 def test_the_map_is_kept_until_what_it_rests_on_changes(gate, arguments):
-    unreached = "negative_slope = 0.01", "negative_slope = 0.02"
+    unreached = "num_zeros = ", "num_zeros = 1 + "
     done, broken, ran = gate(*unreached, arguments=arguments)
     assert (done.returncode, broken, "No test reaches: `torch/nn/init.py:" in done.stdout) == (0, [], True), done.stdout
     assert gate(*unreached, arguments=arguments)[2] == ["subprocess"]
