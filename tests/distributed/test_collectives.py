@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from compiled import assert_agrees, compiled, kind_of, recording_backend
 from known import known_bug
+from pinned import assert_expected_inline
 from rankwise.internals.flight_recorder import recorded_collectives
 from rankwise.internals.startup import backend_of
 from rankwise.models import mlp
@@ -36,8 +37,6 @@ def run_and_record(model, device):
 
 @pytest.mark.ranks(tp=2)
 def test_tensor_parallel_block(mesh, device):
-    from expecttest import assert_expected_inline
-
     lines = []
     model = parallelize_module(mlp.TwoMLPs().to(device), mesh, mlp.TP_PLAN)
     issued = run_and_record(torch.compile(model.blocks[0], backend=recording_backend(lines), fullgraph=True), device)
@@ -53,8 +52,6 @@ backward: all_reduce [6, 10]
 
 @pytest.mark.ranks(dp=2, tp=2)
 def test_2d_model(mesh, device):
-    from expecttest import assert_expected_inline
-
     lines = []
     backend = recording_backend(lines)
     model = parallelize_module(mlp.TwoMLPs().to(device), mesh["tp"], mlp.TP_PLAN)

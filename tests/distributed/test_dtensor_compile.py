@@ -13,6 +13,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from known import fix_symbolic_sequence, known_bug
+from pinned import assert_expected_inline
 from rankwise import assert_parity
 from rankwise.models import llama, mlp
 from rankwise.records.known_bugs import known_bugs
@@ -74,8 +75,6 @@ def assert_llama_8b_fits(mesh, recipe):
 
 def assert_frugal(usage, rows):
     """The compiled model's collectives, and that its forward keeps only what lies between the blocks."""
-    from expecttest import assert_expected_inline
-
     between_blocks = 4 * rows * mlp.WIDTH
     # Without recomputation, each block would keep two hidden activations too, of 8 columns on each rank.
     assert between_blocks <= usage.compiled.saved_bytes < between_blocks + 4 * rows * 8
@@ -179,8 +178,6 @@ class TestSymIntSpec:
         assert spec_of(mesh, placement=Replicate()) not in table
 
     def test_from_local_takes_symbolic_shape_and_stride_without_a_hash(self, mesh, device):
-        from expecttest import assert_expected_inline
-
         graphs = []
 
         def capture(graph, inputs):

@@ -106,6 +106,6 @@ def test_the_rehearsal_passes_with_no_install_and_without_the_four_packages(tmp_
     command = ["make", "test-gpu", f"PYTHON={python}", f"ARGS=--rehearse --out {tmp_path}"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    # Eleven steps, one of which has three cells. Those with the known fix exist only where torch has that bug.
-    assert sum("with_known_fix" not in result.test for result in read_results(tmp_path / "gpu-rehearsal.jsonl")) == 13
+    # Eleven steps, one of which has four cells. Those with the known fix exist only where torch has that bug.
+    assert sum("with_known_fix" not in result.test for result in read_results(tmp_path / "gpu-rehearsal.jsonl")) == 14
     assert rankwise("report", tmp_path / "gpu-rehearsal.jsonl").returncode == 0
