@@ -14,7 +14,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make lint test
+      - run: .ci/run
         env:
           DISABLED_TESTS_FILE: ${{ github.workspace }}/tools/disabled.json
           PR_BODY: ${{ github.event.pull_request.body }}

@@ -27,7 +27,7 @@ def blocks(language):
 
 @pytest.mark.periodic
 def test_the_readmes_command_prints_what_it_shows():
-    ((command, *shown),) = (block.splitlines() for block in blocks("console"))
+    ((command, *shown),) = (block.splitlines() for block in blocks("console") if "$ rankwise" in block)
     done = rankwise(*shlex.split(command)[2:], "--ranks-backend=gloo", cwd=ROOT)
     assert done.stdout.startswith("pass on torch")
     assert set(shown[1:]) <= set(done.stdout.splitlines())
