@@ -24,6 +24,7 @@ import torch
 from packaging.version import Version
 
 from rankwise.operators.options import SAMPLES
+from rankwise.operators.outcome import COLLECTIVES_DIFFER
 from rankwise.records.results import read_results
 
 RECORD = Path(__file__).parents[1] / "tests" / "distributed" / "operator_faults.toml"
@@ -46,6 +47,8 @@ def script_shows(fault: dict[str, Any]) -> bool:
             return bool(fault["verdict"] == "hang")
     if fault["verdict"] == "mismatch":
         return "AssertionError" in output.strip().rpartition('script.py", line')[2]
+    if fault["message"].startswith(COLLECTIVES_DIFFER):
+        return "rank 0 issues" in output
     # Ranks may raise different errors in one call, and the script shows only the first.
     kind = fault["message"].partition(":")[0].rpartition(".")[2]
     return process.returncode != 0 and (fault["verdict"] != "error" or kind in output or "in <lambda>" in output)
