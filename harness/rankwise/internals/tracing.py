@@ -1,6 +1,7 @@
 """Code of torch's that runs for a test where no Python tracer sees it."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,14 @@ def report_traced_code(report: Callable[[CodeType], None]) -> None:
         translator.__init__ = initializing
 
     after_import("torch._dynamo.symbolic_convert", patch)
+
+
+def is_inductors_cpu_probe(command: Sequence[object]) -> bool:
+    """Whether this is the Python with which Inductor tries a vector instruction set. At most it imports torch."""
+    module = sys.modules.get("torch._inductor.cpu_vec_isa")
+    if module is None or list(command[:2]) != [sys.executable, "-c"]:
+        return False
+    return str(command[-1]).startswith(module.VecISA._avx_py_load.partition("__lib_path__")[0])
 
 
 def run_backward_in_this_thread() -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankwise.internals.tracing import report_traced_code, run_backward_in_this_thread
+from rankwise.internals.tracing import is_inductors_cpu_probe, report_traced_code, run_backward_in_this_thread
 from rankwise.ranks.variables import ReadVariables
 from rankwise.system.atomic import write_atomically
 from rankwise.system.origins import Origin, origin_of
@@ -20,7 +20,9 @@ from rankwise.system.origins import Origin, origin_of
 # A label says whom a record counts for: one test, those whose ids start with a label that ends in `::`, or these.
 ALL_TESTS, IN_PYTEST = "", "(the tests in pytest's own process)"
 # These run none of torch's Python. Any other program may, and nobody records it.
-_PLAIN_PROGRAM = re.compile(r"(.*-)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|ld|nvcc|ptxas|ldconfig|uname|lscpu)(-[\d.]+)?")
+_PLAIN_PROGRAM = re.compile(
+    r"(.*-)?(g\+\+|gcc|c\+\+|cc|clang|clang\+\+|ld|nvcc|ptxas|ldconfig|uname|lscpu|openssl)(-[\d.]+)?"
+)
 _XDIST_WORKER = "import sys;exec(eval(sys.stdin.readline()))"
 
 
@@ -121,7 +123,8 @@ class LineTracer:
         elif event == "subprocess.Popen":
             is_worker = _XDIST_WORKER in arguments[1] and self.childrens_label in (ALL_TESTS, IN_PYTEST)
             records_itself = is_worker or "rankwise.ranks" in arguments[1]
-            if not (records_itself or _PLAIN_PROGRAM.fullmatch(os.path.basename(os.fsdecode(arguments[0])))):
+            is_plain = _PLAIN_PROGRAM.fullmatch(os.path.basename(os.fsdecode(arguments[0])))
+            if not (records_itself or is_plain or is_inductors_cpu_probe(arguments[1])):
                 self.lose_track()
         elif event in ("os.fork", "os.forkpty", "os.system", "os.exec"):
             self.lose_track()

@@ -94,6 +94,14 @@ def test_the_map_is_kept_until_what_it_rests_on_changes(gate, arguments):
 
 
 @pytest.mark.periodic
+def test_the_programs_that_inductor_starts_do_not_select_its_test(gate):
+    (gate.project / "test_it.py").write_text(TESTS.replace('backend="eager"', 'backend="inductor"'))
+    gate("num_zeros = ", "num_zeros = 1 + ")
+    assert gate("num_zeros = ", "num_zeros = 2 + ")[2] == ["subprocess"]
+    assert "test_traced" in gate(*BREAKS)[1]
+
+
+@pytest.mark.periodic
 def test_only_regressions_reuses_the_run_before_the_patch(gate):
     harmless = "return 5.0 / 3", "return 10.0 / 6"
     assert gate(*harmless, flags=["--only-regressions"])[0].returncode == 0
