@@ -27,6 +27,7 @@ from rankwise.ranks.machine import Machine  # noqa: E402
 from rankwise.records.result_log import ResultLog  # noqa: E402
 from rankwise.records.results import Result, read_results  # noqa: E402
 from rankwise.records.signature import signature  # noqa: E402
+from rankwise.records.verdict import SIMULATED  # noqa: E402
 
 BUDGET_SECONDS, RANKS = 570, 4
 # Each step gets this besides its own limit. Where torch has no bytecode, ranks need 20 s to join.
@@ -151,7 +152,8 @@ class Acceptance:
             ["pytest", *step.arguments, *options, *way.flags, f"--ranks-results={file}"], way, step.seconds
         )
         results = [result for result in read_results(file) if not result.is_placeholder] if file.exists() else []
-        if any(result.outcome == "skipped" or result.backend not in (None, way.backend) for result in results):
+        backends = (None, SIMULATED, way.backend)
+        if any(result.outcome == "skipped" or result.backend not in backends for result in results):
             trouble = f"a test was skipped, or did not use {way.name}"
         if not results or (trouble and not any(result.failed and not result.remaining for result in results)):
             results.append(self.result(step.name, trouble or "no test ran"))

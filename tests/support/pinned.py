@@ -1,10 +1,8 @@
 """expecttest's assertion, or a plain comparison where `make test-gpu` runs without that package."""
 
-import importlib.util
-
-if importlib.util.find_spec("expecttest"):
+try:
     from expecttest import assert_expected_inline
-else:
+except ImportError:
 
     def assert_expected_inline(actual, expected):
         assert actual == expected

@@ -245,10 +245,13 @@ def test_under_torchrun_on_nodes_that_share_no_disk(tmp_path, monkeypatch):
 
 
 @pytest.mark.periodic
-def test_a_hugging_face_model_is_reported_as_it_is(tmp_path, tiny_llama):
-    _, verdict = with_json(tmp_path, "check", tiny_llama, "--layers", 1, "--mesh", "tp=2", "--backend", "eager")
-    assert (verdict["verdict"], verdict["stage"]) == ("mismatch", "parallel")
-    assert verdict["message"] == Message.BROKEN_TIE.format(names="model.embed_tokens.weight and lm_head.weight")
+def test_a_hugging_face_model_keeps_its_tie_and_is_reported_as_it_is(tmp_path, tiny_llama):
+    command = ["check", tiny_llama, "--layers", 1, "--mesh", "tp=2", "--backend", "eager"]
+    _, verdict = with_json(tmp_path, *command)
+    assert (verdict["verdict"], verdict["stage"]) == ("uncompiled", "compiled")
+    assert "Unsafe side effect" in verdict["message"]
+    _, verdict = with_json(tmp_path, *command, "--compile-scope", "inner", "--dynamic", "off")
+    assert verdict["verdict"] == "pass"
 
 
 @pytest.mark.periodic
