@@ -23,7 +23,7 @@ def show(mesh):
 
 
 def run_spawned(_, rank, folder):
-    run_rank(rank, 2, folder, show)
+    run_rank(rank, 2, folder, f"{folder}/store", show)
 
 
 def spawn(rank, folder):
