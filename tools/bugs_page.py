@@ -51,9 +51,10 @@ def other_errors() -> list[str]:
 
 def main() -> None:
     bugs = list(known_bugs().values())
-    silent = [bug for bug in bugs if not bug.error]
+    silent = [bug for bug in bugs if not (bug.error or bug.excess)]
     print(INTRODUCTION.format(count=len(bugs), silent=len(silent)), end="")
-    for title, group in (("Silent", silent), ("With an error", [bug for bug in bugs if bug.error])):
+    raising, wasting = [bug for bug in bugs if bug.error], [bug for bug in bugs if bug.excess]
+    for title, group in (("Silent", silent), ("With an error", raising), ("Right, but wasteful", wasting)):
         print(f"\n## {title}\n\n| name | torch | what happens | workaround | upstream |\n|---|---|---|---|---|")
         print(*map(row, group), sep="\n")
     print(OTHERS, *other_errors(), sep="\n")

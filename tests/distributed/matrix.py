@@ -151,6 +151,15 @@ def bugs_in(cell):
     return names
 
 
+def wasteful_bug_in(cell):
+    """The known bug that gives a cell an excess, if any. The other models send too much else for it to be one."""
+    if cell.model != "mlp" or "tp" not in cell.parallelism or cell.ac == "none":
+        return None
+    if cell.backend == "eager":
+        return None if cell.scope == "inner" else "eager-backend-recomputes-whole"
+    return "compiled-block-recomputed-whole" if cell.scope == "inner" else None
+
+
 def worked_around(cell):
     bugs = bugs_in(cell)
     if "tp-symbolic-sequence" in bugs:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 
 import pytest
 import torch
@@ -16,12 +17,14 @@ from matrix import (
     bugs_in,
     hooks_of,
     recipe_of,
+    wasteful_bug_in,
     wide,
     with_neighbours,
     worked_around,
 )
 from rankwise import assert_parity
 from rankwise.models import context, experts, slices
+from rankwise.records.known_bugs import known_bugs
 
 
 def as_test(cell, *marks):
@@ -41,7 +44,12 @@ def test_recipe(mesh, rank, cell):
     recipe = recipe_of(cell)
     verdict = assert_parity(**hooks_of(cell, rank), mesh=mesh, **recipe)
     assert verdict.proof.dynamic_shapes == ("off" if recipe["dynamic"] == "off" else "proven")
-    assert verdict.usage.excess == (), str(verdict)
+    bug = known_bugs().get(wasteful_bug_in(cell))
+    if bug and bug.affects(torch.__version__):
+        assert verdict.usage.excess == ("traffic",), str(verdict)
+        assert re.search(bug.excess, str(verdict))
+    else:
+        assert verdict.usage.excess == (), str(verdict)
 
 
 def layout_row(case, mesh, data_parallel, backend, dtype, is_default=False):

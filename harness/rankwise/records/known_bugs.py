@@ -45,6 +45,8 @@ class KnownBug:
     hang_clue: str = ""
     # Of a silent fault that `check` cannot meet: a regular expression for the suite's failed assertion.
     assertion: str = ""
+    # Of a bug that only wastes: a regular expression for the line of the excess.
+    excess: str = ""
 
     def affects(self, torch_version: str, device: str = "cpu", dtype: str = "float32") -> bool:
         if {device, f"{device} {dtype}"}.intersection(self.spares):
@@ -63,7 +65,7 @@ class KnownBug:
         """Whether a verdict has this bug's signs, whatever its recipe."""
         if self.hang_clue and verdict.verdict == "hang":
             return verdict.stage == self.stage and self.hang_clue in verdict.clues
-        is_met_elsewhere = (self.operator_fault or self.assertion) and not self.clues
+        is_met_elsewhere = (self.operator_fault or self.assertion or self.excess) and not self.clues
         if is_met_elsewhere or verdict.stage != self.stage or not {*self.clues} <= {*verdict.clues}:
             return False
         if self.error:
