@@ -45,7 +45,7 @@ def span(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[Allocation | Boundary]]:
-    """After the block, the list holds this thread's events in order."""
+    """After the block, the list holds this thread's events in order. It is empty if the profiler has lost them."""
     activities = {_profiler.ProfilerActivity.CPU}
     config = _profiler.ProfilerConfig(
         _profiler.ProfilerState.KINETO, False, True, False, False, False, _profiler._ExperimentalConfig()
@@ -69,7 +69,7 @@ def _flattened(nodes: Iterable[Any]) -> Iterator[Any]:
 
 
 def _in_order(nodes: list[Any]) -> list[Allocation | Boundary]:
-    thread = next(node.start_tid for node in nodes if node.name == _WHOLE)
+    thread = next((node.start_tid for node in nodes if node.name == _WHOLE), None)
     timed: list[tuple[int, Allocation | Boundary]] = []
     for node in (node for node in nodes if node.start_tid == thread):
         if node.tag == _profiler._EventType.Allocation:

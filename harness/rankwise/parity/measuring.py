@@ -16,6 +16,7 @@ class Measurements:
         self._setup = setup
         # By stage, and by the number of the iteration.
         self._readings: dict[Stage, dict[int, Reading]] = {}
+        self._lacks_a_call = False
 
     def meter(self) -> Meter:
         world = self._setup.world
@@ -25,6 +26,7 @@ class Measurements:
     def gather(self, stage: Stage, meter: Meter) -> None:
         """A collective."""
         by_rank = self._setup.world.all_gather(meter.readings())
+        self._lacks_a_call |= any(own.keys() != by_rank[0].keys() for own in by_rank)
         if numbers := [number for number in by_rank[0] if all(number in own for own in by_rank)]:
             self._readings[stage] = {number: excess.largest([own[number] for own in by_rank]) for number in numbers}
 
@@ -40,6 +42,8 @@ class Measurements:
 
     def why_oversized(self) -> str | None:
         usage, limit = self.usage()[0], self._setup.recipe.max_memory
+        if limit and self._lacks_a_call:
+            raise UsageError("max_memory cannot be checked, since a rank has no figures for one call; run it again")
         if limit and not usage:
             raise UsageError("max_memory cannot be checked while torch's profiler runs")
         if not (usage and limit and usage.judged.peak_bytes > limit):

@@ -50,6 +50,10 @@ class Gauge(ABC):
         self, tensors: Sequence[torch.Tensor], gathers_weights: bool
     ) -> contextlib.AbstractContextManager[None]: ...
 
+    @property
+    def has_reading(self) -> bool:
+        return True
+
     @abstractmethod
     def read(self, outputs: dict[int, int], gradients: dict[int, int]) -> Allocated:
         """Both are `bytes_by_address`: of what forward returned, and of the gradients that the call has made."""
@@ -94,6 +98,11 @@ class CpuGauge(Gauge):
     ) -> contextlib.AbstractContextManager[None]:
         self._sent.append([Watched.of(storage) for tensor in tensors for storage in memory_events.storages(tensor)])
         return memory_events.span(COLLECTIVE)
+
+    @property
+    def has_reading(self) -> bool:
+        """Very rarely, torch's profiler returns other threads' events alone."""
+        return bool(self._events)
 
     def read(self, outputs: dict[int, int], gradients: dict[int, int]) -> Allocated:
         blocks = self._blocks(gradients)

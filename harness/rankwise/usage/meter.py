@@ -76,6 +76,8 @@ class Meter:
         before = self._held_by(model) + Counter[Part]({"activations": self._bytes_of(inputs)})
         with self._measuring("forward") as call, collectives.noting_traced_lines(self._note_line):
             yield
+        if not call.gauge.has_reading:
+            return
         allocated = call.gauge.read(call.outputs, bytes_by_address(_gradients(model)))
         call.at_peak, call.saved, call.saved_by_block = (
             before + allocated.at_peak,

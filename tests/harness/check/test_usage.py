@@ -1,5 +1,6 @@
 """What a check says that a recipe sends and holds, against closed forms."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from commands import rankwise
 from rankwise import ParityError, assert_parity
+from rankwise.internals import memory_events
 from rankwise.records.errors import UsageError
 from rankwise.records.results import read_results
 
@@ -100,6 +102,18 @@ def test_the_limit_is_held_against_the_peak(mesh):
     with pytest.raises(ParityError, match="oversized in the compiled stage") as raised:
         usage_of(mesh, [8], backend="eager", max_memory=f"{peak - 1} B")
     assert raised.value.verdict.usage.compiled.peak_bytes == peak
+
+
+@pytest.mark.ranks(dp=2)
+def test_a_call_that_the_profiler_loses_is_no_alarm_and_proves_no_limit(mesh, rank, monkeypatch):
+    in_order, recordings = memory_events._in_order, itertools.count(1)
+    # Each check here records two calls in each of two stages. One rank loses the larger call.
+    monkeypatch.setattr(
+        memory_events, "_in_order", lambda nodes: in_order([] if rank and next(recordings) % 2 == 0 else nodes)
+    )
+    assert usage_of(mesh).compiled.saved_bytes == usage_of(mesh, rows=(ROWS // 2, ROWS // 2)).compiled.saved_bytes
+    with pytest.raises(UsageError, match="a rank has no figures for one call"):
+        usage_of(mesh, max_memory="80GiB")
 
 
 @pytest.mark.ranks(dp=2)
