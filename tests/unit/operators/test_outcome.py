@@ -31,6 +31,12 @@ def test_a_timeout_is_a_hang_of_the_stage_that_was_running():
     assert (outcome.kind, outcome.stage, outcome.ranks, outcome.needs_new_ranks) == ("hang", "compiled", (0, 1), True)
 
 
+@pytest.mark.parametrize("launches", [[False], [False, True]])
+def test_lost_ranks_say_in_which_launch_they_were(launches):
+    outcome = outcome_of_lost_ranks(timed_out_after(*(StageStarted("compiled", each) for each in launches)))
+    assert outcome.in_second_launch == launches[-1]
+
+
 @pytest.mark.parametrize("messages", [[], [StageStarted("parallel"), Outcome("pass")]])
 def test_ranks_that_are_lost_outside_a_trial_are_no_fault_of_torch(messages):
     with pytest.raises(InternalError):

@@ -126,6 +126,8 @@ def outcome_of_lost_ranks(job_result: JobResult) -> Outcome:
     return Outcome(
         "crash" if cause.kind == "crash" else "hang",
         steps[-1].stage,
+        where="in a second launch" if steps[-1].in_second_launch else "",
+        in_second_launch=steps[-1].in_second_launch,
         message=cause.headline,
         detail=cause.detail,
         ranks=job_result.ranks_involved(cause),

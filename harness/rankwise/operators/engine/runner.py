@@ -35,6 +35,7 @@ class StageStarted:
     """Tells the controller what was running, should the ranks be lost."""
 
     stage: Stage
+    in_second_launch: bool = False
 
 
 class TrialRunner:
@@ -69,10 +70,10 @@ class TrialRunner:
         made: T = self._made[key]
         return made
 
-    def enter(self, stage: Stage) -> None:
+    def enter(self, stage: Stage, in_second_launch: bool = False) -> None:
         self.stage = stage
         self.context.limit_time(self.options.timeout)
-        self.tell(StageStarted(stage))
+        self.tell(StageStarted(stage, in_second_launch))
 
     def tell(self, message: object) -> None:
         if self.context.config.rank == 0:
@@ -119,14 +120,14 @@ class TrialRunner:
         left = sorted(first.parent.glob("*"))
         if outcome.kind == "pass" and any(self.all_gather(caches.keys_collide(left))):
             caches.fill_for_second_launch(second, first, left)
-            if (again := self._launch(launch, second)).is_fault:
+            if (again := self._launch(launch, second, in_second_launch=True)).is_fault:
                 outcome = replace(again, where=f"{again.where}, in a second launch", in_second_launch=True)
         for folder in (first, second):
             shutil.rmtree(folder, ignore_errors=True)
         return outcome
 
-    def _launch(self, launch: Callable[[], Outcome], graph_caches: Path) -> Outcome:
-        self.enter("compiled")
+    def _launch(self, launch: Callable[[], Outcome], graph_caches: Path, in_second_launch: bool = False) -> Outcome:
+        self.enter("compiled", in_second_launch)
         distributed.clear_sharding_cache()
         self._has_idle_call = False
 
