@@ -27,6 +27,7 @@ from rankwise.operators.single.plain import (
     reference_of,
 )
 from rankwise.operators.single.sample import Sample, tensor_name
+from rankwise.parity.runs.devices import Device
 from rankwise.records.findings import TensorKind
 from rankwise.records.mesh import MeshShape
 
@@ -158,8 +159,14 @@ class OperatorTrial:
     def _call(self, runner: TrialRunner, function: Function, sample: Sample) -> Outcome:
         """Run one sample, forward and backward."""
         device = runner.device
-        with torch.enable_grad():  # The result is cached.
-            expected = plain_result(sample, device)
+        try:
+            with torch.enable_grad():  # The result is cached.
+                expected = plain_result(sample, device)
+        except RuntimeError:
+            # A sample that needs a GPU is not tried on the CPU first, and a reduced one may have a bad index.
+            if not Device(device).is_lost():
+                raise
+            return Outcome("unsupported", message="the plain operator fails on the device", needs_new_ranks=True)
         if expected is None:
             return Outcome("unsupported", message="the plain operator refuses this sample")
         inputs = self.inputs(sample, runner.mesh)
