@@ -42,9 +42,22 @@ def test_the_peak_is_the_devices_without_the_references(mesh):
     assert 4 * layer <= parts["optimizer state"] < 4 * layer + 64
     # The three between the layers, and the weights that the root keeps gathered.
     assert 3 * activation <= usage.saved_bytes <= 3 * activation + 8 * layer
-    # Beside those: the input, the output, the direction of its gradient, that gradient, and the next.
-    assert 7 * activation <= parts["activations"] <= 9 * activation
+    # Beside those: the input, the output, its gradient and the next, and one layer's whole gradient.
+    passing = usage.peak_bytes - parts["weights"] - parts["optimizer state"]
+    assert 0 <= passing - (7 * activation + 5 * layer) < 64
     assert usage.by_axis() == {"dp": (2, 8 * layer)}
+
+
+@pytest.mark.ranks(dp=2)
+def test_the_gradients_that_fsdp1_frees_late_do_not_lower_a_later_call(mesh):
+    def usage_of(*rows):
+        def inputs():
+            return [torch.randn(each, mlp.WIDTH) for each in rows]
+
+        return assert_parity(mlp.build, inputs, mesh=mesh, **EAGER | {"data_parallel": "fsdp1"}).usage.parallel
+
+    first, later = usage_of(64, 4), usage_of(4, 64)
+    assert (later.peak_bytes, later.saved_bytes) == (first.peak_bytes, first.saved_bytes)
 
 
 @pytest.mark.ranks(replicate=2)

@@ -1,6 +1,7 @@
 """Private corners of c10d, FSDP and the module wrappers."""
 
 import contextlib
+import logging
 import math
 import re
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -255,6 +257,17 @@ def fsdp1_gathered(model: nn.Module) -> contextlib.AbstractContextManager[object
     """A block in which FSDP1's parameters are whole, if the model has any."""
     units = _fsdp1_units(model)
     return units[0].summon_full_params(model, writeback=False) if units else contextlib.nullcontext()
+
+
+def fsdp1_flat_gradients(model: nn.Module) -> list[torch.Tensor]:
+    """FSDP1's gradients, which outlive `zero_grad`: only its next forward frees them."""
+    flat = (unit._flat_param for unit in _fsdp1_units(model))
+    return [each.grad for each in flat if each is not None and each.grad is not None]
+
+
+def without_checkpoint_log() -> contextlib.AbstractContextManager[object]:
+    """Silence the debug line for each tensor of a checkpoint, which pytest would add to a failure's report."""
+    return mock.patch.object(logging.getLogger("c10d-NullHandler-dcp_logger"), "disabled", True)
 
 
 def local_weights(model: nn.Module) -> list[torch.Tensor]:

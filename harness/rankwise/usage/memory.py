@@ -187,7 +187,9 @@ def _never_preempting() -> Iterator[None]:
 class CudaGauge(Gauge):
     """Measures memory by the CUDA allocator's counters. The peak is exact, and its parts are estimated."""
 
-    def __init__(self) -> None:
+    def __init__(self, dropped: int) -> None:
+        """`dropped` bytes are left from an earlier call, and the forward frees them. They must not offset its own."""
+        self._dropped = dropped
         self._before = self._peak = 0
         # By how much the allocated memory has grown within each span.
         self._growth = Counter[str]()
@@ -195,7 +197,7 @@ class CudaGauge(Gauge):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._before = torch.cuda.memory_allocated()
+        self._before = torch.cuda.memory_allocated() - self._dropped
         torch.cuda.reset_peak_memory_stats()
         # The compiler's benchmarks have buffers of their own.
         with dynamo.around_compiling(self._note_peak, torch.cuda.reset_peak_memory_stats):
@@ -228,6 +230,6 @@ class CudaGauge(Gauge):
         at_peak["gathered weights"] = min(sum(sorted(self._gathered)[-2:]), self._peak)
         at_peak["gradients"] = min(sum(gradients.values()), self._peak - at_peak.total())
         at_peak["activations"] = self._peak - at_peak.total()
-        saved = max(self._growth[FORWARD] - self._growth[ASIDE] - sum(outputs.values()), 0)
+        saved = max(self._growth[FORWARD] + self._dropped - self._growth[ASIDE] - sum(outputs.values()), 0)
         by_block = {name.removeprefix(BLOCK): size for name, size in self._growth.items() if name.startswith(BLOCK)}
         return Allocated(at_peak, saved, Counter(by_block))

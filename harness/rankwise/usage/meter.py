@@ -74,7 +74,8 @@ class Meter:
             yield
             return
         before = self._held_by(model) + Counter[Part]({"activations": self._bytes_of(inputs)})
-        with self._measuring("forward") as call, collectives.noting_traced_lines(self._note_line):
+        dropped = self._bytes_of(distributed.fsdp1_flat_gradients(model))
+        with self._measuring("forward", dropped) as call, collectives.noting_traced_lines(self._note_line):
             yield
         if not call.gauge.has_reading:
             return
@@ -158,9 +159,9 @@ class Meter:
         return Counter[Part]({"weights": self._bytes_of([*model.parameters(), *model.buffers()]), "gradients": buckets})
 
     @contextlib.contextmanager
-    def _measuring(self, phase: str) -> Iterator[_Call]:
+    def _measuring(self, phase: str, dropped: int = 0) -> Iterator[_Call]:
         on_gpu = self._device and self._device.type == "cuda"
-        self._current = call = _Call(CudaGauge() if on_gpu else CpuGauge(), phase)
+        self._current = call = _Call(CudaGauge(dropped) if on_gpu else CpuGauge(), phase)
         try:
             with call.gauge.watching(), collectives.logger().watching(self._see_collective):
                 yield call

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from rankwise.capture import live
-from rankwise.internals.distributed import plain_name, reshard, snapshot
+from rankwise.internals.distributed import plain_name, reshard, snapshot, without_checkpoint_log
 from rankwise.judge.shard import Key, Place, Shard, Value
 from rankwise.parity.errors import model_code
 from rankwise.parity.runs.model import ModelRun
@@ -73,7 +73,7 @@ def current_weights(run: ModelRun) -> list[Shard]:
 def save(run: ModelRun, scratch: Scratch) -> Path:
     """Save a checkpoint, and give its folder. Rank 0 gets all files, even with no disk in common. A collective."""
     folder = scratch.new_folder()
-    with model_code():
+    with model_code(), without_checkpoint_log():
         # Under FSDP1 the names keep the compile wrapper's part, which the recipe put there, not the user.
         state = {plain_name(name): value for name, value in get_model_state_dict(run.model).items()}
         dcp.save(run.device.portable(state), checkpoint_id=folder)
@@ -102,7 +102,7 @@ def _read_part(path: Path, start: int) -> bytes:
 
 def load(model: nn.Module, folder: Path) -> Mapping[str, Value]:
     """The state of a plain model after it has loaded the checkpoint."""
-    with model_code():
+    with model_code(), without_checkpoint_log():
         original = model.state_dict()
         state = {plain_name(name): value for name, value in original.items()}
         with warnings.catch_warnings():

@@ -24,7 +24,9 @@ def _through_gloo(name, *args, **kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {sorted(devices)}")
     views = {key: _host_view(tensor) for key, tensor in tensors.items()}
     operator = getattr(torch.ops.c10d, name).default
-    result = operator(*tree_map_only(torch.Tensor, lambda tensor: views[id(tensor)], args), **kwargs)
+    on_host = tree_map_only(torch.Tensor, lambda tensor: views[id(tensor)], args)
+    # Straight to the CPU's kernel: what watches the dispatcher must see one collective, as on a GPU.
+    result = operator.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *on_host, **kwargs)
     # A view does not keep the memory alive. But to wait for a send or a receive could deadlock.
     if name.startswith(("send", "recv")):
         _in_messages.extend(tensor.untyped_storage() for tensor in tensors.values())
