@@ -25,8 +25,8 @@ class OnThisRank:
 def shows(bug, error):
     if isinstance(error, ParityError):
         return bug.shows_in(error.verdict)
-    if bug.assertion:
-        return isinstance(error, AssertionError) and bool(re.search(bug.assertion, str(error)))
+    if words := bug.assertion or bug.excess:
+        return isinstance(error, AssertionError) and bool(re.search(words, str(error)))
     return bug.is_error(describe_error(error), torch_frames(error))
 
 

@@ -57,14 +57,15 @@ def test_a_later_launch_computes_what_the_first_did(mesh, rank, shared_tmp_path,
 
 
 @pytest.mark.parametrize("placement", WEIGHTS)
-def test_artifacts_that_one_rank_has_saved_serve_all(mesh, tmp_path, placement):
+def test_artifacts_that_one_rank_has_saved_serve_all(mesh, rank, tmp_path, placement):
     assert launch(mesh, placement, tmp_path / "first") == (True, False)
     saved = [torch.compiler.save_cache_artifacts()[0]]
     dist.broadcast_object_list(saved, 0)
     with caches.graph_caches_in(tmp_path / "second"):
         assert torch.compiler.load_cache_artifacts(saved[0]).aot_autograd_artifacts
     is_right, has_hit = launch(mesh, placement, tmp_path / "second")
-    assert has_hit
+    # An older torch has the rank in a graph's key, so there the others compile anew.
+    assert has_hit or (rank > 0 and torch.__version__ < "2.13")
     assert is_right, "wrong after the cache was warm"
 
 

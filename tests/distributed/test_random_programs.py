@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 
 from in_this_rank import completed, runner_of
 from rankwise.operators.engine.campaign import Campaign
@@ -19,6 +20,9 @@ from rankwise.records.mesh import MeshShape
 from rankwise.runner.runner import open_pool
 
 SETS = tomllib.loads(Path(__file__).with_name("fixed_programs.toml").read_text())
+RECORDS = tomllib.loads(Path(__file__).with_name("program_faults.toml").read_text())
+# For each set, the programs that end otherwise on this torch: with a fault's signature, `pass` or `unsupported`.
+DIFFERENCES = RECORDS.get(Version(torch.__version__).public, {})
 # The periodic job sets another one for each run.
 NEW_SEED = int(os.environ.get("PROGRAMS_SEED", "1"))
 
@@ -31,34 +35,43 @@ def fixed_programs():
     """Several programs share a test, since they fill DTensor's caches for each other."""
     for name, row in SETS.items():
         ranks = pytest.mark.ranks(MeshShape.parse(row["mesh"]).world_size)
-        numbers = [int(number) for number in row["numbers"].split() if number not in row["known"]]
+        differences = DIFFERENCES.get(name, {})
+        alone = row["known"].keys() | {number for number, ending in differences.items() if ending != "unsupported"}
+        numbers = [number for number in row["numbers"].split() if number not in row["known"]]
         for start in range(0, len(numbers), row["in one test"]):
-            own = numbers[start : start + row["in one test"]]
-            yield pytest.param(name, own, None, id=f"{name}-from-{own[0]}", marks=ranks)
-        for number, bug in ((number, known_bugs()[bug]) for number, bug in row["known"].items()):
-            reason = f"{bug.name}: {bug.title}"
-            expected = pytest.mark.xfail(bug.affects(torch.__version__), reason=reason, raises=KnownFault, strict=True)
-            yield pytest.param(name, [int(number)], bug, id=f"{name}-{number}", marks=[ranks, expected])
+            own = [number for number in numbers[start : start + row["in one test"]] if number not in alone]
+            yield pytest.param(name, own, id=f"{name}-from-{numbers[start]}", marks=ranks)
+        for number in sorted(alone, key=int):
+            reason = reason_to_fail(name, number)
+            expected = pytest.mark.xfail(bool(reason), reason=reason, raises=KnownFault, strict=True)
+            yield pytest.param(name, [number], id=f"{name}-{number}", marks=[ranks, expected])
+
+
+def reason_to_fail(name, number):
+    if ending := DIFFERENCES.get(name, {}).get(number):
+        return "" if ending in ("pass", "unsupported") else f"program-fault: {ending}"
+    bug = known_bugs()[SETS[name]["known"][number]]
+    return f"{bug.name}: {bug.title}" if bug.affects(torch.__version__) else ""
 
 
 def account(faults):
     return "\n\n".join(f"{fault.signature}\n{fault.verdict}" for fault in faults)
 
 
-@pytest.mark.parametrize(("name", "numbers", "bug"), list(fixed_programs()))
-def test_fixed_programs(request, name, numbers, bug):
+@pytest.mark.parametrize(("name", "numbers"), list(fixed_programs()))
+def test_fixed_programs(request, name, numbers):
     row = SETS[name]
     options = OpsOptions(MeshShape.parse(row["mesh"]), 1, row.get("backend"), family=row["family"])
     runner = runner_of(request, options)
     for number in numbers:
-        program = program_of(options, number)
+        program = program_of(options, int(number))
         (outcome,) = completed(run_each([program], runner), runner)
         fault = ProgramFault(options, program, outcome)
-        if outcome.is_fault and bug and fault.known_bug == bug:
+        recorded, bug = DIFFERENCES.get(name, {}).get(number), known_bugs().get(row["known"].get(number))
+        if outcome.is_fault and (fault.signature == recorded or (bug and fault.known_bug == bug)):
             raise KnownFault(account([fault]))
         assert not outcome.is_fault, f"program {number}: {account([fault])}\n{outcome.detail}"
-        # Only a method that an older torch lacks may keep a program from running.
-        assert outcome.kind == "pass" or outcome.message.startswith("this torch has no"), f"{number}: {outcome}"
+        assert outcome.kind in ("pass", recorded), f"{number}: {outcome}"
 
 
 @pytest.mark.periodic

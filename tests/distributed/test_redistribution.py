@@ -104,6 +104,15 @@ def test_a_flattened_mesh_reduces_to_uneven_shards_one_axis_at_a_time(mesh, devi
     assert torch.equal(moved.to_local(), own_part(whole * 6, mesh, target))
 
 
+@pytest.mark.ranks(world=4)
+@pytest.mark.parametrize("axis", [0, pytest.param("world", marks=known_bug("unflatten-by-name"))])
+def test_an_unflattened_mesh_reduces_along_its_own_axes(mesh, device, rank, axis):
+    grid = mesh._unflatten(axis, (2, 2), ("dp", "tp"))
+    own = torch.tensor([rank], device=device)
+    sums = [DTensor.from_local(own, grid[name], [Partial()]).full_tensor().item() for name in ("dp", "tp")]
+    assert sums == [[2, 4, 2, 4][rank], [1, 1, 5, 5][rank]]
+
+
 @pytest.mark.skipif(not hasattr(Shard, "_custom_chunk"), reason="this torch cannot shard an unbacked size")
 @pytest.mark.ranks(tp=3)
 def test_a_size_that_the_compiler_may_not_look_at_is_cut_as_in_eager(mesh, device):

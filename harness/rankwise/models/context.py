@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_module, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, distribute_tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 MESH = "dp=2,cp=2"
@@ -21,7 +21,8 @@ class ContextBlock(nn.Module):
         queries, keys, values = self.query(hidden), self.key(hidden), self.value(hidden)
         if isinstance(x, DTensor):
             # Every rank's queries add to the gradient of all keys.
-            keys, values = (each.full_tensor(grad_placements=[Partial()]) for each in (keys, values))
+            keys, values = (each.redistribute(placements=[Replicate()]) for each in (keys, values))
+            keys, values = keys.to_local(grad_placements=[Partial()]), values.to_local(grad_placements=[Partial()])
             mixed = scaled_dot_product_attention(queries.to_local()[None], keys[None], values[None])[0]
             mixed = DTensor.from_local(mixed, x.device_mesh, [Shard(0)])
         else:

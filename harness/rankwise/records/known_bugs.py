@@ -45,7 +45,7 @@ class KnownBug:
     hang_clue: str = ""
     # Of a silent fault that `check` cannot meet: a regular expression for the suite's failed assertion.
     assertion: str = ""
-    # Of a bug that only wastes: a regular expression for the line of the excess.
+    # Of a bug that only wastes: a regular expression for the line of the excess, or for the suite's assertion.
     excess: str = ""
 
     def affects(self, torch_version: str, device: str = "cpu", dtype: str = "float32") -> bool:
