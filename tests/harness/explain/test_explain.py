@@ -59,7 +59,8 @@ def test_a_reproducer_is_written_for(tmp_path, tiny_llama, kind):
     (tmp_path / "case.py").write_text(GOOD + WRONG_AFTER_A_STEP)
     case = {
         "steps": ["case.py", "--mesh=dp=1", "--steps=2", "--calls=1"],
-        "hf": [tiny_llama, "--layers=1", "--mesh=tp=2"],
+        # FSDP1 unties the embedding.
+        "hf": [tiny_llama, "--layers=1", "--mesh=dp=2,tp=2", "--data-parallel=fsdp1"],
     }
     done, _ = with_json(
         tmp_path, "explain", *case[kind], "--ac=none", "--backend=eager", "--repro=repro.py", cwd=tmp_path
