@@ -14,11 +14,8 @@ from rankwise.records.results import Result, read_results
 
 def row(version: str, results: list[Result]) -> str:
     outcomes = Counter(result.outcome for result in results)
-    reasons = [(result.details or {}).get("reason", "") for result in results if result.outcome == "xfailed"]
-    bugs = Counter(reason.partition(":")[0] for reason in reasons)
     counts = [outcomes["passed"], outcomes["skipped"], sum(result.failed for result in results), outcomes["xfailed"]]
-    names = ", ".join(f"{name} ({count})" for name, count in bugs.most_common())
-    return f"| {version} | {' | '.join(map(str, counts))} | {names} |"
+    return f"| {version} | {' | '.join(map(str, counts))} |"
 
 
 def main() -> None:
@@ -27,7 +24,7 @@ def main() -> None:
         for result in read_results(Path(path)):
             if result.backend:
                 latest[Version(result.torch).public][result.test] = result
-    print("| torch | pass | skip | fail | expected failures | their bugs |\n|---|---|---|---|---|---|")
+    print("| torch | pass | skip | fail | expected failures |\n|---|---|---|---|---|")
     for version in sorted(latest, key=Version):
         print(row(version, list(latest[version].values())))
 
