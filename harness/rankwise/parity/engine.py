@@ -22,6 +22,7 @@ from rankwise.parity.defaults import validate_recipe
 from rankwise.parity.errors import ModelError, describe_error, is_out_of_memory, missing_collective, torch_frames
 from rankwise.parity.evidence.evidence import Evidence
 from rankwise.parity.factory import ModelFactory
+from rankwise.parity.hints import hints_on
 from rankwise.parity.iterations import Iteration
 from rankwise.parity.judging import DistributedJudge
 from rankwise.parity.launches import Launches
@@ -39,7 +40,6 @@ from rankwise.parity.world import World
 from rankwise.records.clues import Clue
 from rankwise.records.errors import InternalError, UsageError
 from rankwise.records.findings import Finding, TensorKind, ranks_in
-from rankwise.records.patterns import CommonFactor, Pattern
 from rankwise.records.recipe import Recipe
 from rankwise.records.verdict import Kind, Proof, Stage, StepRecord, Verdict
 from rankwise.usage.meter import IDLE, Meter
@@ -61,10 +61,6 @@ class RankError(Exception):
 def _print_once(text: str) -> None:
     if dist.get_rank() == 0:
         print(f"rankwise: {text}", file=sys.stderr)
-
-
-def _is_a_sum(pattern: Pattern, data_ranks: int) -> bool:
-    return isinstance(pattern, CommonFactor) and pattern.tensor_kind == TensorKind.GRAD and pattern.is_about(data_ranks)
 
 
 class Check:
@@ -285,9 +281,7 @@ class Check:
         wrong = {Key(finding.kind, finding.name) for finding in findings}
         patterns = patterns_in(comparison, layout.axes | {"data": layout.data_ranks}, agreed_before)
         patterns += [pattern for key, pattern in run.wrong_rows.items() if key in wrong]
-        hints, clues = self._hints(run, wrong)
-        if self.recipe.reference != "joined" and any(_is_a_sum(each, layout.data_ranks) for each in patterns):
-            hints.append(Message.SUM_ON_PURPOSE)
+        hints, clues = hints_on(run, self.stage, wrong, patterns, self.evidence.clues() if self.evidence else set())
         by_rank = run.setup.world.all_gather((run.tested.warnings, clues))
         return replace(
             self._mismatch(findings, "\n".join(hints)),
@@ -295,21 +289,6 @@ class Check:
             warnings=tuple(dict.fromkeys(warning for warnings, _ in by_rank for warning in warnings)),
             clues=tuple(sorted({clue.value for _, theirs in by_rank for clue in theirs})),
         )
-
-    def _hints(self, run: StageRun, wrong: set[Key]) -> tuple[list[str], set[Clue]]:
-        """What may explain a mismatch: lines for the user, and clues to known bugs."""
-        clues = self.evidence.clues() if self.evidence else set()
-        wrong_gradients = {key.name for key in wrong if key.kind == TensorKind.GRAD}
-        broken_ties = run.broken_ties() if isinstance(run, ParallelStage) else []
-        ties = [names for names in broken_ties if wrong_gradients.intersection(names)]
-        if wrong <= {Key(TensorKind.GRAD, name) for names in ties for name in names}:
-            clues.add(Clue.BROKEN_TIE)
-        if ties and Clue.UNTIED_BY_PLAN not in clues:
-            clues.add(Clue.UNTIED_BY_SHARDING)
-        lines = [Message.BROKEN_TIE.format(names=" and ".join(names)) for names in ties]
-        if run.setup.facts.builds_differ and self.stage == "parallel" and run.setup.is_fsdp:
-            lines.append(Message.BUILDS_DIFFER)
-        return lines, clues
 
     def _mismatch(self, findings: Sequence[Finding], message: str) -> Verdict:
         return self._verdict("mismatch", findings=tuple(findings), ranks=ranks_in(findings), message=message)
