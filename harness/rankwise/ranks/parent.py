@@ -173,7 +173,6 @@ class Parent:
                     os.kill(child.pid, signal.SIGKILL)
                 elif command == "inspect":
                     os.kill(child.pid, INSPECT_SIGNAL)
-                    os.write(child.commands, QUERY_BYTE)
                 else:
                     os.write(child.commands, RELEASE_BYTE if command == "release" else QUERY_BYTE)
 

@@ -18,7 +18,7 @@ Backend = Literal["gloo", "nccl", "gloo-cuda", "simulated"]
 BACKEND_CONFIGS: dict[Backend, str] = {"gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl", "gloo-cuda": "cpu:gloo,cuda:gloo"}
 Stream = Literal["stdout", "stderr", "messages", "stacks"]
 STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "messages", "stacks")
-# For all ranks of a job. "query" asks for their `CommState`, and "inspect" for their stacks as well.
+# For all ranks of a job. "query" asks for their `CommState`, and "inspect" for their stacks.
 # "release" lets ranks that have finished exit.
 Command = Literal["query", "inspect", "release", "kill"]
 INSPECT_SIGNAL = signal.SIGUSR2

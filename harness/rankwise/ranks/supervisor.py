@@ -167,13 +167,16 @@ class Supervisor:
         self.wait(1.5, lambda: self.is_over() or all(log.comm_state for log in self.running))
 
     def inspect(self) -> None:
-        """Get each running rank's `CommState` and its stacks."""
+        """Get each running rank's stacks, and then its `CommState`."""
         for log in self.running:
             log.comm_state = None
             log.stacks.clear()
         self.host.send("inspect")
-        self.wait(1.5, lambda: all(log.comm_state and log.stacks for log in self.running))
+        self.wait(1.5, lambda: all(log.stacks for log in self.running))
         self.wait(0.1)  # A stack arrives in many small writes.
+        # Only now: a dump reads all threads without the GIL, and can crash on the one that is answering a query.
+        self.host.send("query")
+        self.wait(1.5, lambda: all(log.comm_state for log in self.running))
 
     def stop(self) -> None:
         """Kill the ranks that are still running."""

@@ -113,3 +113,25 @@ def test_bad_markers_are_refused_at_collection(pytester):
     result = pytester.runpytest_subprocess()
     result.stdout.fnmatch_lines([f"*test_{i}: bad ranks marker:*{text}*" for i, text in enumerate(complaints.values())])
     assert result.ret == 2
+
+
+def join_and_wait(context):
+    context.init_process_group()
+    time.sleep(60)
+
+
+def test_a_rank_is_queried_only_once_its_stacks_have_arrived(gloo_pool, tmp_path, monkeypatch):
+    """A dump of the stacks can crash a rank whose thread is answering a query."""
+    with gloo_pool.job(join_and_wait, 2, tmp_path, timeout=0.5) as supervisor:
+        send, had_stacks = supervisor.host.send, []
+
+        def note_queries(command):
+            if command == "query":
+                had_stacks.append([b"join_and_wait" in log.stacks for log in supervisor.logs.values()])
+            send(command)
+
+        monkeypatch.setattr(supervisor.host, "send", note_queries)
+        result = supervisor.run()
+    assert had_stacks == [[True, True]]
+    assert [failure.kind for failure in result.failures] == ["hang"]
+    assert all(log.comm_state for log in result.logs)
